@@ -1,0 +1,33 @@
+"""The commands. Each is a module here with `main(argv) -> exit status`."""
+
+import difflib
+import importlib
+import sys
+
+from hvdtrain.errors import JobError, UsageError
+
+COMMANDS = {
+    "setup": "build and install Horovod for this environment",
+    "eval": "score a run's checkpoint on the validation data",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Run the command that `argv` names, or train when it names none."""
+    args = sys.argv[1:] if argv is None else argv
+    try:
+        name, args = _split_command(args)
+        return importlib.import_module(f"hvdtrain.cli.{name}").main(args)
+    except JobError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return error.exit_status
+
+
+def _split_command(args: list[str]) -> tuple[str, list[str]]:
+    if not args or args[0].startswith(("-", "~")) or "=" in args[0]:
+        return "train", args
+    if args[0] in COMMANDS:
+        return args[0], args[1:]
+    close = difflib.get_close_matches(args[0], COMMANDS, n=1)
+    hint = f"Did you mean {close[0]!r}?" if close else "To train, give KEY=VALUE overrides alone."
+    raise UsageError(f"{args[0]!r} is not a command ({', '.join(COMMANDS)}). {hint}")
