@@ -1,0 +1,51 @@
+# Every target does the set-up it needs, in .venv and without root. See docs/install.md.
+
+PYTHON ?= python3
+# Flags for `hvdtrain setup`, as in: make install SETUP=--system-mpi
+SETUP ?=
+
+VENV := .venv
+BIN := $(VENV)/bin
+PACKAGES := $(VENV)/packages.stamp
+HOROVOD := $(VENV)/horovod.stamp
+TORCH := $(wildcard $(VENV)/lib/python*/site-packages/torch/version.py)
+
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: install demo test lint bench accept $(if $(SETUP),$(HOROVOD))
+
+install: $(HOROVOD)
+
+demo: install
+	$(BIN)/horovodrun -np 2 python -m hvdtrain
+
+test: lint install
+	$(BIN)/python -m pytest tests
+
+lint: $(PACKAGES)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy hvdtrain
+
+bench: install
+	$(BIN)/python -m benchmarks
+
+accept: install
+	$(BIN)/python -m pytest tests/accept
+
+# Debian's Python cannot put pip in a new environment without a package that needs root.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
+		{ echo "$(PYTHON) is not Python 3.10 or later. Name one: make PYTHON=python3.12"; exit 2; }
+	$(PYTHON) -m venv $(VENV) || { $(PYTHON) -m venv --without-pip $(VENV) && \
+		$(PYTHON) -m pip --python $(BIN)/python install pip; }
+
+# A torch that is already there is kept, with whichever setuptools it allows.
+$(PACKAGES): setup.cfg pyproject.toml constraints.txt | $(BIN)/pip
+	sed -E '$(if $(TORCH),/^(torch|setuptools)==/d)' constraints.txt > $(VENV)/constraints.txt
+	$(BIN)/python -m pip install --constraint $(VENV)/constraints.txt --editable '.[dev]'
+	@touch $@
+
+$(HOROVOD): $(PACKAGES) $(TORCH) $(wildcard hvdtrain/cluster/build/*.py)
+	$(BIN)/hvdtrain setup $(SETUP)
+	@touch $@
