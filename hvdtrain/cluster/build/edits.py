@@ -1,0 +1,175 @@
+"""The edits that let Horovod 0.28.1 build and launch with today's PyTorch, compilers and MPI."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from hvdtrain.errors import JobError
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Replace `old`, which must occur exactly once in the file at `path`, with `new`."""
+
+    purpose: str
+    path: str
+    old: str
+    new: str
+
+
+BUILD_EDITS = (
+    Edit(
+        "C++17 for the core and Gloo",
+        "CMakeLists.txt",
+        "project(horovod CXX)\n\nset(CMAKE_CXX_STANDARD 14)",
+        "project(horovod CXX)\n\nset(CMAKE_CXX_STANDARD 17)",
+    ),
+    Edit(
+        "the C++ standard that torch's headers ask for",
+        "horovod/torch/CMakeLists.txt",
+        "set(CMAKE_CXX_STANDARD 14)",
+        "set(CMAKE_CXX_STANDARD $ENV{HVDTRAIN_CXX_STANDARD})",
+    ),
+    Edit(
+        "standard headers that gcc 13 and later no longer include by accident",
+        "CMakeLists.txt",
+        "-Wall -ftree-vectorize",
+        "-ftree-vectorize -include array -include cstdint -include stdexcept -include string",
+    ),
+    Edit(
+        "the same for the CUDA kernels, which do not get the C++ flags",
+        "horovod/common/message.h",
+        "#include <string>\n",
+        "#include <cstdint>\n#include <string>\n",
+    ),
+    Edit(
+        "a minimum version that CMake 4 accepts",
+        "third_party/gloo/CMakeLists.txt",
+        "cmake_minimum_required(VERSION 2.8.12 FATAL_ERROR)",
+        "cmake_minimum_required(VERSION 3.10)",
+    ),
+    Edit(
+        "Python's headers without distutils",
+        "horovod/torch/CMakeLists.txt",
+        "from distutils.sysconfig import get_python_inc; print(get_python_inc())",
+        "import sysconfig; print(sysconfig.get_path('include'))",
+    ),
+    Edit(
+        "no debug information",
+        "setup.py",
+        "else 'RelWithDebInfo'",
+        "else 'Release'",
+    ),
+    Edit(
+        "no instructions that only the building host's CPU may have",
+        "CMakeLists.txt",
+        'set_build_arch_flags("${ARCH_FLAGS}")\n',
+        "",
+    ),
+    Edit(
+        "run paths that hold in any environment",
+        "horovod/torch/CMakeLists.txt",
+        'PROPERTIES PREFIX "")',
+        'PROPERTIES PREFIX ""\n'
+        '    BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ENV{HVDTRAIN_RUN_PATH}")',
+    ),
+    Edit(
+        "no search for a CUDA compiler: a GPU build names its own",
+        "CMakeLists.txt",
+        "check_language(CUDA)\nif(NOT CMAKE_CUDA_COMPILER)",
+        "if(FALSE)",
+    ),
+    Edit(
+        "a CPU build stays one beside a CUDA torch and a toolkit",
+        "cmake/Modules/FindPytorch.cmake",
+        'string(TOUPPER "${Pytorch_CUDA}" Pytorch_CUDA)',
+        "set(Pytorch_CUDA ${HAVE_CUDA})",
+    ),
+    Edit(
+        "C++17 for the CUDA kernels",
+        "horovod/common/ops/cuda/CMakeLists.txt",
+        "set(CMAKE_CUDA_STANDARD 11)",
+        "set(CMAKE_CUDA_STANDARD 17)",
+    ),
+    Edit(
+        "kernels for the old C++ ABI only when torch uses it",
+        "horovod/common/ops/cuda/CMakeLists.txt",
+        "add_library(compatible_horovod_cuda_kernels ",
+        "add_library(compatible_horovod_cuda_kernels EXCLUDE_FROM_ALL ",
+    ),
+    Edit(
+        "the driver by the name it has in containers too",
+        "horovod/torch/cuda_util.cc",
+        'dlopen("libcuda.so",',
+        'dlopen("libcuda.so.1",',
+    ),
+)
+
+LAUNCHER_EDITS = (
+    Edit(
+        "flags that Open MPI 5.0.10 and later accept",
+        "horovod/runner/mpi_run.py",
+        "['-bind-to none', '-map-by slot']",
+        "['--bind-to none', '--map-by slot']",
+    ),
+    Edit(
+        "mpirun takes the shell's place, and so receives signals",
+        "horovod/runner/mpi_run.py",
+        "['/bin/sh', '-c', mpirun_command]",
+        "['/bin/sh', '-c', 'exec ' + mpirun_command]",
+    ),
+    Edit(
+        "mpirun's version without a second Python to watch over it",
+        "horovod/runner/mpi_run.py",
+        "    res = tiny_shell_exec.execute(command, env)\n",
+        "    import subprocess\n"
+        "    done = subprocess.run(command, shell=True, env=env, text=True, capture_output=True)\n"
+        "    res = done.stdout + done.stderr, done.returncode\n",
+    ),
+    Edit(
+        "no import of torch to find MPI and Gloo, without which this build fails",
+        "horovod/runner/launch.py",
+        "    # keep logic in sync with is_gloo_used(...)\n",
+        "    mpi_built = gloo_built = lambda verbose: True\n",
+    ),
+    Edit(
+        "the environment's mpirun and python, also when it is not activated",
+        "horovod/runner/launch.py",
+        "def run_commandline():\n",
+        "def run_commandline():\n"
+        "    scripts = os.path.dirname(sys.executable)\n"
+        "    if scripts not in os.get_exec_path():\n"
+        "        os.environ['PATH'] = os.pathsep.join([scripts, *os.get_exec_path()])\n",
+    ),
+    Edit(
+        "a cache file that another launch never sees half written",
+        "horovod/runner/util/cache.py",
+        "        with open(self._cache_file, 'wb') as cf:\n"
+        "            cloudpickle.dump(content, cf, protocol=self._pickle_protocol)\n",
+        "        draft = self._cache_file + '.' + os.urandom(8).hex()\n"
+        "        with open(draft, 'wb') as cf:\n"
+        "            cloudpickle.dump(content, cf, protocol=self._pickle_protocol)\n"
+        "        os.replace(draft, self._cache_file)\n",
+    ),
+    Edit(
+        "no distutils, which Python 3.12 lacks",
+        "horovod/runner/js_run.py",
+        "from distutils.spawn import find_executable",
+        "from shutil import which as find_executable",
+    ),
+)
+
+EDITS = BUILD_EDITS + LAUNCHER_EDITS
+
+
+def apply_edits(source: Path, edits: Iterable[Edit] = EDITS) -> None:
+    """Edit the unpacked source in place, refusing a file that is not as expected."""
+    for edit in edits:
+        file = source / edit.path
+        text = file.read_text(encoding="utf-8") if file.is_file() else ""
+        if (count := text.count(edit.old)) != 1:
+            raise JobError(
+                f"Cannot edit Horovod's {edit.path} ({edit.purpose}): it has {edit.old!r} "
+                f"{count} times, not once. The edits in {__file__} must match the pinned source."
+            )
+        file.write_text(text.replace(edit.old, edit.new), encoding="utf-8")
