@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from hvdtrain.cluster.build.mpi import Mpi
 from hvdtrain.cluster.build.programs import PIP, started, tail
-from hvdtrain.cluster.build.target import Target, nccl_home
+from hvdtrain.cluster.build.target import BUILD_SETTINGS, Target, nccl_home
 from hvdtrain.cluster.build.toolchain import cuda_capabilities, cuda_home, find_cmake
 from hvdtrain.errors import JobError
 
@@ -43,16 +43,13 @@ def build_environment(target: Target, mpi: Mpi, scratch: Path) -> dict[str, str]
     # Stray settings would change the wheel without changing its key.
     stray = re.compile(r"HOROVOD_.*|C(XX|UDA)?FLAGS|CCL_ROOT|CMAKE_GENERATOR|MAKE(FLAGS|LEVEL)")
     env = {name: value for name, value in os.environ.items() if not stray.fullmatch(name)}
-    env |= {f"HOROVOD_WITH_{part}": "1" for part in ("PYTORCH", "MPI", "GLOO")}
-    env |= {f"HOROVOD_WITHOUT_{part}": "1" for part in ("TENSORFLOW", "MXNET", "NVTX")}
-    env |= {
+    env |= BUILD_SETTINGS | {
         "HOROVOD_CMAKE": str(find_cmake(scratch)),
         "HOROVOD_LOCAL_VERSION": target.label,
         "HVDTRAIN_CXX_STANDARD": str(target.torch.cxx_standard),
         "HVDTRAIN_RUN_PATH": ":".join(target.run_path),
         "MPI_HOME": str(mpi.prefix),
         "MAKEFLAGS": f"-j{_compiler_count()}",
-        "LDFLAGS": "-s",
     }
     if target.nccl:
         env |= _nccl_environment(target, scratch)
@@ -68,7 +65,6 @@ def _nccl_environment(target: Target, scratch: Path) -> dict[str, str]:
         (links / "libnccl.so").symlink_to(library)
     return {
         "HOROVOD_GPU_OPERATIONS": "NCCL",
-        "HOROVOD_NCCL_LINK": "SHARED",
         "HOROVOD_NCCL_HOME": str(nccl),
         "HOROVOD_NCCL_LIB": str(links),
         "HOROVOD_BUILD_CUDA_CC_LIST": ",".join(map(str, cuda_capabilities(target, cuda))),

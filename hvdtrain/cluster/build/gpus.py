@@ -17,6 +17,7 @@ OLDEST_IN_CUDA_12_6_BUILD = (5, 0)
 class Gpu:
     name: str
     capability: tuple[int, int]
+    driver_cuda: int  # The newest major version of CUDA that its driver runs.
 
 
 def find_gpus() -> list[Gpu]:
@@ -26,12 +27,12 @@ def find_gpus() -> list[Gpu]:
     except pynvml.NVMLError:
         return []
     try:
-        gpus = []
+        gpus, driver_cuda = [], pynvml.nvmlSystemGetCudaDriverVersion() // 1000
         for index in range(pynvml.nvmlDeviceGetCount()):
             try:
                 device = pynvml.nvmlDeviceGetHandleByIndex(index)
                 major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(device)
-                gpus.append(Gpu(pynvml.nvmlDeviceGetName(device), (major, minor)))
+                gpus.append(Gpu(pynvml.nvmlDeviceGetName(device), (major, minor), driver_cuda))
             except pynvml.NVMLError:
                 continue  # A scheduler may deny this job some of the host's GPUs.
         return gpus
@@ -50,10 +51,19 @@ def has_kernels(torch: Torch, gpu: Gpu) -> bool:
 
 def torch_advice(torch: Torch, gpus: Sequence[Gpu]) -> list[str]:
     """For each GPU model that this torch cannot drive, which build of torch can."""
-    return [_advice(torch, gpu) for gpu in dict.fromkeys(gpus) if not has_kernels(torch, gpu)]
+    advice = [_kernel_advice(torch, gpu) for gpu in gpus if not has_kernels(torch, gpu)]
+    needed = int((torch.cuda or "0").split(".")[0])
+    advice += [
+        f"torch {torch.version} needs a driver for CUDA {needed}, and this host's stops at CUDA "
+        f"{gpu.driver_cuda}.\nUpdate the driver, or install a CUDA {gpu.driver_cuda} build of "
+        "PyTorch, then run `hvdtrain setup` again."
+        for gpu in gpus
+        if has_kernels(torch, gpu) and gpu.driver_cuda < needed
+    ]
+    return list(dict.fromkeys(advice))
 
 
-def _advice(torch: Torch, gpu: Gpu) -> str:
+def _kernel_advice(torch: Torch, gpu: Gpu) -> str:
     build = f"CUDA {torch.cuda}" if torch.cuda else "no CUDA"
     problem = (
         f"torch {torch.version} ({build}) has no kernels for this host's {gpu.name} "

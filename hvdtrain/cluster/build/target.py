@@ -17,6 +17,14 @@ from hvdtrain.cluster.build.mpi import Mpi
 from hvdtrain.cluster.build.source import HOROVOD_VERSION, SOURCE_SHA256
 from hvdtrain.errors import UsageError
 
+# A part that is not asked for by name is left out in silence when it fails to compile.
+BUILD_SETTINGS = {
+    **{f"HOROVOD_WITH_{part}": "1" for part in ("PYTORCH", "MPI", "GLOO")},
+    **{f"HOROVOD_WITHOUT_{part}": "1" for part in ("TENSORFLOW", "MXNET", "NVTX")},
+    "HOROVOD_NCCL_LINK": "SHARED",
+    "LDFLAGS": "-s",
+}
+
 
 @dataclass(frozen=True)
 class Torch:
@@ -47,7 +55,7 @@ class Target:
     @property
     def key(self) -> str:
         changes = [(edit.path, edit.old, edit.new) for edit in edits.EDITS]
-        facts = json.dumps([SOURCE_SHA256, changes, asdict(self)], sort_keys=True)
+        facts = json.dumps([SOURCE_SHA256, changes, BUILD_SETTINGS, asdict(self)], sort_keys=True)
         return hashlib.sha256(facts.encode()).hexdigest()[:16]
 
     @property
