@@ -43,6 +43,12 @@ BUILD_EDITS = (
         "#include <cstdint>\n#include <string>\n",
     ),
     Edit(
+        "no assignment to a constant, which gcc 15 refuses even in an unused template",
+        "third_party/flatbuffers/include/flatbuffers/stl_emulation.h",
+        "  const size_type count_;",
+        "  size_type count_;",
+    ),
+    Edit(
         "a minimum version that CMake 4 accepts",
         "third_party/gloo/CMakeLists.txt",
         "cmake_minimum_required(VERSION 2.8.12 FATAL_ERROR)",
