@@ -6,6 +6,14 @@ class JobError(Exception):
 
     exit_status = 1
 
+    def __init__(self, message: str, exit_status: int | None = None) -> None:
+        super().__init__(message)
+        self.exit_status = exit_status or self.exit_status
+
+
+class ReportedError(JobError):
+    """A failure that the user has been shown already."""
+
 
 class UsageError(JobError):
     """A wrong config, data set or cluster: running it again cannot help."""

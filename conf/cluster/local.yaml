@@ -1,0 +1,2 @@
+# Accepts whatever was launched.
+device: auto

@@ -1,0 +1,8 @@
+# Every key and its default: python -m hvdtrain --help, or docs/configuration.md.
+defaults:
+  - _self_
+  - model: resnet8
+  - data: digits
+  - optim: sgd
+  - cluster: local
+  - experiment@_global_: null

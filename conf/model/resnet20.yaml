@@ -1,0 +1,2 @@
+_target_: hvdtrain.recipes.image.ResNet
+depth: 20

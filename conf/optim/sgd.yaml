@@ -1,0 +1,3 @@
+_target_: torch.optim.SGD
+lr: 0.04
+momentum: 0.9

@@ -1,0 +1,44 @@
+"""What this rank is doing now. The main thread writes it, and the watchdog's thread reads it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+
+@dataclass
+class Activity:
+    """`beats` rises with any progress. A `patient` phase may honestly take hours.
+
+    `examples` names those in hand, and is only called for a report.
+    """
+
+    step: int = 0
+    phase: str = "start-up"
+    beats: int = 0
+    patient: bool = True
+    waiting: bool = False
+    examples: Callable[[], str] | None = None
+
+    def enter(self, phase: str, patient: bool = False) -> None:
+        self.phase, self.patient = phase, patient
+        self.beats += 1
+
+    @contextlib.contextmanager
+    def patiently(self, phase: str) -> Iterator[None]:
+        """Mark long work. After an error the phase stays, for the report."""
+        before = self.phase, self.patient
+        self.enter(phase, patient=True)
+        yield
+        self.enter(*before)
+
+    @contextlib.contextmanager
+    def waiting_for_others(self) -> Iterator[None]:
+        before, self.waiting = self.waiting, True
+        try:
+            yield
+        finally:
+            self.waiting = before
+            self.beats += 1
+
+
+activity = Activity()

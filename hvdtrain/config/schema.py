@@ -1,0 +1,190 @@
+"""Every config key, with its type, default, limits and meaning."""
+
+import copy
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+DEFAULT_BATCH_SIZE = 32
+STEP_SIZE_KEYS = ("per_rank", "per_step", "total")
+
+
+def key(default: Any, meaning: str, **limits: Any) -> Any:
+    """Declare a key. The limits are `least`, `above`, `most` and `choices`."""
+    metadata = {"meaning": meaning, **limits}
+    return field(default_factory=lambda: copy.copy(default), metadata=metadata)
+
+
+@dataclass
+class Run:
+    dir: str | None = key(None, "The run folder; one that holds a run resumes it. Default: new")
+    allow_changes: list[str] = key([], "Keys that may differ from the checkpoint's on a resume")
+
+
+@dataclass
+class Batch:
+    size: int | None = key(None, "Most examples in a microbatch; 32 if no limit is set", least=1)
+    max_tokens: int | None = key(None, "Most tokens in a microbatch, padding included", least=1)
+    max_seconds: float | None = key(None, "Most seconds in a microbatch, padding included", above=0)
+    per_rank: int | None = key(None, "Step size in microbatches per rank; 1 by default", least=1)
+    per_step: int | None = key(None, "Step size in microbatches", least=1)
+    total: float | None = key(None, "Step size as the global batch, in the limit's unit", above=0)
+
+    @property
+    def unit(self) -> str:
+        return "seconds" if self.max_seconds else "tokens" if self.max_tokens else "examples"
+
+    @property
+    def limit(self) -> float:
+        """The size of a full microbatch, in `unit`."""
+        return self.max_seconds or self.max_tokens or self.size or DEFAULT_BATCH_SIZE
+
+
+@dataclass
+class Optim:
+    """Other keys under `optim` are the optimizer's constructor arguments."""
+
+    _target_: str = key("torch.optim.SGD", "The optimizer's class")
+    lr: float = key(0.01, "The rate at the reference batch", least=0)
+    scaling: str | None = key(
+        None,
+        "How the rate follows the global batch. Default: linear for SGD, else sqrt",
+        choices=("linear", "sqrt", "none"),
+    )
+    reference_batch: float | None = key(
+        None, "The global batch at which `lr` was tuned. Default: one microbatch", above=0
+    )
+    decay_norms_and_biases: bool = key(True, "Apply weight decay to 0-D and 1-D parameters too")
+    clip_norm: float | None = key(None, "Largest norm of the step's gradient", above=0)
+    clip_value: float | None = key(None, "Largest size of any one gradient value", above=0)
+
+    def __post_init__(self) -> None:
+        self.arguments: dict[str, Any] = {}
+
+
+@dataclass
+class Schedule:
+    shape: str = key(
+        "cosine",
+        "How the rate falls from its peak",
+        choices=("constant", "cosine", "step", "exponential"),
+    )
+    warmup: float = key(0.1, "Share of the run spent warming up", least=0, most=1)
+    warmup_epochs: float | None = key(None, "The warm-up in epochs, in place of `warmup`", least=0)
+    warmup_steps: float | None = key(
+        None, "The warm-up in steps of the reference batch, in place of `warmup`", least=0
+    )
+    warmup_from: float | None = key(
+        None, "The first rate, as a share of the peak. Default: the unscaled rate", least=0, most=1
+    )
+    milestones: list[float] = key(
+        [0.5, 0.75], "`step`: shares of the run at which the rate drops", least=0, most=1
+    )
+    factor: float = key(0.1, "`step`: what each drop multiplies the rate by", above=0)
+    final: float | None = key(
+        None,
+        "The last rate, as a share of the peak. Default: 0 for cosine, 0.01 for exponential",
+        least=0,
+        most=1,
+    )
+
+
+@dataclass
+class Train:
+    epochs: int = key(30, "Length of the run and its schedule", least=1)
+    max_steps: int | None = key(None, "The length in steps; wins over `epochs`", least=1)
+    stop_after: int | None = key(None, "Save and pause at this step", least=1)
+    max_minutes: float | None = key(None, "Save and pause after this long in one job", above=0)
+    exact: bool = key(False, "Sum in integers, for bit-identical weights on any number of ranks")
+    precision: str = key("fp32", "Precision of the forward pass", choices=("fp32", "bf16", "fp16"))
+    overlap: bool = key(True, "Send gradients while backward still runs")
+    bucket_mb: float | None = key(None, "Bucket size. Default: 25 on GPUs, 4 on CPUs", above=0)
+    max_bad_steps: int = key(10, "Non-finite steps in a row that end the run", least=1)
+
+
+@dataclass
+class Eval:
+    every_steps: int | None = key(None, "When to evaluate. Default: after each epoch", least=1)
+    metric: str = key("loss", "The score that decides which checkpoint is best")
+    mode: str | None = key(
+        None, "Whether less or more is better. Default: from the name", choices=("min", "max")
+    )
+    patience: int | None = key(None, "Stop after this many evaluations with no new best", least=1)
+    target: float | None = key(None, "Stop when the metric reaches this")
+
+
+@dataclass
+class Checkpoint:
+    every_steps: int | None = key(
+        None, "When to save. Default: after each epoch and evaluation", least=1
+    )
+    every_minutes: float | None = key(15.0, "Also save when this long has passed", above=0)
+    keep_last: int = key(3, "Keep this many of the newest", least=1)
+    keep_best: int = key(1, "Keep this many of the best", least=0)
+    keep_every: int | None = key(None, "Save and keep every step that this divides", least=1)
+
+
+@dataclass
+class Cluster:
+    gpus: Any = key(None, "Which visible GPUs to use: a list, or a list for each host name")
+    device: str = key("auto", "What to train on", choices=("auto", "cuda", "cpu"))
+    threads: int | None = key(None, "Threads per rank. Default: its share of the cores", least=1)
+    hang_timeout: float = key(300.0, "Seconds without progress that end the job", least=2)
+    long_work_timeout: float = key(
+        21600.0, "The same for building, preparing data, scoring and saving", least=2
+    )
+    start_timeout: float = key(600.0, "Seconds to wait for all ranks to start", least=2)
+
+
+@dataclass
+class Loader:
+    workers: int | None = key(
+        None, "Loader processes per rank. Default: up to 8 for a GPU, none for a CPU", least=0
+    )
+    prefetch: int = key(2, "Microbatches that each worker loads ahead", least=1)
+    max_unreadable: int = key(0, "Unreadable training examples to skip before stopping", least=0)
+
+
+@dataclass
+class Log:
+    every_steps: int = key(10, "How often metrics are written", least=1)
+    tensorboard: bool = key(True, "Write TensorBoard events too")
+
+
+@dataclass
+class Config:
+    seed: int = key(0, "Decides the first weights, the order of examples and all other chance")
+    model: dict[str, Any] = key({}, "`_target_`, a Task, and its constructor arguments")
+    data: dict[str, Any] = key({}, "`train` and `val`, each a `_target_` and its arguments")
+    run: Run = field(default_factory=Run)
+    batch: Batch = field(default_factory=Batch)
+    optim: Optim = field(default_factory=Optim)
+    schedule: Schedule = field(default_factory=Schedule)
+    train: Train = field(default_factory=Train)
+    eval: Eval = field(default_factory=Eval)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    cluster: Cluster = field(default_factory=Cluster)
+    loader: Loader = field(default_factory=Loader)
+    log: Log = field(default_factory=Log)
+
+    def to_dict(self) -> dict[str, Any]:
+        tree = asdict(self)
+        tree["optim"].update(copy.deepcopy(self.optim.arguments))
+        return tree
+
+    def val_nodes(self) -> dict[str, dict[str, Any]]:
+        """Return the evaluation sets by name. A single, unnamed one has the name ''."""
+        val = self.data.get("val") or {}
+        if "_target_" in val:
+            return {"": val}
+        return {name: node for name, node in val.items() if node is not None}
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return a config tree's leaves by dotted key."""
+    leaves = {}
+    for name, value in tree.items():
+        if isinstance(value, dict) and value:
+            leaves.update(flatten(value, f"{prefix}{name}."))
+        else:
+            leaves[f"{prefix}{name}"] = value
+    return leaves

@@ -1,0 +1,127 @@
+"""Check and build the objects that a config names by `_target_`."""
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from hydra._internal.utils import _locate
+
+from hvdtrain.config.schema import Config, Optim, flatten
+from hvdtrain.errors import UsageError
+from hvdtrain.text import suggestion
+
+_HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
+
+
+def locate(name: Any, where: str) -> Callable[..., Any]:
+    """Import a dotted name, looking in the working directory too."""
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        return _locate(str(name))  # the public wrappers log the error, on every rank
+    except (ImportError, ValueError) as error:
+        cause = error.__cause__ or error
+        raise UsageError(
+            f"{where}._target_={name} cannot be imported ({type(cause).__name__}: {cause}). "
+            f"Check the name, and put the module in {os.getcwd()} or install it, on every host."
+        ) from error
+
+
+def build(node: Any, where: str, offered: Mapping[str, Any] | None = None) -> Any:
+    """Build a node, and those inside it.
+
+    A constructor also gets each `offered` value that it names and the config leaves unset. Hydra's
+    `instantiate` is not used, since it would resolve '${' in the values a second time.
+    """
+    if isinstance(node, list):
+        return [build(item, f"{where}.{index}", offered) for index, item in enumerate(node)]
+    if not isinstance(node, dict):
+        return node
+    arguments = {name: value for name, value in node.items() if name not in _HYDRA_KEYS}
+    if node.get("_recursive_", True):
+        arguments = {name: build(v, f"{where}.{name}", offered) for name, v in arguments.items()}
+    if "_target_" not in node:
+        return arguments
+    target = locate(node["_target_"], where)
+    for name in parameters(target):
+        if offered and name in offered and arguments.get(name) is None:
+            arguments[name] = offered[name]
+    call = functools.partial(target, *build(node.get("_args_", []), where, offered), **arguments)
+    if node.get("_partial_"):
+        return call
+    given = {*arguments, *list(parameters(target))[: len(call.args)]}
+    for name, parameter in parameters(target).items():
+        if parameter.default is parameter.empty and name not in given and _is_named(parameter):
+            raise UsageError(f"{node['_target_']} needs an argument: set {where}.{name}=...")
+    return call()
+
+
+def parameters(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(target).parameters
+    except (TypeError, ValueError):
+        return {"kwargs": inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)}
+
+
+def accepts(target: Callable[..., Any], name: str) -> bool:
+    known = parameters(target)
+    return name in known or any(item.kind is item.VAR_KEYWORD for item in known.values())
+
+
+def drop_inherited_arguments(optim: Optim, overrides: list[str]) -> None:
+    """When the command line names another optimizer, drop the files' arguments that it lacks."""
+    given = {text.lstrip("+").partition("=")[0] for text in overrides}
+    if "optim._target_" in given:
+        with contextlib.suppress(UsageError):
+            target = locate(optim._target_, "optim")
+            for name in list(optim.arguments):
+                if not accepts(target, name) and f"optim.{name}" not in given:
+                    del optim.arguments[name]
+
+
+def target_problems(config: Config, within: tuple[str, ...] = ("",)) -> list[str]:
+    """Return what is wrong with the `_target_` nodes `within` these keys, without building any."""
+    nodes = {"model": config.model, "data.train": config.data.get("train")}
+    val = config.data.get("val")
+    if isinstance(val, dict) and all(isinstance(node, dict | None) for node in val.values()):
+        nodes |= {f"data.val.{name}".rstrip("."): node for name, node in config.val_nodes().items()}
+    elif val is not None:
+        nodes["data.val"] = val
+    nodes["optim"] = {"_target_": config.optim._target_, **config.optim.arguments}
+    problems = []
+    for where, node in nodes.items():
+        if not where.startswith(within):
+            continue
+        if isinstance(node, dict) and "_target_" in node:
+            problems += _node_problems(node, where)
+        else:
+            problems.append(f"{where} needs a _target_, the dotted name of its class.")
+    return problems
+
+
+def _node_problems(node: dict[str, Any], where: str) -> list[str]:
+    try:
+        target = locate(node["_target_"], where)
+    except UsageError as error:
+        return [str(error)]
+    named = [name for name, item in parameters(target).items() if _is_named(item)]
+    known = [key for key in flatten(Config().to_dict()) if key.startswith(f"{where}.")]
+    known += [f"{where}.{name}" for name in named]
+    problems = []
+    for name, value in node.items():
+        key = f"{where}.{name}"
+        if name not in _HYDRA_KEYS and not accepts(target, name):
+            near = suggestion(name, (item.rsplit(".", 1)[1] for item in known))
+            hint = near.replace("mean ", f"mean {where}.") or f" Remove it with ~{key}."
+            problems.append(f"{key} is not an argument of {node['_target_']}.{hint}")
+        elif isinstance(value, dict) and "_target_" in value and node.get("_recursive_", True):
+            problems += _node_problems(value, key)
+    return problems
+
+
+def _is_named(parameter: inspect.Parameter) -> bool:
+    return parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)

@@ -1,0 +1,142 @@
+"""Load planned microbatches, in this process or in workers, with the same result."""
+
+import functools
+import itertools
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+import traceback
+import warnings
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from hvdtrain.activity import activity
+from hvdtrain.data.plan import Microbatch
+from hvdtrain.data.source import Source
+from hvdtrain.data.transfer import pinned, to_device
+from hvdtrain.errors import UsageError
+from hvdtrain.seeding import derive, reseed
+
+
+@dataclass(frozen=True)
+class Loading:
+    """How one rank loads. `threads` is for each worker."""
+
+    device: torch.device
+    seed: int
+    workers: int = 0
+    prefetch: int = 2
+    threads: int = 1
+
+
+@dataclass
+class Loaded:
+    """A collated microbatch without its unreadable examples; `batch` is None if none is left."""
+
+    microbatch: Microbatch
+    batch: Any = None
+    unreadable: dict[int, str] = field(default_factory=dict)
+    failure: str = ""
+
+    def pin_memory(self) -> "Loaded":
+        self.batch = pinned(self.batch)
+        return self
+
+
+class _Reader(Dataset[Loaded]):
+    def __init__(self, source: Source, seed: int) -> None:
+        self.source, self.seed = source, seed
+
+    def __getitem__(self, microbatch: Microbatch) -> Loaded:
+        loaded, examples = Loaded(microbatch), []
+        for index in microbatch.examples:
+            reseed(derive(self.seed, "example", microbatch.epoch, index))
+            try:
+                examples.append(self.source.dataset[index])
+            except MemoryError:
+                raise
+            except Exception as error:
+                loaded.unreadable[index] = f"{type(error).__name__}: {error}"
+                if not (loaded.failure or isinstance(error, OSError | UsageError)):
+                    loaded.failure = traceback.format_exc()
+        if examples:
+            reseed(derive(self.seed, "collate", microbatch.epoch, microbatch.number))
+            loaded.batch = self.source.collate(examples)
+        return loaded
+
+
+def load(
+    source: Source, microbatches: Iterable[Microbatch], how: Loading, tolerant: bool = False
+) -> Generator[Loaded, None, None]:
+    """Yield the microbatches on the device, in order. Closing the generator ends its workers."""
+    reader = _Reader(source, how.seed)
+    expected, asked = itertools.tee(microbatches)
+    stream = _from_workers(reader, asked, how) if how.workers else map(reader.__getitem__, asked)
+    for microbatch in expected:
+        activity.examples = functools.partial(source.names, microbatch.examples)
+        loaded = next(stream)
+        if loaded.unreadable and not tolerant:
+            index, reason = next(iter(loaded.unreadable.items()))
+            allowance = ", or allow some with loader.max_unreadable" * (microbatch.epoch >= 0)
+            raise UsageError(
+                f"{loaded.failure}{source.where} cannot read example {source.name(index)} "
+                f"({reason}). Mend or remove it{allowance}."
+            )
+        loaded.batch = to_device(loaded.batch, how.device)
+        yield loaded
+
+
+def _from_workers(
+    reader: _Reader, microbatches: Iterable[Microbatch], how: Loading
+) -> Generator[Loaded, None, None]:
+    # Forking a process that has started MPI or CUDA is unsafe; the fork server has started neither.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    with warnings.catch_warnings(), activity.patiently("starting loader workers"):
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        loader = DataLoader(
+            reader,
+            batch_size=None,
+            sampler=microbatches,
+            collate_fn=_unchanged,
+            num_workers=how.workers,
+            prefetch_factor=how.prefetch,
+            pin_memory=how.device.type == "cuda",
+            multiprocessing_context=context,
+            worker_init_fn=functools.partial(_start_worker, how.threads),
+            generator=torch.Generator(),
+        )
+        try:
+            stream = iter(loader)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise UsageError(
+                f"{reader.source.where} cannot be sent to loader workers: {error}. Open files in "
+                "__getitem__ and keep no lambdas on the dataset, or set loader.workers=0."
+            ) from error
+    yield from stream
+
+
+def _unchanged(loaded: Any) -> Any:
+    return loaded
+
+
+def _start_worker(threads: int, _number: int) -> None:
+    torch.set_num_threads(threads)
+    # Launchers signal whole process groups, and stopping is the rank's decision.
+    for number in (signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_rank, daemon=True).start()
+
+
+def _exit_with_rank() -> None:
+    # torch watches the parent, but that is the fork server, which lives while any worker does.
+    rank = multiprocessing.parent_process()
+    assert rank is not None
+    rank.join()
+    os._exit(1)

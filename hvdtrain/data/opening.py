@@ -1,0 +1,75 @@
+"""Build a config's datasets on every rank, preparing each once per disk."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from filelock import FileLock
+
+from hvdtrain.activity import activity
+from hvdtrain.cluster.disks import disk_of
+from hvdtrain.cluster.world import World
+from hvdtrain.config.schema import flatten
+from hvdtrain.config.targets import build
+from hvdtrain.data.source import Source
+from hvdtrain.errors import UsageError
+from hvdtrain.files import cache_folder
+from hvdtrain.seeding import derive, reseed
+
+_PATH_WORDS = ("path", "paths", "root", "dir", "folder", "file", "files", "cache")
+
+
+def is_path(key: str, value: Any) -> bool:
+    """Does this config key say where files are, as opposed to how to treat them?"""
+    values = value if isinstance(value, list) else [value]
+    if not all(isinstance(item, str | None) for item in values):
+        return False
+    named = key.replace(".", "_").split("_")[-1] in _PATH_WORDS
+    return named or any(item and "/" in item and os.path.exists(item) for item in values)
+
+
+def paths_in(node: dict[str, Any]) -> list[str]:
+    found = [value for key, value in flatten(node).items() if is_path(key, value)]
+    return [path for v in found for path in (v if isinstance(v, list) else [v]) if path]
+
+
+def open_source(
+    world: World, node: dict[str, Any], where: str, seed: int, offered: Mapping[str, Any]
+) -> Source:
+    with world.together(), _as_usage_error(where):
+        # The constructor may split or subsample at random.
+        reseed(derive(seed, "dataset"))
+        source = Source(build(node, where, offered), where)
+    if source.offers("prepare"):
+        _prepare(world, source, node, seed)
+    with world.together(), _as_usage_error(where):
+        source.length, source.sizes  # noqa: B018 - read now, to fail together
+    return source
+
+
+def _prepare(world: World, source: Source, node: dict[str, Any], seed: int) -> None:
+    locks = cache_folder() / "locks"
+    with world.together(), _as_usage_error("The cache folder (HVDTRAIN_CACHE)"):
+        locks.mkdir(parents=True, exist_ok=True)
+    disks = world.gather([disk_of(path) for path in (".", str(locks), *paths_in(node))])
+    lock = FileLock(locks / hashlib.sha256(repr(node).encode()).hexdigest()[:24])
+    leads = disks.index(disks[world.rank]) == world.rank
+    # Rank 0 goes first, since the others may share some of its disks, though not all.
+    for my_turn in (world.rank == 0, leads and world.rank != 0):
+        with world.together(), _as_usage_error(source.where):
+            if my_turn:
+                with activity.patiently(f"preparing {source.where}"), lock:
+                    reseed(derive(seed, "prepare"))
+                    source.dataset.prepare()
+
+
+@contextlib.contextmanager
+def _as_usage_error(where: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"{where} cannot be opened: {error}. Check the path, and that every host has the files."
+        ) from error

@@ -1,0 +1,219 @@
+"""The plan: which examples make each microbatch, and which microbatches each step.
+
+It depends on the examples' sizes, the limits, the seed and the epoch, and on nothing else.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hvdtrain.config.schema import DEFAULT_BATCH_SIZE, Batch
+from hvdtrain.errors import UsageError
+from hvdtrain.seeding import derive
+from hvdtrain.text import plural, some
+
+Indices = NDArray[np.int64]
+Sizes = NDArray[np.float32]
+
+# Lengths within this ratio count as equal, so that microbatches mix anew each epoch.
+SIMILAR = 1.03
+EVALUATION = -1
+
+
+class Microbatch(NamedTuple):
+    epoch: int
+    number: int
+    examples: list[int]
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where the next step is.
+
+    `earlier` holds (step size, steps taken) for each part of this epoch that ran before the step
+    size changed; `step` counts from the last change.
+    """
+
+    per_step: int
+    epoch: int = 0
+    step: int = 0
+    earlier: tuple[tuple[int, int], ...] = ()
+
+    def resized(self, per_step: int) -> "Position":
+        if per_step == self.per_step:
+            return self
+        taken = ((self.per_step, self.step),) if self.step else ()
+        return Position(per_step, self.epoch, 0, self.earlier + taken)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step's microbatches, dearest first, and the position after it."""
+
+    microbatches: list[Microbatch]
+    after: Position
+
+    @property
+    def epoch(self) -> int:
+        return self.microbatches[0].epoch
+
+    @property
+    def examples(self) -> int:
+        return sum(len(microbatch.examples) for microbatch in self.microbatches)
+
+    @property
+    def ends_epoch(self) -> bool:
+        return self.after.epoch != self.epoch
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """Microbatch `i` is `order[bounds[i]:bounds[i + 1]]`, and `costs[i]` is its padded size."""
+
+    number: int
+    order: Indices
+    bounds: Indices
+    costs: NDArray[np.float64]
+
+    def __len__(self) -> int:
+        return len(self.costs)
+
+    def __getitem__(self, index: int) -> Microbatch:
+        examples = self.order[self.bounds[index] : self.bounds[index + 1]]
+        return Microbatch(self.number, int(index), examples.tolist())
+
+
+def deal(count: int, ranks: int) -> list[int]:
+    """Return the rank of each of a step's microbatches: there and back, as they fall in cost."""
+    there_and_back = [*range(ranks), *reversed(range(ranks))]
+    return [there_and_back[slot % (2 * ranks)] for slot in range(count)]
+
+
+class Plan:
+    """The plan for one data set. `sizes` has a row for each example, or is None."""
+
+    def __init__(self, length: int, sizes: Sizes | None, batch: Batch, seed: int) -> None:
+        self.length, self.seed, self.batch = length, seed, batch
+        # Seconds are in the first column; tokens are in all of them.
+        self.sizes = sizes[:, :1] if sizes is not None and batch.max_seconds else sizes
+        self.budget = batch.max_seconds or batch.max_tokens
+        self.most = batch.size or (length if self.budget else DEFAULT_BATCH_SIZE)
+        # The loader is an epoch ahead of the loop at most.
+        self.epoch = lru_cache(maxsize=2)(self._epoch)
+
+    def check_fits(self, where: str) -> None:
+        """Refuse examples that are over the limit by themselves."""
+        if not self.budget or self.sizes is None:
+            return
+        alone = self.sizes.sum(axis=1)
+        if len(over := np.flatnonzero(alone > self.budget)):
+            key = f"batch.max_{self.batch.unit}"
+            raise UsageError(
+                f"{where} has {plural(len(over), 'example')} over {key}={self.budget:g} "
+                f"(number {some(over)}). Set {key}={math.ceil(alone.max())} or more, "
+                "or shorten them."
+            )
+
+    def steps(self, position: Position) -> Iterator[Step]:
+        """Yield the steps from `position` on, without end."""
+        while True:
+            epoch = self.epoch(position.epoch)
+            order, edges = self._grouping(position)
+            following = Position(position.per_step, position.epoch + 1)
+            for index in range(position.step, len(edges) - 1):
+                after = Position(position.per_step, position.epoch, index + 1, position.earlier)
+                members = order[edges[index] : edges[index + 1]]
+                last = index == len(edges) - 2
+                yield Step([epoch[member] for member in members], following if last else after)
+            position = following
+
+    def steps_left(self, position: Position, epochs: int) -> int:
+        """Return the steps before `epochs` are done, taking later epochs to be like this one."""
+        if position.epoch >= epochs:
+            return 0
+        whole = math.ceil(len(self.epoch(position.epoch)) / position.per_step)
+        in_this = len(self._grouping(position)[1]) - 1 - position.step
+        return in_this + whole * (epochs - position.epoch - 1)
+
+    def _grouping(self, position: Position) -> tuple[Indices, Indices]:
+        """Return the epoch's remaining microbatches in step order, and where each step starts."""
+        costs = self.epoch(position.epoch).costs
+        order = np.arange(len(costs))
+        for part, (per_step, taken) in enumerate((*position.earlier, (position.per_step, 0))):
+            random = np.random.default_rng(derive(self.seed, "steps", position.epoch, part))
+            order = random.permutation(order)
+            order = order[np.argsort(-costs[order], kind="stable")]
+            counts = np.diff(_even_cuts(len(order), per_step))
+            turn = random.permutation(len(counts))
+            order = order[np.argsort(np.repeat(turn, counts), kind="stable")]
+            edges = np.concatenate([[0], np.cumsum(counts[np.argsort(turn)])])
+            order = order[edges[taken] :]
+        return order, edges
+
+    def _epoch(self, number: int) -> Epoch:
+        random = np.random.default_rng(derive(self.seed, "microbatches", number))
+        fixed = number == EVALUATION
+        order = np.arange(self.length) if fixed else random.permutation(self.length)
+        if self.sizes is None:
+            bounds = _even_cuts(self.length, self.most)
+            return Epoch(number, order, bounds, np.diff(bounds).astype(np.float64))
+        order = order[np.argsort(_length_keys(self.sizes, random)[order], kind="stable")]
+        if not fixed:
+            # Where no two lengths are similar, neighbours still trade places.
+            typical = (self.budget or math.inf) / max(float(self.sizes.mean(axis=0).sum()), 1e-9)
+            reach = max(min(typical, self.most) / 4, 3)
+            places = np.arange(self.length) + random.random(self.length) * reach
+            order = order[np.argsort(places, kind="stable")]
+        sizes = self.sizes[order]
+        if self.budget:
+            bounds = _budget_cuts(sizes, self.budget, self.most)
+        else:
+            bounds = _even_cuts(self.length, self.most)
+        longest = np.maximum.reduceat(sizes, bounds[:-1]).sum(axis=1, dtype=np.float64)
+        return Epoch(number, order, bounds, longest * np.diff(bounds))
+
+
+def _even_cuts(count: int, most: int) -> Indices:
+    """Cut `count` things into groups of `most`, with the last two evened out."""
+    cuts = np.append(np.arange(0, count, most), count)
+    if len(cuts) > 2:
+        cuts[-2] = (cuts[-3] + count + 1) // 2
+    return cuts
+
+
+def _length_keys(sizes: Sizes, random: np.random.Generator) -> Indices:
+    """Return keys that sort the longest first and keep similar rows together."""
+    keys = np.zeros(len(sizes), np.int64)
+    for column in sizes.T[:4]:
+        bins = np.log(np.maximum(column, 1e-6)) / np.float32(math.log(SIMILAR)) + random.random()
+        bins = np.floor(bins).astype(np.int32)
+        bins = bins.max() - bins
+        width = int(bins.max()) + 1
+        # Every other row runs backwards, so a microbatch that spans two rows pads little.
+        odd = (np.cumsum(np.bincount(keys) > 0) % 2 == 0)[keys] if keys.max() < 2**24 else False
+        keys = keys * width + np.where(odd, width - 1 - bins, bins)
+    return keys
+
+
+def _budget_cuts(sizes: Sizes, budget: float, most: int) -> Indices:
+    """Cut rows into the largest groups whose padded size is within `budget`."""
+    alone = sizes.sum(axis=1)
+    counts = np.arange(1, min(most, len(sizes)) + 1)
+
+    def fitting(start: int) -> int:
+        room = min(most, int(budget / max(float(alone[start]), 1e-9)) + 1)
+        longest = np.maximum.accumulate(sizes[start : start + room]).sum(axis=1)
+        return max(1, int(np.searchsorted(longest * counts[: len(longest)], budget, "right")))
+
+    cuts = [0]
+    while cuts[-1] < len(sizes):
+        cuts.append(cuts[-1] + fitting(cuts[-1]))
+    if len(cuts) > 2:
+        middles = range((cuts[-3] + cuts[-1] + 1) // 2, cuts[-2])
+        cuts[-2] = next((cut for cut in middles if cut + fitting(cut) == cuts[-1]), cuts[-2])
+    return np.array(cuts)

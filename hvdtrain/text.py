@@ -1,0 +1,46 @@
+"""Phrases that several messages share."""
+
+import difflib
+import itertools
+from collections.abc import Iterable
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """Return ' Did you mean X?' for the nearest known word, or nothing."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def spans(numbers: Iterable[int]) -> str:
+    """Write 0, 1, 2, 5 as '0-2, 5'."""
+    parts = []
+    for _, run in itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):
+        values = [value for _, value in run]
+        parts.append(f"{values[0]}-{values[-1]}" if len(values) > 1 else str(values[0]))
+    return ", ".join(parts)
+
+
+def name_ranks(ranks: Iterable[int], hosts: list[str]) -> str:
+    """Write 'ranks 8-15 (server3)', given the host of every rank."""
+    ranks = sorted(ranks)
+    where = ", ".join(dict.fromkeys(hosts[rank] for rank in ranks))
+    return f"rank{'s' if len(ranks) > 1 else ''} {spans(ranks)} ({where})"
+
+
+def plural(count: int, noun: str) -> str:
+    ending = "es" if noun.endswith(("ch", "s")) else "s"
+    return f"{count:,} {noun}{'' if count == 1 else ending}"
+
+
+def some(items: Iterable[object], most: int = 8) -> str:
+    """List the first few items, and count the rest."""
+    items = list(items)
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(map(str, items[:most])) + rest
+
+
+def byte_size(count: float) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count / 1e3:.0f} kB"
