@@ -3,8 +3,10 @@
 import difflib
 import importlib
 import sys
+import time
 
-from hvdtrain.errors import JobError, UsageError
+from hvdtrain.cluster.launcher import detect
+from hvdtrain.errors import JobError, ReportedError, UsageError
 
 COMMANDS = {
     "setup": "build and install Horovod for this environment",
@@ -18,8 +20,13 @@ def main(argv: list[str] | None = None) -> int:
     try:
         name, args = _split_command(args)
         return importlib.import_module(f"hvdtrain.cli.{name}").main(args)
+    except ReportedError as error:
+        return error.exit_status
     except JobError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        # Before the ranks have met, each finds the same fault. Rank 0 gets time to speak, and the
+        # launcher then ends the others; if it does not, the fault was theirs alone.
+        time.sleep(10 if detect().rank else 0)
+        print(f"Error: {error}", file=sys.stderr, flush=True)
         return error.exit_status
 
 

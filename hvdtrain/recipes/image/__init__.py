@@ -1,0 +1,7 @@
+"""Image classification."""
+
+from hvdtrain.recipes.image.digits import Digits
+from hvdtrain.recipes.image.folder import ImageFolder
+from hvdtrain.recipes.image.resnet import ResNet
+
+__all__ = ["Digits", "ImageFolder", "ResNet"]

@@ -1,0 +1,58 @@
+"""Split nested state into JSON and named tensors, and join it again. Nothing is pickled."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hvdtrain.errors import UsageError
+
+
+def encode(value: Any, tensors: dict[str, Tensor], where: str = "state") -> Any:
+    """Return JSON for `value`, adding its tensors, not copied, to `tensors`."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, dict):
+        pairs = [(encode(k, tensors), encode(v, tensors, f"{where}.{k}")) for k, v in value.items()]
+        return {"dict": pairs}
+    for kind in (list, tuple, set):
+        if isinstance(value, kind):
+            items = [encode(item, tensors, f"{where}.{i}") for i, item in enumerate(value)]
+            return {kind.__name__: items}
+    name = f"{where}#{len(tensors)}"
+    if isinstance(value, Tensor):
+        tensors[name] = value.detach()
+        return {"tensor": name}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        tensors[name] = torch.from_numpy(value.copy())
+        return {"array": name}
+    if isinstance(value, bytes):
+        tensors[name] = torch.from_numpy(np.frombuffer(value, np.uint8).copy())
+        return {"bytes": name}
+    raise UsageError(
+        f"{where} is a {type(value).__name__}, which a checkpoint cannot hold. Use tensors, "
+        "arrays, bytes, numbers and text, in lists, tuples, sets and dicts."
+    )
+
+
+def decode(value: Any, tensors: dict[str, Tensor]) -> Any:
+    if not isinstance(value, dict):
+        return value
+    ((kind, content),) = value.items()
+    if kind == "float":
+        return float(content)
+    if kind == "dict":
+        return {decode(key, tensors): decode(item, tensors) for key, item in content}
+    if kind in ("list", "tuple", "set"):
+        items = [decode(item, tensors) for item in content]
+        return {"list": list, "tuple": tuple, "set": set}[kind](items)
+    tensor = tensors[content]
+    if kind == "tensor":
+        return tensor
+    return tensor.numpy().tobytes() if kind == "bytes" else tensor.numpy()

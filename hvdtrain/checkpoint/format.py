@@ -1,0 +1,117 @@
+"""One checkpoint on disk: a folder of safetensors and JSON, with a manifest of checksums."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from hvdtrain.checkpoint import codec
+from hvdtrain.errors import UsageError
+from hvdtrain.files import sync, to_json
+
+VERSION = 1
+MANIFEST = "manifest.json"
+WEIGHTS, TENSORS, STATE = FILES = ("model.safetensors", "state.safetensors", "state.json")
+
+
+class DamagedError(Exception):
+    """The files are not what was written."""
+
+
+@dataclass
+class Snapshot:
+    """A checkpoint's content. `skeleton` is JSON that refers to `tensors` by name."""
+
+    weights: dict[str, Tensor]
+    skeleton: Any
+    tensors: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, model: Mapping[str, Any], state: dict[str, Any]) -> "Snapshot":
+        """Copy a model's `state_dict` and the rest of the state, so that training can go on."""
+        tensors: dict[str, Tensor] = {}
+        extra = {name: value for name, value in model.items() if not torch.is_tensor(value)}
+        skeleton = codec.encode({**state, "model_extra": extra}, tensors)
+        weights = {name: value for name, value in model.items() if torch.is_tensor(value)}
+        return cls(_copies(weights), skeleton, _copies(tensors))
+
+    def unpack(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return what `of` was given."""
+        state = codec.decode(self.skeleton, self.tensors)
+        return {**self.weights, **state.pop("model_extra")}, state
+
+
+def write(folder: Path, snapshot: Snapshot, facts: dict[str, Any]) -> None:
+    """Fill an empty folder and sync it. `facts` go in the manifest."""
+    (folder / STATE).write_text(json.dumps(snapshot.skeleton))
+    for name, tensors in ((WEIGHTS, snapshot.weights), (TENSORS, snapshot.tensors)):
+        save_file(tensors, folder / name, metadata={"format": "pt"})
+        # safetensors makes private files, whatever the umask.
+        (folder / name).chmod((folder / STATE).stat().st_mode)
+    files = {name: _sha256(folder / name) for name in FILES}
+    manifest = {"format": VERSION, **facts, "sha256": files}
+    (folder / MANIFEST).write_text(to_json(manifest, indent=2))
+    for name in (*FILES, MANIFEST, "."):
+        sync(folder / name)
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["format"] > VERSION:
+            raise UsageError(
+                f"{folder} has format {manifest['format']}, and this hvdtrain reads up to "
+                f"{VERSION}. Upgrade hvdtrain."
+            )
+        if sorted(manifest["sha256"]) != sorted(FILES) or type(manifest["step"]) is not int:
+            raise ValueError("it lists other files")
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        raise DamagedError(f"{MANIFEST} cannot be read ({error})") from error
+    return manifest
+
+
+def read(folder: Path) -> Snapshot:
+    """Return a checkpoint's content, after checking every file."""
+    for name, expected in read_manifest(folder)["sha256"].items():
+        if not (folder / name).is_file():
+            raise DamagedError(f"{name} is missing")
+        if _sha256(folder / name) != expected:
+            raise DamagedError(f"{name} does not match its checksum")
+    skeleton = json.loads((folder / STATE).read_bytes())
+    # Copied, since loaded tensors map a file that retention will delete.
+    return Snapshot(load_file(folder / WEIGHTS), skeleton, _copies(load_file(folder / TENSORS)))
+
+
+def weights_sha256(model: Mapping[str, Any]) -> str:
+    """Hash a `state_dict`'s tensors, in name order and contiguous layout."""
+    digest = hashlib.sha256()
+    for name in sorted(model):
+        if torch.is_tensor(model[name]):
+            digest.update(as_bytes(model[name]).cpu().numpy().data)
+    return digest.hexdigest()
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().contiguous().view(-1)
+    return flat.view(torch.uint8) if flat.numel() else flat.new_empty(0, dtype=torch.uint8)
+
+
+def _copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+
+
+def _sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            digest.update(block)
+    return digest.hexdigest()

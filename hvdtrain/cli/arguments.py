@@ -1,0 +1,76 @@
+"""Hydra's command line, for every command that takes a config."""
+
+import argparse
+from typing import NoReturn
+
+from hvdtrain.config.checks import parse, refuse
+from hvdtrain.config.compose import Sources, compose
+from hvdtrain.config.schema import Config
+from hvdtrain.errors import UsageError
+from hvdtrain.text import suggestion
+
+
+class Parser(argparse.ArgumentParser):
+    """Raises its errors, so that one rank can show them for all."""
+
+    def __init__(self, command: str, description: str, add_help: bool = True) -> None:
+        super().__init__(
+            prog=f"hvdtrain {command}".strip(),
+            description=description,
+            add_help=add_help,
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See {self.prog} --help.")
+
+    def add_overrides(self) -> None:
+        self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="config overrides")
+
+    def add_config(self) -> None:
+        self.add_overrides()
+        self.add_argument(
+            "--config-dir",
+            "-cd",
+            action="append",
+            default=[],
+            metavar="DIR",
+            help="a folder with your own model/, data/, cluster/ or experiment/ files",
+        )
+        self.add_argument(
+            "--config-path",
+            "-cp",
+            metavar="DIR",
+            help="a folder with a whole config, such as a run",
+        )
+        self.add_argument("--config-name", "-cn", metavar="NAME", help="its name (default: config)")
+
+    def read(self, argv: list[str]) -> argparse.Namespace:
+        args, unknown = self.parse_known_intermixed_args(argv)
+        if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
+            refuse([self._unknown_flag(flag) for flag in flags])
+        if unknown:
+            self.error(f"Unexpected arguments: {' '.join(unknown)}")
+        return args
+
+    def _unknown_flag(self, flag: str) -> str:
+        hint = suggestion(flag, self._option_string_actions)
+        return f"{flag} is not an option.{hint or ' Settings are written KEY=VALUE; see --help.'}"
+
+
+def sources_of(args: argparse.Namespace) -> Sources:
+    return Sources(args.config_dir, args.config_path, args.config_name)
+
+
+def load_config(sources: Sources, overrides: list[str], import_targets: bool = True) -> Config:
+    """Return the checked config, or raise one error with all its problems."""
+    problems: list[str] = []
+    config = parse(compose(sources, overrides, problems), problems)
+    if import_targets:
+        from hvdtrain.config.targets import drop_inherited_arguments, target_problems
+
+        drop_inherited_arguments(config.optim, overrides)
+        problems += target_problems(config)
+    refuse(problems)
+    return config

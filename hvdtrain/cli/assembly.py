@@ -1,0 +1,123 @@
+"""Put a training run together from its config."""
+
+import contextlib
+import logging
+from typing import Any
+
+import torch
+
+from hvdtrain.activity import activity
+from hvdtrain.checkpoint.replicas import copy_from_first, share_snapshot
+from hvdtrain.checkpoint.run_folder import RunFolder
+from hvdtrain.cli.job import Job
+from hvdtrain.cluster.device import take_seats
+from hvdtrain.cluster.placement import Seat
+from hvdtrain.cluster.watchdog.pulse import Failure
+from hvdtrain.cluster.world import World
+from hvdtrain.config.schema import Config
+from hvdtrain.data.loader import Loading
+from hvdtrain.data.opening import open_source
+from hvdtrain.data.plan import Position
+from hvdtrain.data.source import Source
+from hvdtrain.monitor import first_screen
+from hvdtrain.monitor.recorder import FolderRecorder, Recorder
+from hvdtrain.training.evaluation import Evaluator
+from hvdtrain.training.loop import Loop
+from hvdtrain.training.model import build_task, describe_task
+from hvdtrain.training.optimizer import scaling_rule
+from hvdtrain.training.progress import Progress
+from hvdtrain.training.resume import continued
+from hvdtrain.training.schedule import Rate, step_size
+from hvdtrain.training.state import TrainingState
+from hvdtrain.training.step import Stepper
+
+log = logging.getLogger(__name__)
+
+
+def train(job: Job, config: Config) -> dict[str, Any]:
+    """Start or resume the run in `config.run.dir`. Returns its summary."""
+    assert config.run.dir
+    activity.step = 0
+    activity.enter("start-up", patient=True)
+    folder = RunFolder(config.run.dir)
+    recorder = FolderRecorder(folder, job.console) if job.console else Recorder()
+    job.record_failure = recorder.fail
+    # A failure is recorded on the way out of the job, so after one the folder stays open.
+    job.cleanup.callback(recorder.close)
+    summary = _assemble(job, config, recorder, folder).run()
+    job.cleanup.close()
+    return summary
+
+
+def seated(world: World, config: Config) -> tuple[list[Seat], Loading]:
+    """Give every rank its device. Returns all the seats, and how this rank loads data."""
+    placement = take_seats(world, config)
+    first_screen.show_cluster(world, placement.seats)
+    for warning in placement.warnings:
+        log.warning(warning)
+    seat = placement.seats[world.rank]
+    # An exact run must not depend on whether the rank or a worker did the loading.
+    threads = seat.threads if config.train.exact else 1
+    device = torch.device(seat.device)
+    return placement.seats, Loading(
+        device, config.seed, seat.workers, config.loader.prefetch, threads
+    )
+
+
+def open_val(world: World, config: Config, metadata: dict[str, Any]) -> dict[str, Source]:
+    return {
+        name: open_source(world, node, f"data.val.{name}".rstrip("."), config.seed, metadata)
+        for name, node in config.val_nodes().items()
+    }
+
+
+def _assemble(job: Job, config: Config, recorder: Recorder, folder: RunFolder) -> Loop:
+    world = job.world
+    seats, loading = seated(world, config)
+    with world.together():
+        snapshot = recorder.open()
+    snapshot = share_snapshot(world, snapshot)
+    weights, saved = snapshot.unpack() if snapshot else (None, None)
+
+    source = open_source(world, config.data["train"], "data.train", config.seed, {})
+    with world.together():
+        metadata = source.metadata()
+    val = open_val(world, config, metadata)
+    with world.together():
+        fingerprints = {each.where: each.fingerprint() for each in (source, *val.values())}
+        plan = source.plan(config.batch, config.seed)
+        plan.check_fits(source.where)
+        evaluator = Evaluator(val, world, loading, config)
+        if saved:
+            progress = continued(saved, config, fingerprints, plan, world.size)
+        else:
+            progress = Progress(Position(step_size(config.batch, world.size)))
+        per_step, per_epoch = progress.position.per_step, len(plan.epoch(0))
+        first_screen.check_share(per_step, per_epoch, world.size, config.batch)
+        task = build_task(config, metadata, loading.device, weights)
+    if not saved:
+        copy_from_first(world, task.state_dict())
+
+    with world.together():
+        stepper = Stepper(task, world, loading.device, config)
+        mixed = len({seat.hardware for seat in seats}) > 1
+        state = TrainingState(config, world, task, stepper, progress, metadata, fingerprints, mixed)
+        if saved:
+            state.restore(saved)
+        rate = Rate(config, per_step, scaling_rule(config.optim), source.length, per_epoch)
+        sizes = ", ".join(f"{s.where} {s.length:,}" for s in (source, *val.values()))
+        log.info(f"Examples: {sizes}\n{describe_task(task, config)}\n{rate.describe()}")
+        run_id = recorder.begin(config, first_screen.environment(world, seats), progress.step)
+        start = f"resumes after step {progress.step:,}" if saved else "new"
+        log.info(f"Run folder: {folder} ({start})")
+    run_id = world.share(run_id)
+    if not job.console:
+        job.record_failure = lambda failure: _stand_in(folder, run_id, failure)
+    return Loop(config, world, source, plan, loading, rate, state, evaluator, recorder, job.signals)
+
+
+def _stand_in(folder: RunFolder, run_id: str | None, failure: Failure) -> None:
+    """Keep the report of rank 0's death in its folder, if this rank can see that."""
+    with contextlib.suppress(Exception):
+        if folder.run_id == run_id:
+            folder.note_failure(failure.report, vars(failure))

@@ -1,0 +1,135 @@
+"""The life of one rank's process: join the world, watch it, and leave with one report."""
+
+import contextlib
+import faulthandler
+import gc
+import importlib
+import logging
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from hvdtrain.activity import Activity, activity
+from hvdtrain.cluster import signals
+from hvdtrain.cluster.launcher import Launcher, detect
+from hvdtrain.cluster.watchdog.deadline import deadline
+from hvdtrain.cluster.watchdog.pulse import Failure, Limits
+from hvdtrain.cluster.watchdog.watchers import Watchdog, start_watchdog
+from hvdtrain.cluster.world import SharedError, World
+from hvdtrain.config.schema import Cluster
+from hvdtrain.errors import JobError, ReportedError, UsageError
+from hvdtrain.monitor.console import Console, showing
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Job:
+    """`console` is None except on rank 0. `record_failure` keeps a report in the run folder."""
+
+    world: World
+    console: Console | None
+    signals: signals.Signals
+    record_failure: Callable[[Failure], None] = field(default=lambda failure: None)
+    cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    def report(self, failure: Failure) -> None:
+        if self.console:
+            log.error(failure.report)
+        else:
+            sys.stderr.write(f"Error: {failure.report}\n")
+            sys.stderr.flush()
+        self.record_failure(failure)
+
+
+@contextlib.contextmanager
+def joined(cluster: Cluster, quiet_stdout: bool = False) -> Iterator[Job]:
+    """Run a block as one rank of a job. With `quiet_stdout`, messages go to standard error."""
+    launcher = detect()
+    import_torch()
+    vars(activity).update(vars(Activity()))
+    faulthandler.enable(file=2)
+    is_terminal = launcher.kind == "none" and sys.stderr.isatty()
+    console = Console(is_terminal, quiet_stdout) if launcher.rank == 0 else None
+    with showing(console), signals.listening() as seen, contextlib.ExitStack() as stack:
+        job = Job(_join(launcher, cluster.start_timeout), console, seen)
+        limits = Limits(cluster.hang_timeout, cluster.long_work_timeout)
+        watchdog = start_watchdog(job.world, limits, job.report, lambda: seen.terminated)
+        stack.callback(_leave, job.world, watchdog)
+        with job.cleanup, _reporting(job, watchdog):
+            job.world.connect()
+            yield job
+
+
+@contextlib.contextmanager
+def _reporting(job: Job, watchdog: Watchdog) -> Iterator[None]:
+    try:
+        yield
+    except SharedError as error:
+        failure = watchdog.describe(str(error), error.exit_status)
+        failure.report = str(error)
+        if job.console:
+            job.report(failure)
+        raise ReportedError(failure.report, failure.exit_status) from None
+    except (Exception, SystemExit) as error:
+        status = error.exit_status if isinstance(error, JobError) else 1
+        if job.world.size == 1:
+            failure = watchdog.describe(_explain(error), status)
+            job.report(failure)
+            raise ReportedError(failure.report, failure.exit_status) from error
+        if type(error).__name__ == "HorovodInternalError":
+            time.sleep(3)  # usually the echo of another rank's death, which should be heard first
+        watchdog.fail(_explain(error), status)
+
+
+def import_torch() -> None:
+    """Import torch without the collector, which would walk its 200,000 objects again and again."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        importlib.import_module("torch")
+        gc.freeze()
+        gc.enable()
+
+
+def _join(launcher: Launcher, seconds: float) -> World:
+    if launcher.kind == "none":
+        return World()
+    if launcher.kind == "torchrun":
+        raise UsageError(
+            "hvdtrain runs on Horovod, not under torchrun. Start it with: "
+            f"horovodrun -np {launcher.size} python -m hvdtrain {' '.join(sys.argv[1:])}".rstrip()
+        )
+    from hvdtrain.cluster.horovod_world import GlooWorld, MpiWorld
+
+    message = (
+        f"Error: rank {launcher.rank} ({socket.gethostname()}) has waited {seconds:g} s for the "
+        "other ranks to start (cluster.start_timeout). Run hvdtrain doctor to find the host."
+    )
+    # Rank 0 speaks first; the launcher then ends the rest.
+    with deadline(seconds + min(launcher.rank, 2) * 3, message):
+        return MpiWorld(launcher) if launcher.kind == "mpi" else GlooWorld()
+
+
+def _leave(world: World, watchdog: Watchdog) -> None:
+    # Nobody exits before rank 0 has spoken, since the launcher would then kill it.
+    activity.enter("leaving", patient=True)
+    world.gather(None)
+    watchdog.expect_goodbyes()
+    world.gather(None)
+    world.close()
+    watchdog.close()
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, JobError):
+        return str(error)
+    text = "".join(traceback.format_exception(error)).rstrip()
+    if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
+        text += (
+            "\nMemory ran out. Make microbatches smaller and steps as much larger (half the "
+            "batch.size, twice the batch.per_step), or try train.precision=bf16."
+        )
+    return text

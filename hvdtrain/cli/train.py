@@ -1,0 +1,85 @@
+"""`python -m hvdtrain [OVERRIDES]`: train."""
+
+import argparse
+import logging
+
+from hvdtrain.cli import COMMANDS
+from hvdtrain.cli.arguments import Parser, load_config, sources_of
+from hvdtrain.cli.job import import_torch, joined
+from hvdtrain.cluster.launcher import detect
+from hvdtrain.config.compose import expand_sweep, to_yaml
+from hvdtrain.config.reference import key_lines
+from hvdtrain.config.schema import Cluster, Config
+
+log = logging.getLogger(__name__)
+
+
+def main(argv: list[str]) -> int:
+    parser = _parser()
+    jobs: list[tuple[list[str], Config]] = []
+    problem = None
+    try:
+        args = parser.read(argv)
+        if args.help or args.cfg:
+            text = _help(parser, args) if args.help else _config_text(args)
+            print(text if detect().rank == 0 else "", end="")
+            return 0
+        import_torch()
+        sweep = expand_sweep(args.overrides) if args.multirun else [args.overrides]
+        jobs = [(overrides, load_config(sources_of(args), overrides)) for overrides in sweep]
+    except Exception as error:
+        problem = error  # kept until the ranks can compare theirs, and show it once
+
+    with joined(jobs[0][1].cluster if jobs else Cluster()) as job:
+        with job.world.together():
+            if problem:
+                raise problem
+        from hvdtrain.checkpoint.run_folder import new_run_dir
+        from hvdtrain.cli.assembly import train
+
+        default = job.world.share(new_run_dir())
+        folders = [config.run.dir or default for _, config in jobs]
+        for number, (overrides, config) in enumerate(jobs):
+            config.run.dir = folders[number]
+            if args.multirun:
+                log.info(f"Job {number + 1} of {len(jobs)}: {' '.join(overrides)}")
+                if len(set(folders)) < len(folders) or folders == [default]:
+                    config.run.dir += f"/{number}"
+            summary = train(job, config)
+            if summary["status"] == "paused" and "stop_after" not in summary["reason"]:
+                break
+    return 0
+
+
+def _parser() -> Parser:
+    description = (
+        "Train a model, on one rank or under horovodrun:\n\n"
+        "  horovodrun -np 2 python -m hvdtrain experiment=cifar10 data.root=DIR"
+    )
+    parser = Parser("", description, add_help=False)
+    parser.add_config()
+    parser.add_argument("--help", "-h", action="store_true", help="show this text")
+    parser.add_argument("--cfg", "-c", choices=["job"], help="print the config and exit")
+    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--multirun", "-m", action="store_true", help="one run for each value in KEY=A,B, in turn"
+    )
+    return parser
+
+
+def _help(parser: Parser, args: argparse.Namespace) -> str:
+    groups = sources_of(args).groups()
+    lines = [
+        parser.format_help(),
+        "commands (hvdtrain COMMAND --help):",
+        *(f"  {name:9}{purpose}" for name, purpose in COMMANDS.items()),
+        "\nconfig groups:",
+        *(f"  {group}={'|'.join(options)}" for group, options in groups.items()),
+        "\nkeys (--cfg job shows their values):",
+        *key_lines(),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _config_text(args: argparse.Namespace) -> str:
+    return to_yaml(load_config(sources_of(args), args.overrides, import_targets=False).to_dict())

@@ -1,0 +1,165 @@
+"""Decide each rank's device and threads from all ranks' inventories. Pure logic."""
+
+from dataclasses import dataclass, field
+
+from hvdtrain.cluster.inventory import Gpu, Inventory
+from hvdtrain.config.schema import Config
+from hvdtrain.errors import UsageError
+from hvdtrain.text import plural, spans
+
+MOST_WORKERS = 8
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where one rank works. `index` is its GPU's number as that rank sees it."""
+
+    host: str
+    cores: int
+    threads: int
+    workers: int
+    gpu: Gpu | None = None
+    index: int | None = None
+
+    @property
+    def device(self) -> str:
+        return f"cuda:{self.index}" if self.gpu else "cpu"
+
+    @property
+    def hardware(self) -> str:
+        return self.gpu.name if self.gpu else f"CPU with {plural(self.threads, 'thread')}"
+
+
+@dataclass
+class Placement:
+    seats: list[Seat]
+    warnings: list[str] = field(default_factory=list)
+
+
+def place(ranks: list[Inventory], config: Config) -> Placement:
+    """Return a seat for every rank, or refuse with the override that mends it."""
+    device = config.cluster.device
+    wants_gpus = config.cluster.gpus is not None or any(r.visible or _hidden(r) for r in ranks)
+    use_gpus = device == "cuda" or (device == "auto" and wants_gpus)
+    indices = _assign_gpus(ranks, config) if use_gpus else {}
+    seats = []
+    for rank, mine in enumerate(ranks):
+        cores, index = _share_of_cores(mine, ranks), indices.get(rank)
+        workers = config.loader.workers
+        if workers is None:
+            workers = min(MOST_WORKERS, max(1, cores - 1)) if use_gpus else 0
+        # Thread count changes gradients, so an exact run may not take it from the cluster.
+        threads = config.cluster.threads or (1 if config.train.exact else max(1, cores - workers))
+        gpu = None if index is None else mine.visible[index]
+        seats.append(Seat(mine.host, cores, threads, workers, gpu, index))
+    models = sorted({seat.gpu.name for seat in seats if seat.gpu})
+    if len(models) > 1 and config.train.exact:
+        raise UsageError(
+            f"train.exact needs one GPU model, but the job has {' and '.join(models)}. "
+            "Choose with cluster.gpus, or set train.exact=false."
+        )
+    return Placement(seats, _idle_gpus(ranks, seats, config))
+
+
+def _hidden(rank: Inventory) -> bool:
+    """Is a GPU there that torch cannot use, though the user did not hide it?"""
+    return bool(rank.present) and not rank.visible and rank.mask not in ("", "-1")
+
+
+def _share_of_cores(mine: Inventory, ranks: list[Inventory]) -> int:
+    rivals = sum(
+        other.machine == mine.machine and bool(other.cores & mine.cores) for other in ranks
+    )
+    share = len(mine.cores) / rivals
+    if mine.quota:
+        share = min(share, mine.quota / sum(other.host == mine.host for other in ranks))
+    return max(1, int(share))
+
+
+def _chosen(rank: Inventory, config: Config) -> list[int]:
+    """Return the visible GPUs that `cluster.gpus` allows this rank."""
+    chosen = config.cluster.gpus
+    if isinstance(chosen, dict):
+        by_name = {str(host).split(".")[0]: gpus for host, gpus in chosen.items()}
+        chosen = by_name.get(rank.host.split(".")[0])
+    if chosen is None:
+        return list(range(len(rank.visible)))
+    if max(chosen) >= len(rank.visible):
+        raise UsageError(
+            f"cluster.gpus names GPU {max(chosen)}, but {rank.host} has "
+            f"{plural(len(rank.visible), 'visible GPU')}{_mask(rank)}, numbered from 0. "
+            "Change cluster.gpus."
+        )
+    return chosen
+
+
+def _assign_gpus(ranks: list[Inventory], config: Config) -> dict[int, int]:
+    blind = {rank.host: _why_no_gpu(rank) for rank in ranks if not rank.visible}
+    if blind:
+        lines = [f"{host} has no usable GPU: {reason}." for host, reason in blind.items()]
+        raise UsageError("\n".join([*lines, "To train on CPUs, set cluster.device=cpu."]))
+    choices = [_chosen(rank, config) for rank in ranks]
+    owners: dict[str, tuple[int, int]] = {}
+
+    def seat(number: int, tried: set[str]) -> bool:
+        # Masks may overlap, so a rank with no free GPU asks another to move.
+        gpus = [(ranks[number].visible[index].uuid, index) for index in choices[number]]
+        for uuid, index in sorted(gpus, key=lambda gpu: gpu[0] in owners):
+            if uuid not in tried:
+                tried.add(uuid)
+                if uuid not in owners or seat(owners[uuid][0], tried):
+                    owners[uuid] = (number, index)
+                    return True
+        return False
+
+    crowded = {ranks[n].host: ranks[n] for n in range(len(ranks)) if not seat(n, set())}
+    if crowded:
+        hosts = [rank.host for rank in ranks]
+        fit = [hosts[number] for number, _ in sorted(owners.values())]
+        slots = ",".join(f"{host}:{fit.count(host)}" for host in dict.fromkeys(fit))
+        lines = [
+            f"{host} has {plural(hosts.count(host), 'rank')} but "
+            f"{plural(fit.count(host), 'GPU')} for them{_mask(rank)}, and each needs its own."
+            for host, rank in crowded.items()
+        ]
+        where = f" -H {slots}" if len(set(hosts)) > 1 else ""
+        remedy = f"Start it with horovodrun -np {len(fit)}{where}, or set cluster.device=cpu."
+        raise UsageError("\n".join([*lines, remedy]))
+    return dict(owners.values())
+
+
+def _mask(rank: Inventory) -> str:
+    return "" if rank.mask is None else f" (CUDA_VISIBLE_DEVICES={rank.mask})"
+
+
+def _why_no_gpu(rank: Inventory) -> str:
+    if not rank.present:
+        return "the NVIDIA driver shows none. Check nvidia-smi there, and --gpus for a container"
+    found = f"it has {len(rank.present)} x {rank.present[0].name}, but"
+    if not rank.torch_has_cuda:
+        return f"{found} torch is a CPU build. Install a CUDA build, then run hvdtrain setup"
+    if rank.mask is not None:
+        return f"{found} CUDA_VISIBLE_DEVICES={rank.mask} hides them. Unset it"
+    return f"{found} CUDA does not start. Update the driver, or install torch for an older CUDA"
+
+
+def _idle_gpus(ranks: list[Inventory], seats: list[Seat], config: Config) -> list[str]:
+    used = {seat.gpu.uuid for seat in seats if seat.gpu}
+    warnings = []
+    for host, rank in {rank.host: rank for rank in ranks}.items():
+        gpus = rank.present or rank.visible
+        if not (idle := [index for index, gpu in enumerate(gpus) if gpu.uuid not in used]):
+            continue
+        if config.cluster.device == "cpu":
+            reason = "cluster.device=cpu"
+        elif config.cluster.gpus is not None and len(_chosen(rank, config)) < len(rank.visible):
+            reason = "cluster.gpus leaves them out"
+        elif all(gpu.uuid in used for gpu in rank.visible):
+            reason = f"CUDA does not show them{_mask(rank)}"
+        else:
+            reason = f"start one rank for each, as in horovodrun -np {len(rank.visible)}"
+        warnings.append(
+            f"{len(idle)} of {plural(len(gpus), 'GPU')} on {host} will be idle "
+            f"(number {spans(idle)}): {reason}."
+        )
+    return warnings

@@ -1,0 +1,51 @@
+"""SIGUSR1, SIGTERM and SIGINT ask the job to save and pause; a second of the last two ends it."""
+
+import contextlib
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from hvdtrain.activity import activity
+
+_ENDING = (signal.SIGTERM, signal.SIGINT)
+
+
+@dataclass
+class Signals:
+    pause: bool = False
+    terminated: bool = False
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[Signals]:
+    """Note signals in a thread: Python's handlers do not run while a collective waits."""
+    seen = Signals()
+    if threading.current_thread() is not threading.main_thread():
+        yield seen
+        return
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    earlier_pipe = signal.set_wakeup_fd(writer.fileno())
+    earlier = {n: signal.signal(n, lambda *_: None) for n in (signal.SIGUSR1, *_ENDING)}
+    threading.Thread(target=_note, args=(reader, seen), daemon=True).start()
+    try:
+        yield seen
+    finally:
+        signal.set_wakeup_fd(earlier_pipe)
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+        writer.close()
+
+
+def _note(reader: socket.socket, seen: Signals) -> None:
+    with reader:
+        while data := reader.recv(1):
+            if data[0] in _ENDING:
+                # Before the first step there is nothing to save.
+                if seen.terminated or not activity.step:
+                    os._exit(128 + data[0])
+                seen.terminated = True
+            seen.pause |= data[0] in (signal.SIGUSR1, *_ENDING)

@@ -1,0 +1,48 @@
+"""Speed settings for MPI, Horovod and malloc. Whatever the user has set is kept."""
+
+import contextlib
+import ctypes
+import os
+import tempfile
+from collections.abc import Iterator
+
+RING_FROM_BYTES = 16384
+
+# Open MPI's own choice suits powers of two: on 3 hosts one of them sends 2.5 times the data.
+# One collective (2, allreduce), one rule for any world size, two by message size:
+# recursive doubling (3) for control messages and the ring (4) for the rest.
+_ALLREDUCE_RULES = f"1\n2\n1\n1\n2\n0 3 0 0\n{RING_FROM_BYTES} 4 0 0\n"
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
+
+
+def tune_horovod() -> None:
+    # Fusion groups tensors by timing, so sums would be ordered differently from run to run.
+    os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
+
+
+@contextlib.contextmanager
+def tuned_mpi() -> Iterator[None]:
+    """Start MPI inside this block."""
+    # Otherwise Horovod's background thread spins, and takes a third of the rank's core.
+    os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+    if any(name.startswith("OMPI_MCA_coll_tuned_") for name in os.environ):
+        yield
+        return
+    with tempfile.NamedTemporaryFile("w", prefix="hvdtrain-", suffix=".rules") as rules:
+        rules.write(_ALLREDUCE_RULES)
+        rules.flush()
+        os.environ.setdefault("OMPI_MCA_coll", "^han")
+        os.environ["OMPI_MCA_coll_tuned_use_dynamic_rules"] = "1"
+        os.environ["OMPI_MCA_coll_tuned_dynamic_rules_filename"] = rules.name
+        yield
+
+
+def keep_freed_memory() -> None:
+    """Tell glibc to reuse freed tensors' pages, which it would return and fault in every step."""
+    if any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ):
+        return
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_TOP_PAD, 2**24)

@@ -1,0 +1,1 @@
+"""End the job, with one report, when any rank fails, dies or stops making progress."""

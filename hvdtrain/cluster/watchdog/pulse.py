@@ -1,0 +1,129 @@
+"""What ranks tell rank 0 about themselves, and what it concludes. Pure logic."""
+
+from dataclasses import dataclass
+
+from hvdtrain.text import name_ranks
+
+
+@dataclass
+class Pulse:
+    """A rank's state. `idle` is the seconds since its last progress."""
+
+    step: int = 0
+    phase: str = "start-up"
+    idle: float = 0.0
+    patient: bool = True
+    waiting: bool = False
+    examples: str = ""
+    stack: str = ""
+
+    @property
+    def place(self) -> str:
+        return f"at step {self.step}, in {self.phase}" if self.step else f"in {self.phase}"
+
+
+@dataclass
+class Failure:
+    """`kind` is error, stuck, silent or died. `cause` is the part that a repeat would share."""
+
+    kind: str
+    rank: int
+    host: str
+    step: int
+    phase: str
+    cause: str
+    report: str
+    exit_status: int = 1
+
+
+@dataclass(frozen=True)
+class Limits:
+    hang: float
+    long_work: float
+
+
+def failed(rank: int, hosts: list[str], pulse: Pulse, detail: str, exit_status: int) -> Failure:
+    headline = f"{_name([rank], hosts)} failed {pulse.place}."
+    cause = next((line for line in reversed(detail.splitlines()) if line[:1].strip()), detail)
+    return _failure("error", rank, hosts, pulse, cause, [headline, detail], exit_status)
+
+
+def died(rank: int, hosts: list[str], pulse: Pulse) -> Failure:
+    headline = (
+        f"{_name([rank], hosts)} died without a word; it was last seen {pulse.place}. It was "
+        "killed or it crashed: look for the out-of-memory killer or a segfault in dmesg there."
+    )
+    return _failure("died", rank, hosts, pulse, "died", [headline])
+
+
+def silent(ranks: list[int], hosts: list[str], pulse: Pulse, seconds: float) -> Failure:
+    whole = {hosts[r] for r in ranks}.isdisjoint(h for r, h in enumerate(hosts) if r not in ranks)
+    reason = (
+        "The host is down, cut off or frozen"
+        if whole
+        else "The process is stopped, or stuck in native code that holds the GIL"
+    )
+    headline = (
+        f"{_name(ranks, hosts)} went silent {seconds:.0f} s ago (cluster.hang_timeout), last seen "
+        f"{pulse.place}. {reason}."
+    )
+    return _failure("silent", ranks[0], hosts, pulse, "silent", [headline])
+
+
+def verdict(
+    pulses: list[Pulse], unheard: list[float], hosts: list[str], limits: Limits
+) -> Failure | None:
+    """Return why the job cannot go on, given each rank's last pulse and the seconds since."""
+    if max(unheard) > limits.hang:
+        # Ranks of a lost host were last heard a moment apart.
+        ranks = [r for r, seconds in enumerate(unheard) if seconds > max(limits.hang - 2, 1.5)]
+        ranks = ranks or [unheard.index(max(unheard))]
+        return silent(ranks, hosts, pulses[ranks[0]], max(unheard))
+    stuck = [
+        rank
+        for rank, pulse in enumerate(pulses)
+        if not pulse.waiting and pulse.idle > (limits.long_work if pulse.patient else limits.hang)
+    ]
+    if stuck:
+        pulse = pulses[stuck[0]]
+        key = "long_work_timeout" if pulse.patient else "hang_timeout"
+        others = ", and holds the others up" if len(stuck) < len(pulses) else ""
+        headline = (
+            f"{_name(stuck[:1], hosts)} is stuck {pulse.place}{others}: no progress for "
+            f"{pulse.idle:.0f} s. If that is honest work, raise cluster.{key}."
+        )
+        also = [f"So too: {name_ranks(stuck[1:], hosts)}."] if stuck[1:] else []
+        lines = [headline, *also, f"Its stack:\n{pulse.stack}"]
+        return _failure("stuck", stuck[0], hosts, pulse, pulse.stack[-200:], lines)
+    if all(pulse.waiting and pulse.idle > limits.hang for pulse in pulses):
+        places: dict[str, list[int]] = {}
+        for rank, pulse in enumerate(pulses):
+            places.setdefault(pulse.place, []).append(rank)
+        rank = min(places.values(), key=len)[0]
+        lines = [
+            f"Every rank has waited for the others for {limits.hang:g} s (cluster.hang_timeout), "
+            "so a link or a GPU has stalled. Run hvdtrain doctor.",
+            *(f"  {name_ranks(ranks, hosts)}: {place}" for place, ranks in places.items()),
+            f"The stack of rank {rank}:\n{pulses[rank].stack}",
+        ]
+        return _failure("stuck", rank, hosts, pulses[rank], "all wait", lines)
+    return None
+
+
+def _name(ranks: list[int], hosts: list[str]) -> str:
+    return "R" + name_ranks(ranks, hosts)[1:]
+
+
+def _failure(
+    kind: str,
+    rank: int,
+    hosts: list[str],
+    pulse: Pulse,
+    cause: str,
+    lines: list[str],
+    exit_status: int = 1,
+) -> Failure:
+    if pulse.examples:
+        lines = [lines[0], f"Examples in hand: {pulse.examples}", *lines[1:]]
+    report = "\n".join(lines).rstrip()
+    return Failure(kind, rank, hosts[rank], pulse.step, pulse.phase, cause, report, exit_status)

@@ -1,0 +1,89 @@
+"""JSON lines over TCP, between rank 0 and the ranks that know the job's token."""
+
+import contextlib
+import hashlib
+import ipaddress
+import json
+import secrets
+import socket
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from hvdtrain.errors import UsageError
+
+_LONGEST_LINE = 2**20
+
+
+@dataclass(frozen=True)
+class Invitation:
+    host: str
+    addresses: list[str]
+    port: int
+    token: str
+
+    @property
+    def greeting(self) -> dict[str, str]:
+        """Proves that a listener is this job's before the token is sent to it."""
+        return {"hvdtrain": hashlib.sha256(self.token.encode()).hexdigest()}
+
+
+class Line:
+    """One connection. `receive` returns None once it is closed or has sent nonsense."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket, self._pending, self._sending = connection, b"", threading.Lock()
+        connection.settimeout(2)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def send(self, message: dict[str, Any]) -> None:
+        # A lost peer shows up as silence or as the end of the stream.
+        with self._sending, contextlib.suppress(OSError):
+            self.socket.sendall(json.dumps(message).encode() + b"\n")
+
+    def receive(self) -> list[dict[str, Any]] | None:
+        try:
+            data = self.socket.recv(2**16)
+            *lines, self._pending = (self._pending + data).split(b"\n")
+            messages = [json.loads(line) for line in lines]
+        except (OSError, ValueError, RecursionError):
+            return None
+        sane = len(self._pending) < _LONGEST_LINE and all(isinstance(m, dict) for m in messages)
+        return messages if data and sane else None
+
+
+def listen(hosts: list[str]) -> tuple[socket.socket, Invitation]:
+    """Open a port that the system picks; on loopback alone if the job has one host."""
+    one_host = len(set(hosts)) == 1
+    server = socket.create_server(("127.0.0.1" if one_host else "", 0), backlog=len(hosts) + 16)
+    addresses = [
+        address.address
+        for interface in psutil.net_if_addrs().values()
+        for address in interface
+        if address.family == socket.AF_INET
+        and not ipaddress.ip_address(address.address).is_loopback
+    ]
+    return server, Invitation(hosts[0], addresses, server.getsockname()[1], secrets.token_hex(16))
+
+
+def call(invitation: Invitation, rank: int) -> Line:
+    local = socket.gethostname() == invitation.host
+    addresses = ["127.0.0.1"] if local else [invitation.host, *invitation.addresses]
+    for address in addresses:
+        with contextlib.suppress(OSError):
+            line = Line(socket.create_connection((address, invitation.port), timeout=5))
+            line.socket.settimeout(20)
+            if line.receive() == [invitation.greeting]:
+                line.socket.settimeout(2)
+                line.send({"token": invitation.token, "rank": rank})
+                return line
+            line.socket.close()
+    raise UsageError(
+        f"Rank 0's watchdog on {invitation.host} cannot be reached. "
+        "Let the job's hosts open TCP connections to each other on any port."
+    )

@@ -1,0 +1,102 @@
+"""The screen and its copy, train.log. The package logs on every rank; only rank 0 listens."""
+
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+_PREFIXES = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}
+_PLAIN_LINE_SECONDS = 10
+
+log = logging.getLogger(__name__)
+
+
+class Console(logging.Handler):
+    """Prints messages, and keeps them until there is a file to copy them to."""
+
+    def __init__(self, bar: bool, to_stderr: bool = False) -> None:
+        super().__init__()
+        self.wants_bar, self._to_stderr = bar, to_stderr
+        self._path: Path | None = None
+        self._unsaved: list[str] = []
+
+    def copy_to(self, path: Path | None) -> None:
+        self._path = path
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = _PREFIXES.get(record.levelno, "") + record.getMessage()
+        stream = sys.stderr if self._to_stderr or record.levelno >= logging.WARNING else sys.stdout
+        # One write, or mpirun may tag the pieces apart. A closed pipe must not end the run.
+        if getattr(record, "on_screen", True):
+            bar = tqdm.external_write_mode() if self.wants_bar else contextlib.nullcontext()
+            with contextlib.suppress(OSError), bar:
+                stream.write(f"{text}\n")
+                stream.flush()
+        self._unsaved.append(f"{text}\n")
+        if self._path:
+            # On a full disk the lines wait for the next try.
+            with contextlib.suppress(OSError):
+                with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                    file.writelines(self._unsaved)
+                self._unsaved.clear()
+
+
+@contextlib.contextmanager
+def showing(console: Console | None) -> Iterator[None]:
+    """Send the package's messages to `console`, or nowhere."""
+    logger, handler = logging.getLogger("hvdtrain"), console or logging.NullHandler()
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+class ProgressDisplay:
+    """A bar on a terminal, and plain lines elsewhere; both with the time left."""
+
+    def __init__(self, bar: bool, first_step: int) -> None:
+        self._bar = tqdm(initial=first_step, unit="step", leave=False) if bar else None
+        self._mark = (time.monotonic(), first_step)
+        self._next_line = 0.0
+        self.steps_per_second = 0.0
+
+    def update(self, line: dict[str, Any], total: int) -> None:
+        now, step = time.monotonic(), line["step"]
+        if self._bar is not None:
+            self._bar.total = total
+            self._bar.set_postfix_str(f"loss {line['loss']:.4g}", refresh=False)
+            self._bar.update(step - self._bar.n)
+        if now < self._next_line and step != total:
+            return
+        text = (
+            f"step {step:,}/{total:,}  epoch {line['epoch'] + 1}  "
+            f"loss {line['loss']:.4g}  lr {line['lr']:.3g}"
+        )
+        if self._next_line:
+            self.steps_per_second = (step - self._mark[1]) / (now - self._mark[0])
+            left = tqdm.format_interval(max(0, total - step) / self.steps_per_second)
+            text += f"  {self.steps_per_second:.3g} steps/s  ETA {left}"
+        log.info(text, extra={"on_screen": self._bar is None})
+        # The first lines come sooner, to show the speed early.
+        gap = _PLAIN_LINE_SECONDS if self._next_line else 2
+        self._mark, self._next_line = (now, step), now + gap
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def format_scores(scores: dict[str, Any]) -> str:
+    return "  ".join(
+        f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
+        for name, value in scores.items()
+        if isinstance(value, int | float | str)
+    )

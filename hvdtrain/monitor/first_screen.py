@@ -1,0 +1,107 @@
+"""Say, before the first step, who works and on what."""
+
+import logging
+import math
+import os
+import platform
+import socket
+import sys
+import time
+from importlib import metadata
+from typing import Any
+
+import hvdtrain
+from hvdtrain.cluster.placement import Seat
+from hvdtrain.cluster.world import World
+from hvdtrain.config.schema import Batch
+from hvdtrain.errors import UsageError
+from hvdtrain.text import plural, spans
+
+log = logging.getLogger(__name__)
+
+LIBRARIES = ("torch", "horovod", "mpi4py", "numpy", "hydra-core", "safetensors", "pillow")
+
+
+def versions() -> dict[str, str | None]:
+    found: dict[str, str | None] = {
+        "python": platform.python_version(),
+        "hvdtrain": hvdtrain.__version__,
+    }
+    for name in LIBRARIES:
+        try:
+            found[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            found[name] = None
+    return found
+
+
+def environment(world: World, seats: list[Seat]) -> dict[str, Any]:
+    return {
+        "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
+        "command": sys.orig_argv,
+        "directory": os.getcwd(),
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "versions": versions(),
+        "world_size": world.size,
+        "transport": _transport(world, seats),
+        "hosts": {host: world.hosts.count(host) for host in world.hosts},
+        "ranks": [
+            {
+                "rank": rank,
+                "host": seat.host,
+                "device": seat.device,
+                "gpu": seat.gpu and {"name": seat.gpu.name, "uuid": seat.gpu.uuid},
+                "threads": seat.threads,
+                "loader_workers": seat.workers,
+            }
+            for rank, seat in enumerate(seats)
+        ],
+    }
+
+
+def show_cluster(world: World, seats: list[Seat]) -> None:
+    hosts = list(dict.fromkeys(world.hosts))
+    link = f", Horovod over {_transport(world, seats)}" if world.transport != "none" else ""
+    lines = [
+        f"hvdtrain {hvdtrain.__version__}: "
+        f"{plural(world.size, 'rank')} on {plural(len(hosts), 'host')}{link}"
+    ]
+    for host in hosts:
+        here = {rank: seat for rank, seat in enumerate(seats) if seat.host == host}
+        devices = " and ".join(dict.fromkeys(seat.hardware for seat in here.values()))
+        if numbers := [seat.index for seat in here.values() if seat.index is not None]:
+            devices += f" (GPU {spans(set(numbers))})"
+        workers = max(seat.workers for seat in here.values())
+        lines.append(
+            f"  {host:{max(map(len, hosts))}}  {plural(len(here), 'rank')} ({spans(here)}), "
+            f"each: {devices}, {plural(workers, 'loader worker')}"
+        )
+    log.info("\n".join(lines))
+
+
+def check_share(per_step: int, per_epoch: int, ranks: int, batch: Batch) -> None:
+    """Refuse a step that leaves ranks with no work, and warn of one that leaves them waiting."""
+    instead = [f"batch.{n}" for n in ("per_rank", "total") if getattr(batch, n) is not None]
+    replacing = f" in place of {instead[0]}" if instead else ""
+    if per_step < ranks:
+        raise UsageError(
+            f"A step has {plural(per_step, 'microbatch')}, so {ranks - per_step} of {ranks} ranks "
+            f"would never work. Set batch.per_step={ranks}{replacing}, which makes the step larger "
+            f"and rescales the rate, or start {plural(per_step, 'rank')}."
+        )
+    even = math.ceil(per_step / ranks) * ranks
+    if per_step != even:
+        log.warning(
+            f"{per_step} microbatches a step divide unevenly, and keep {ranks} ranks "
+            f"{per_step / even:.0%} busy. batch.per_step={even}{replacing} would fill them."
+        )
+    if per_epoch < per_step:
+        log.warning(
+            f"An epoch has only {plural(per_epoch, 'microbatch')}, fewer than a step's {per_step}, "
+            "so steps are smaller than the rate was scaled for. Make microbatches or steps smaller."
+        )
+
+
+def _transport(world: World, seats: list[Seat]) -> str:
+    return "NCCL" if seats[0].gpu and world.has_nccl else world.transport

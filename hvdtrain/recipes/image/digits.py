@@ -1,0 +1,36 @@
+"""The 1,797 handwritten digits that ship with scikit-learn (UCI; Alpaydin and Kaynak)."""
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from hvdtrain import UsageError
+
+
+class Digits:
+    """8x8 grey images. Every fifth is in the `val` split, and the rest in `train`."""
+
+    def __init__(self, split: str = "train") -> None:
+        if split not in ("train", "val"):
+            raise UsageError(f"The digits have no split {split!r}. Use train or val.")
+        # Read from its file: importing scikit-learn takes a second and 100 MB on every rank.
+        package = importlib.util.find_spec("sklearn")
+        if not (package and package.origin):
+            raise UsageError("data=digits needs scikit-learn. Run: pip install scikit-learn")
+        file = Path(package.origin).parent / "datasets/data/digits.csv.gz"
+        rows = np.loadtxt(file, delimiter=",", dtype=np.int64)
+        rows = rows[(np.arange(len(rows)) % 5 == 0) == (split == "val")]
+        self._images = (rows[:, :-1] * 255 // 16).astype(np.uint8).reshape(-1, 1, 8, 8)
+        self._labels = rows[:, -1].tolist()
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        return torch.from_numpy(self._images[index]), self._labels[index]
+
+    def metadata(self) -> dict[str, Any]:
+        return {"classes": list("0123456789"), "channels": 1, "image_size": 8}

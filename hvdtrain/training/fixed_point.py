@@ -1,0 +1,22 @@
+"""Whole-number sums for `train.exact`: unlike floats, they come out the same in any order."""
+
+import torch
+from torch import Tensor
+
+SCALE = 2.0**36
+
+
+def largest_term(terms: int) -> float:
+    """Return the size below which `terms` values can be added without leaving int64."""
+    return 2.0**62 / SCALE / terms
+
+
+def to_fixed(values: Tensor, out: Tensor, terms: int, divisor: float = 1.0) -> Tensor:
+    """Round `values / divisor` into `out`, spoiling `values`. Returns whether any did not fit.
+
+    The check comes before the cast, because two NaNs cast to int64 add up to zero.
+    """
+    values.mul_(SCALE / divisor).round_()
+    low, high = torch.aminmax(values)
+    out.copy_(values)
+    return ~(torch.maximum(-low, high) < largest_term(terms) * SCALE)

@@ -1,0 +1,194 @@
+"""The training loop. Every rank runs it alike; only the recorder differs."""
+
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from hvdtrain.activity import activity
+from hvdtrain.cluster.signals import Signals
+from hvdtrain.cluster.world import SharedError, World
+from hvdtrain.config.schema import Config
+from hvdtrain.data.loader import Loading, load
+from hvdtrain.data.plan import Microbatch, Plan, Step, deal
+from hvdtrain.data.source import Source
+from hvdtrain.monitor.recorder import Recorder
+from hvdtrain.text import suggestion
+from hvdtrain.training.evaluation import Evaluator
+from hvdtrain.training.mishaps import note_mishaps
+from hvdtrain.training.progress import Progress
+from hvdtrain.training.resume import total_steps
+from hvdtrain.training.schedule import Rate
+from hvdtrain.training.state import TrainingState
+from hvdtrain.training.step import Outcome
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Loop:
+    config: Config
+    world: World
+    source: Source
+    plan: Plan
+    loading: Loading
+    rate: Rate
+    state: TrainingState
+    evaluator: Evaluator
+    recorder: Recorder
+    signals: Signals
+
+    def run(self) -> dict[str, Any]:
+        """Train until the run finishes or pauses. Returns its summary."""
+        progress, config = self.progress, self.config
+        self._started = self._saved_time = time.monotonic()
+        self._saved_step = progress.step
+        tolerant = config.loader.max_unreadable > 0
+        with contextlib.closing(
+            load(self.source, self._share(), self.loading, tolerant)
+        ) as batches:
+            steps, pause = self.plan.steps(progress.position), self._planned_pause()
+            while not (pause or progress.why_finished(config)):
+                step, activity.step = next(steps), progress.step + 1
+                owners = deal(len(step.microbatches), self.world.size)
+                factor = self.rate.factor(progress.step, progress.examples, progress.microbatches)
+                outcome = self.state.stepper.run(
+                    activity.step, owners, batches, factor, self._requests()
+                )
+                progress.advance(step)
+                note_mishaps(outcome, step, owners, progress, self.source, self.world, config)
+                self._record(step, outcome, factor)
+
+                *stops, save_asked = outcome.requests
+                asked = next(itertools.compress(_STOP_REASONS, stops), None)
+                pause = asked or self._planned_pause()
+                if self._evaluation_due(step):
+                    self._evaluate()
+                if save_asked or self._save_due(step):
+                    self._save()
+        return self._finish(pause)
+
+    @property
+    def progress(self) -> Progress:
+        return self.state.progress
+
+    def _share(self) -> Iterator[Microbatch]:
+        """Yield this rank's microbatches, from the current position to the end of the run."""
+        train, steps = self.config.train, self.plan.steps(self.progress.position)
+        if train.max_steps:
+            steps = itertools.islice(steps, max(0, train.max_steps - self.progress.step))
+        else:
+            steps = itertools.takewhile(lambda step: step.epoch < train.epochs, steps)
+        return (
+            microbatch
+            for step in steps
+            for microbatch, rank in zip(
+                step.microbatches, deal(len(step.microbatches), self.world.size), strict=True
+            )
+            if rank == self.world.rank
+        )
+
+    def _requests(self) -> list[bool]:
+        """Return this rank's wishes: to stop, for each of `_STOP_REASONS`, and to save."""
+        now = time.monotonic()
+        limit, period = self.config.train.max_minutes, self.config.checkpoint.every_minutes
+        return [
+            self.signals.pause,
+            self.recorder.stop_requested(),
+            limit is not None and now - self._started >= limit * 60,
+            period is not None and now - self._saved_time >= period * 60,
+        ]
+
+    def _planned_pause(self) -> str | None:
+        last = self.config.train.stop_after
+        return f"train.stop_after={last}" if last and self.progress.step >= last else None
+
+    def _record(self, step: Step, outcome: Outcome, factor: float) -> None:
+        progress, config = self.progress, self.config
+        activity.enter("logging")
+        line = {
+            "step": progress.step,
+            "epoch": step.epoch,
+            "loss": outcome.loss,
+            "lr": config.optim.lr * factor,
+            "grad_norm": outcome.grad_norm,
+            "examples": step.examples - len(outcome.unreadable),
+        }
+        if outcome.skipped:
+            line["skipped"] = outcome.skipped  # type: ignore[assignment]
+        if scale := self.state.stepper.loss_scale:
+            line["loss_scale"] = scale.value
+        if step.ends_epoch or progress.step == self._saved_step + 1:
+            self._total = total_steps(config, progress, self.plan)
+        due = _divides(config.log.every_steps, progress.step) or progress.step in (1, self._total)
+        self.recorder.step(line, self._total, write=due or bool(outcome.skipped))
+
+    def _evaluation_due(self, step: Step) -> bool:
+        every = self.config.eval.every_steps
+        due = _divides(every, self.progress.step) if every else step.ends_epoch
+        return bool(self.evaluator.sources and (due or self.progress.why_finished(self.config)))
+
+    def _evaluate(self) -> None:
+        progress, metric = self.progress, self.config.eval.metric
+        with self.state.for_evaluation() as task:
+            val = self.evaluator.run(task)
+        first_set = next(iter(self.evaluator.sources))
+        score = val.get(metric, val.get(f"{first_set}/{metric}"))
+        if not isinstance(score, int | float):
+            self._save()
+            raise SharedError(
+                f"eval.metric={metric} is not among the scores ({', '.join(val)})."
+                f"{suggestion(metric, val)}",
+                exit_status=2,
+            )
+        progress.note_score(val, score)
+        is_best = progress.ranking(self.config)[:1] == [progress.step]
+        self.recorder.evaluation(progress.step, val, is_best)
+
+    def _save_due(self, step: Step) -> bool:
+        rules, progress = self.config.checkpoint, self.progress
+        if _divides(rules.every_steps, progress.step) or _divides(rules.keep_every, progress.step):
+            return True
+        if not rules.every_steps and step.ends_epoch:
+            return True
+        return progress.step in progress.scores and (
+            not rules.every_steps
+            or progress.step in progress.ranking(self.config)[: rules.keep_best]
+        )
+
+    def _save(self) -> None:
+        with activity.patiently("saving"):
+            self.state.compare_replicas()
+            step = self.progress.step
+            self.recorder.save(step, self.state.snapshot, self.progress.scores.get(step))
+        self._saved_step, self._saved_time = step, time.monotonic()
+
+    def _finish(self, pause: str | None) -> dict[str, Any]:
+        progress, finished = self.progress, self.progress.why_finished(self.config)
+        if self._saved_step != progress.step:
+            self._save()
+        best = next(iter(progress.ranking(self.config)), None)
+        with activity.patiently("saving"), self.world.together():
+            summary = {
+                "status": "finished" if finished else "paused",
+                "reason": finished or pause,
+                "step": progress.step,
+                "epoch": progress.position.epoch,
+                "weights_sha256": self.state.weights_sha256(),
+                "val": progress.val,
+                "best": best and {"step": best, self.config.eval.metric: progress.scores[best]},
+                "skipped_steps": progress.skipped,
+                "unreadable": progress.unreadable,
+            }
+            self.recorder.finish(summary)
+        return {**summary, "world_size": self.world.size}
+
+
+_STOP_REASONS = ("a signal", "hvdtrain stop", "train.max_minutes")
+
+
+def _divides(every: int | None, step: int) -> bool:
+    return every is not None and step % every == 0

@@ -1,0 +1,105 @@
+"""Decide whether a checkpoint may go on under today's config, and from where."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from hvdtrain.config.checks import metric_mode, to_config
+from hvdtrain.config.schema import STEP_SIZE_KEYS, Config, flatten
+from hvdtrain.data.opening import is_path
+from hvdtrain.data.plan import Plan, Position
+from hvdtrain.errors import UsageError
+from hvdtrain.training.progress import Progress
+from hvdtrain.training.schedule import step_size
+
+log = logging.getLogger(__name__)
+
+# Keys that change the result. The step's size and the run's length may grow, and are seen to apart.
+_DECISIVE = (
+    *("seed", "model", "data", "optim", "schedule", "eval.metric", "eval.mode"),
+    *("batch.size", "batch.max_tokens", "batch.max_seconds", "train.exact", "train.precision"),
+)
+_SHAPE_THE_PLAN = ("seed", "data.train", "batch.size", "batch.max_tokens", "batch.max_seconds")
+
+
+def continued(
+    state: dict[str, Any], config: Config, fingerprints: dict[str, str], plan: Plan, ranks: int
+) -> Progress:
+    """Return the saved progress, fitted to `config`, or refuse with the keys that differ."""
+    before, progress = to_config(state["config"]), Progress.from_state(state["progress"])
+    changes = _changed_keys(before, config)
+    for where, fingerprint in state["fingerprints"].items():
+        if fingerprints.get(where, fingerprint) != fingerprint:
+            changes[where] = (fingerprint, fingerprints[where])
+    new_plan = any(key in _SHAPE_THE_PLAN for key in changes)
+
+    old = progress.position
+    asked, asked_before = (
+        [getattr(side.batch, name) for name in STEP_SIZE_KEYS] for side in (config, before)
+    )
+    resized = any(asked) and (asked != asked_before or (new_plan and config.batch.total))
+    per_step = step_size(config.batch, ranks) if resized else old.per_step
+    if per_step < old.per_step:
+        changes["batch.per_step"] = (old.per_step, per_step)
+    position = Position(per_step, old.epoch) if new_plan else old.resized(per_step)
+    progress = replace(progress, position=position)
+    if total_steps(config, progress, plan) < total_steps(before, progress, plan):
+        name = "max_steps" if config.train.max_steps or before.train.max_steps else "epochs"
+        changes[f"train.{name}"] = (getattr(before.train, name), getattr(config.train, name))
+
+    _refuse_unless_allowed(changes, config)
+    if per_step != old.per_step:
+        log.info(f"The step goes from {old.per_step} to {per_step} microbatches.")
+    if new_plan:
+        log.warning(f"The plan has changed, so epoch {old.epoch + 1} starts again.")
+        progress.examples = old.epoch * plan.length
+    if any(key.startswith(("eval.", "data.val")) for key in changes):
+        progress.scores, progress.val = {}, {}
+    return progress
+
+
+def total_steps(config: Config, progress: Progress, plan: Plan) -> int:
+    """Return the run's length in steps; an estimate where epochs differ in length."""
+    left = plan.steps_left(progress.position, config.train.epochs)
+    return config.train.max_steps or progress.step + left
+
+
+def _changed_keys(before: Config, after: Config) -> dict[str, tuple[Any, Any]]:
+    old, new = (_settings(side) for side in (before, after))
+    decisive = (*_DECISIVE, "cluster.threads") if after.train.exact else _DECISIVE
+    return {
+        key: (old.get(key), new.get(key))
+        for key in {**old, **new}
+        if _within(key, decisive)
+        and old.get(key) != new.get(key)
+        # Data may move: its fingerprint says whether it is the same.
+        and not (key.startswith("data.") and is_path(key, new.get(key) or old.get(key)))
+    }
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    tree = config.to_dict()
+    tree["data"] = {name: tree["data"].get(name) for name in ("train", "val")}
+    tree["eval"]["mode"] = metric_mode(config)
+    tree["cluster"]["threads"] = config.cluster.threads or 1
+    if config.batch.unit == "examples":
+        tree["batch"]["size"] = config.batch.limit
+    return flatten(tree)
+
+
+def _refuse_unless_allowed(changes: dict[str, tuple[Any, Any]], config: Config) -> None:
+    lines = {key: f"{key}: {old} -> {new}" for key, (old, new) in sorted(changes.items())}
+    if refused := [key for key in lines if not _within(key, config.run.allow_changes)]:
+        listed = "".join(f"\n  {lines[key]}" for key in refused)
+        allow = ",".join([*config.run.allow_changes, *refused])
+        raise UsageError(
+            f"{config.run.dir} holds a run whose result these changes would alter:{listed}\n"
+            f"To go on with them, add 'run.allow_changes=[{allow}]'. To go on with the run's own "
+            f"settings, use --config-path {config.run.dir}. To start afresh, use another run.dir."
+        )
+    for line in lines.values():
+        log.warning(f"Changed since the checkpoint, as allowed: {line}")
+
+
+def _within(key: str, prefixes: Any) -> bool:
+    return any(key == prefix or key.startswith(f"{prefix}.") for prefix in prefixes)

@@ -1,0 +1,103 @@
+"""The step's size, and the learning rate that follows from it."""
+
+import math
+from dataclasses import dataclass
+
+from hvdtrain.config.schema import Batch, Config
+from hvdtrain.text import plural
+
+
+def step_size(batch: Batch, ranks: int) -> int:
+    """Return the microbatches in a step of a run that starts on `ranks` ranks."""
+    if batch.total:
+        return round(batch.total / batch.limit)
+    return batch.per_step or ranks * (batch.per_rank or 1)
+
+
+@dataclass(frozen=True)
+class Rate:
+    """The learning rate as a multiple of `optim.lr`, for one step size."""
+
+    config: Config
+    per_step: int
+    rule: str
+    examples_per_epoch: int
+    microbatches_per_epoch: int
+
+    @property
+    def global_batch(self) -> float:
+        return self.per_step * self.config.batch.limit
+
+    @property
+    def reference_batch(self) -> float:
+        return self.config.optim.reference_batch or self.config.batch.limit
+
+    @property
+    def peak(self) -> float:
+        power = {"linear": 1, "sqrt": 0.5, "none": 0}[self.rule]
+        return (self.global_batch / self.reference_batch) ** power
+
+    def describe(self) -> str:
+        batch, optim = self.config.batch, self.config.optim
+        scaled = (
+            f"{self.rule} scaling from a reference batch of {self.reference_batch:,.10g}"
+            if self.rule != "none"
+            else "not scaled"
+        )
+        warmup = min(1, self._warmup_share())
+        ramp = f"warm-up over {warmup:.1%} of the run, then " if warmup and self._start < 1 else ""
+        return (
+            f"Global batch: {self.global_batch:,.10g} {batch.unit} "
+            f"({plural(self.per_step, 'microbatch')} of {batch.limit:,.10g} a step)\n"
+            f"Learning rate: {optim.lr:g} x {self.peak:.4g} = {optim.lr * self.peak:.4g} "
+            f"({scaled}); {ramp}{self.config.schedule.shape}"
+        )
+
+    @property
+    def _start(self) -> float:
+        """The first rate, as a share of the peak."""
+        given = self.config.schedule.warmup_from
+        return min(1, 1 / self.peak) if given is None else given
+
+    def progress(self, steps: int, examples: int) -> float:
+        """Return the share of the run that is done."""
+        train = self.config.train
+        if train.max_steps:
+            return steps / train.max_steps
+        return examples / (train.epochs * self.examples_per_epoch)
+
+    def factor(self, steps: int, examples: int, microbatches: int) -> float:
+        """Return the multiple for the next step, given what has been done."""
+        schedule, progress = self.config.schedule, self.progress(steps, examples)
+        if schedule.warmup_steps is not None:
+            done = microbatches * self.config.batch.limit / self.reference_batch
+            length = schedule.warmup_steps
+        elif schedule.warmup_epochs is not None:
+            done, length = examples / self.examples_per_epoch, schedule.warmup_epochs
+        else:
+            done, length = progress, schedule.warmup
+        if done < length:
+            return self.peak * (self._start + (1 - self._start) * done / length)
+        return self.peak * self._decay(progress, self._warmup_share())
+
+    def _warmup_share(self) -> float:
+        schedule, train = self.config.schedule, self.config.train
+        if schedule.warmup_steps is not None:
+            microbatches = schedule.warmup_steps * self.reference_batch / self.config.batch.limit
+        elif schedule.warmup_epochs is not None:
+            microbatches = schedule.warmup_epochs * self.microbatches_per_epoch
+        else:
+            return schedule.warmup
+        if train.max_steps:
+            return microbatches / (train.max_steps * self.per_step)
+        return microbatches / (train.epochs * self.microbatches_per_epoch)
+
+    def _decay(self, progress: float, warmup: float) -> float:
+        schedule = self.config.schedule
+        if schedule.shape == "step":
+            return schedule.factor ** sum(progress >= share - 1e-9 for share in schedule.milestones)
+        way = min(1.0, max(0.0, progress - warmup) / max(1 - warmup, 1e-9))
+        if schedule.shape == "cosine":
+            final = schedule.final or 0
+            return final + (1 - final) * (1 + math.cos(math.pi * way)) / 2
+        return (schedule.final or 0.01) ** way if schedule.shape == "exponential" else 1.0

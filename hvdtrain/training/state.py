@@ -1,0 +1,77 @@
+"""All that a checkpoint holds, as live objects."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from hvdtrain.checkpoint.format import Snapshot, weights_sha256
+from hvdtrain.checkpoint.replicas import copy_from_first, strays
+from hvdtrain.cluster.world import SharedError, World
+from hvdtrain.config.schema import Config
+from hvdtrain.task import Task
+from hvdtrain.text import some
+from hvdtrain.training.precision import LossScale
+from hvdtrain.training.progress import Progress
+from hvdtrain.training.step import Stepper
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class TrainingState:
+    """`metadata` and `fingerprints` describe the data; `mixed_hardware` is true if ranks differ."""
+
+    config: Config
+    world: World
+    task: Task
+    stepper: Stepper
+    progress: Progress
+    metadata: dict[str, Any]
+    fingerprints: dict[str, str]
+    mixed_hardware: bool
+
+    def snapshot(self) -> Snapshot:
+        scale = self.stepper.loss_scale
+        state = {
+            "config": self.config.to_dict(),
+            "metadata": self.metadata,
+            "fingerprints": self.fingerprints,
+            "progress": self.progress.state_dict(),
+            "optimizer": self.stepper.optimization.state_dict(),
+            "loss_scale": scale and asdict(scale),
+        }
+        return Snapshot.of(self.task.state_dict(), state)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Take up a checkpoint's state, beyond the weights and the progress."""
+        self.stepper.optimization.load_state_dict(state["optimizer"])
+        if self.stepper.loss_scale and state["loss_scale"]:
+            self.stepper.loss_scale = LossScale(**state["loss_scale"])
+
+    def weights_sha256(self) -> str:
+        return weights_sha256(self.task.state_dict())
+
+    @contextlib.contextmanager
+    def for_evaluation(self) -> Iterator[Task]:
+        # Ranks see different examples, so whatever evaluation does to buffers is undone.
+        self.stepper.buffers.remember()
+        yield self.task
+        self.stepper.buffers.restore()
+
+    def compare_replicas(self) -> None:
+        ranks, names = strays(self.world, self.task.state_dict())
+        if not ranks:
+            return
+        fault = (
+            f"At step {self.progress.step} the weights on {self.world.name(*ranks)} differ from "
+            f"the other ranks' in {some(names, 4)}"
+        )
+        if not self.mixed_hardware or self.config.train.exact:
+            raise SharedError(
+                f"{fault}, so this step is not saved. Code that changes parameters outside the "
+                "optimizer does that (keep such state in buffers), and so does faulty hardware."
+            )
+        log.warning(f"{fault}, as unlike hardware rounds differently. All now take rank 0's.")
+        copy_from_first(self.world, self.task.state_dict())

@@ -1,0 +1,119 @@
+from pathlib import Path
+
+import pytest
+import yaml
+from harness import TESTS, Run, hvdtrain, toy, train
+from hypothesis import given
+from hypothesis import strategies as st
+from omegaconf import OmegaConf
+
+from hvdtrain import UsageError
+from hvdtrain.cli.arguments import load_config
+from hvdtrain.config.compose import Sources, to_yaml
+from hvdtrain.config.reference import keys
+
+
+def load(*overrides, folder=TESTS / "conf"):
+    return load_config(Sources([str(folder)]), list(overrides))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.epocs=3", "Did you mean train.epochs?"),
+        ("trian.epochs=3", "Did you mean train.epochs?"),
+        ("lr=3", "Did you mean optim.lr?"),
+        ("optim.momentun=3", "Did you mean optim.momentum?"),
+        ("optim.clip_nrm=3", "Did you mean optim.clip_norm?"),
+        ("model.dept=20", "Did you mean model.depth?"),
+        ("data.train.splt=val", "Did you mean data.train.split?"),
+        ("data.trian.split=val", "Did you mean train?"),
+        ("experiment=cifar", "Did you mean cifar10?"),
+        ("experimnt=cifar10", "Did you mean experiment?"),
+        ("experiment=cifar10", "data.root has no value"),
+        ("train.epochs=1.5", "must be a whole number"),
+        ("train.epochs=true", "must be a whole number"),
+        ("optim.lr=nan", "must be a number"),
+        ("batch.size=0", "at least 1"),
+        ("train.precision=half", "one of fp32, bf16, fp16"),
+        ("train=3", "is a section"),
+        ("batch.total=100", "Use batch.total=128"),
+        ("optim.lr=1,2", "--multirun"),
+        ("run.dir=a=b(", "Quote the value"),
+        ("run.dir=${nowhere}", "run.dir cannot be resolved"),
+        ("model._target_=nowhere.Net", "No module named 'nowhere'"),
+        ("eval.metric=score", "eval.mode=max"),
+        ("cluster.gpus=[0,0]", "different GPU numbers"),
+        ("~model._target_", "model needs a _target_"),
+    ],
+)
+def test_mistake_is_named_with_its_remedy(override, message):
+    with pytest.raises(UsageError) as error:
+        load(override)
+    assert message in str(error.value)
+    assert "problems" not in str(error.value)
+
+
+@pytest.mark.parametrize("launcher", ["mpi", "gloo"])
+def test_all_problems_come_together_once_under_horovodrun(tmp_path, launcher):
+    mistakes = ["train.epocs=3", "batch.size=big", "model.dept=3", "optim=adamx"]
+    result = hvdtrain(*mistakes, ranks=3, launcher=launcher, cwd=tmp_path)
+    result.refused("4 problems", "train.epochs?", "batch.size is 'big'", "model.depth?", "adamx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_step_size_on_the_command_line_replaces_the_files(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    text = "\ufeff# @package _global_\r\nbatch:\r\n  total: 256\r\n"
+    (tmp_path / "experiment/big.yaml").write_bytes(text.encode())
+    assert load("experiment=big", folder=tmp_path).batch.total == 256
+    batch = load("experiment=big", "batch.per_rank=2", folder=tmp_path).batch
+    assert (batch.total, batch.per_rank) == (None, 2)
+    with pytest.raises(UsageError, match="Keep one"):
+        load("batch.per_rank=2", "batch.per_step=4")
+
+
+def test_users_file_wins_over_a_shipped_one_of_that_name(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/resnet20.yaml").write_text("_target_: toys.ConvNet\n")
+    assert load("model=resnet20", folder=tmp_path).model == {"_target_": "toys.ConvNet"}
+
+
+def test_broken_yaml_is_named_with_its_line(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/mine.yaml").write_text("_target_: a.B\n  width: [3\n")
+    with pytest.raises(UsageError, match=r"mine.yaml\", line 2"):
+        load("model=mine", folder=tmp_path)
+
+
+@given(st.text("ab$\\{}'\" ?:#", max_size=12).filter(lambda text: text != "???"))
+def test_saved_config_reads_back_as_the_same_text(text):
+    assert OmegaConf.create(to_yaml({"key": [text]})).key[0] == text
+
+
+def test_help_and_cfg_need_no_job():
+    shown = hvdtrain("--help").stdout
+    assert "experiment=cifar10" in shown and "checkpoint.keep_last" in shown
+    config = yaml.safe_load(hvdtrain("--cfg", "job", "experiment=cifar10", "data.root=/d").stdout)
+    assert (config["data"]["train"]["path"], config["model"]["depth"]) == ("/d/train", 20)
+
+
+def test_any_optimizer_by_target_and_saved_config_runs_again(tmp_path):
+    settings = toy("pictures", "optim._target_=torch.optim.Adagrad", "train.epochs=2")
+    first = train(tmp_path / "first", *settings)
+    assert train(tmp_path / "again", "--config-path", first.path).sha == first.sha
+
+
+def test_multirun_under_horovodrun_gives_each_job_a_folder(tmp_path):
+    train(tmp_path, "-m", *toy("pictures", "train.epochs=1", "batch.size=4,8", "seed=1,2"), ranks=2)
+    runs = [Run(tmp_path / str(number)) for number in range(4)]
+    assert [run.summary["step"] for run in runs] == [12, 12, 6, 6]
+    assert len({run.sha for run in runs}) == 4
+
+
+def test_manual_lists_every_key_as_the_schema_has_it():
+    page = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
+    rows = [line for line in page.split("## Every key")[1].splitlines() if line.startswith("| `")]
+    assert [row.split("`")[1] for row in rows] == [key for key, _, _ in keys()]
+    for row, (_, default, meaning) in zip(rows, keys(), strict=True):
+        assert yaml.safe_load(row.split("`")[3]) == default and meaning in row

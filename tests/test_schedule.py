@@ -1,0 +1,71 @@
+import pytest
+import torch
+from toys import ConvNet
+
+from hvdtrain.cli.arguments import load_config
+from hvdtrain.config.compose import Sources
+from hvdtrain.training import fixed_point
+from hvdtrain.training.optimizer import Optimization, scaling_rule
+from hvdtrain.training.schedule import Rate, step_size
+
+
+def rate(*overrides, ranks=4):
+    config = load_config(Sources(), ["batch.size=10", "train.epochs=10", *overrides])
+    return Rate(config, step_size(config.batch, ranks), scaling_rule(config.optim), 4000, 400)
+
+
+def at(rate, share):
+    """Return the factor after this share of the run's 4,000 microbatches."""
+    microbatches = round(4000 * share)
+    return rate.factor(microbatches // rate.per_step, microbatches * 10, microbatches)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "peak"),
+    [
+        ([], 4),
+        (["optim=adam"], 2),
+        (["optim=adamw", "optim.scaling=linear"], 4),
+        (["optim.scaling=none"], 1),
+        (["batch.per_rank=2"], 8),
+        (["batch.total=160", "optim.reference_batch=320"], 0.5),
+    ],
+)
+def test_peak_follows_the_global_batch(overrides, peak):
+    assert rate(*overrides).peak == peak
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        (["schedule.shape=constant"], {0: 1, 0.05: 2.5, 0.1: 4, 0.99: 4}),
+        (["schedule.shape=cosine"], {0.1: 4, 0.55: 2, 1: 0}),
+        (["schedule.shape=step"], {0.49: 4, 0.5: 0.4, 0.75: 0.04}),
+        (["schedule.shape=exponential"], {0.1: 4, 0.55: 0.4, 1: 0.04}),
+        (["schedule.warmup_epochs=2", "schedule.warmup_from=0"], {0: 0, 0.1: 2, 0.2: 4, 0.6: 2}),
+        (["schedule.warmup_steps=800"], {0.1: 2.5, 0.2: 4, 0.6: 2}),
+        (["train.max_steps=500", "schedule.warmup=0"], {0: 4, 0.25: 2, 0.5: 0}),
+    ],
+)
+def test_schedule_has_its_shape(overrides, expected):
+    assert {share: at(rate(*overrides), share) for share in expected} == pytest.approx(expected)
+
+
+def test_norms_and_biases_can_escape_weight_decay():
+    overrides = ["optim.weight_decay=0.5", "optim.decay_norms_and_biases=false", "optim.lr=1"]
+    model = ConvNet()
+    before = [parameter.detach().clone() for parameter in model.parameters()]
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    Optimization(model, load_config(Sources(), overrides).optim).step(1.0)
+    for old, new in zip(before, model.parameters(), strict=True):
+        torch.testing.assert_close(new, old / 2 if old.dim() > 1 else old)
+
+
+@pytest.mark.parametrize(
+    ("value", "fits"), [(-1e7, True), (1e8, False), (torch.nan, False), (-torch.inf, False)]
+)
+def test_values_that_would_wrap_round_in_whole_numbers_are_flagged(value, fits):
+    out = torch.empty(2, dtype=torch.int64)
+    assert bool(fixed_point.to_fixed(torch.tensor([1.5, value]), out, terms=4)) != fits
+    assert out[0] == 3 * 2**35

@@ -1,0 +1,174 @@
+"""Small models and data sets, written as a user would write them."""
+
+import json
+import os
+import random
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+import hvdtrain
+from hvdtrain.activity import activity
+
+RANK = int(os.environ.get("OMPI_COMM_WORLD_RANK", os.environ.get("HOROVOD_RANK", 0)))
+
+
+def note(folder, ids):
+    if folder:
+        Path(folder).mkdir(exist_ok=True)
+        with open(f"{folder}/{os.getpid()}.jsonl", "a") as file:
+            print(json.dumps({"step": activity.step, "rank": RANK, "ids": ids}), file=file)
+
+
+class Pictures:
+    """Noisy pictures of three classes, augmented from all three random generators."""
+
+    def __init__(self, count=96, augment=True, broken=(), poisoned=(), delay=0.0):
+        generator = torch.Generator().manual_seed(count)
+        self.labels = torch.arange(count) % 3
+        noise = torch.randn(count, 2, 6, 6, generator=generator)
+        self.images = noise + self.labels.view(-1, 1, 1, 1)
+        self.images[list(poisoned)] = torch.nan
+        self.augment, self.broken, self.delay = augment, broken, delay
+
+    def __len__(self):
+        return len(self.labels)
+
+    def example_name(self, index):
+        return f"picture-{index}.png"
+
+    def __getitem__(self, index):
+        if index in self.broken:
+            raise OSError("truncated file")
+        if self.delay:
+            time.sleep(self.delay)
+        image = self.images[index]
+        if self.augment:
+            image = image + 0.1 * torch.randn_like(image) + 0.1 * np.random.rand()
+            image = image.flip(-1) if random.random() < 0.5 else image
+        return {"id": index, "image": image, "label": self.labels[index]}
+
+
+class ConvNet(hvdtrain.Task):
+    """BatchNorm, dropout, and channels-last weights."""
+
+    def __init__(self, trace=None, dropout=0.2, gain=1.0):
+        super().__init__()
+        self.trace, self.gain = trace, gain
+        self.layers = nn.Sequential(
+            nn.Conv2d(2, 8, 3),
+            nn.BatchNorm2d(8),
+            nn.ReLU(),
+            nn.Dropout(dropout),
+            nn.Flatten(),
+            nn.Linear(128, 3),
+        ).to(memory_format=torch.channels_last)
+
+    def forward(self, image):
+        return self.layers(image)
+
+    def loss(self, batch):
+        if self.training:
+            note(self.trace, batch["id"].tolist())
+        loss = functional.cross_entropy(self(batch["image"]), batch["label"], reduction="sum")
+        return self.gain * loss, len(batch["label"])
+
+    def statistics(self, batch):
+        right = self(batch["image"]).argmax(1) == batch["label"]
+        return {**super().statistics(batch), "accuracy": right.sum(), "id": batch["id"].sum()}
+
+
+class Sentences:
+    """Token rows of unequal length, with scalar and string fields."""
+
+    def __init__(self, count=50):
+        generator = np.random.default_rng(count)
+        self.rows = [generator.integers(1, 20, generator.integers(2, 16)) for _ in range(count)]
+        self.sizes = [len(row) for row in self.rows]
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return index
+
+    def collate(self, ids):
+        rows = [torch.from_numpy(self.rows[index]) for index in ids]
+        tokens = nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        return {"ids": ids, "tokens": tokens, "language": "toy", "temperature": 2.0}
+
+
+class LanguageModel(hvdtrain.Task):
+    """Tied, frozen, unused, rarely used and sparse weights, and a bool buffer."""
+
+    def __init__(self, trace=None):
+        super().__init__()
+        self.trace = trace
+        generator = torch.Generator().manual_seed(1)
+        self.embedding, self.output = nn.Embedding(20, 8), nn.Linear(8, 20)
+        self.output.weight = self.embedding.weight
+        self.sparse = nn.Embedding(20, 8, sparse=True)
+        self.frozen = nn.Linear(8, 8).requires_grad_(False)
+        self.unused, self.rare = nn.Linear(8, 8), nn.Linear(8, 8)
+        self.register_buffer("allowed", torch.arange(20) > 0)
+        for parameter in self.parameters():
+            parameter.data = 0.3 * torch.randn(parameter.shape, generator=generator)
+
+    def loss(self, batch):
+        assert batch["language"] == "toy"
+        note(self.trace, batch["ids"])
+        inputs, targets = batch["tokens"][:, :-1], batch["tokens"][:, 1:]
+        hidden = torch.tanh(self.frozen(self.embedding(inputs) + self.sparse(inputs)))
+        if 7 in batch["ids"]:
+            hidden = self.rare(hidden)
+        logits = self.output(hidden).masked_fill(~self.allowed, -30) / batch["temperature"]
+        loss = functional.cross_entropy(logits.mT, targets, ignore_index=0, reduction="sum")
+        return loss, (targets > 0).sum()
+
+
+class Stateful(ConvNet):
+    """Buffers of every kind that the forward pass changes, in place or by assignment."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.tensor(0))
+        self.register_buffer("flag", torch.tensor(False))
+        self.register_buffer("last_id", torch.tensor(0))
+        self.register_buffer("level", torch.tensor(0.0))
+        self.register_buffer("mask", torch.tensor([-torch.inf, 0.0]))
+        self.register_buffer("table", torch.zeros(70_000))
+        self.register_buffer("constant", torch.ones(70_000, dtype=torch.bool))
+
+    def loss(self, batch):
+        self.calls = self.calls + 1
+        self.flag.logical_not_()
+        self.last_id.copy_(batch["id"][0])
+        self.level += 3
+        self.table.data[batch["id"]] += 1
+        return super().loss(batch)
+
+
+class Drifting(ConvNet):
+    """Changes a weight behind the optimizer's back, on one rank."""
+
+    def loss(self, batch):
+        self.layers[0].bias.data += 1e-3 * (RANK == 2)
+        return super().loss(batch)
+
+
+class Reentrant(ConvNet):
+    """Uses one layer in two reentrant checkpoints, so that its gradient arrives twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.twice = nn.Linear(3, 3)
+
+    def forward(self, image):
+        hidden = self.layers(image)
+        for _ in range(2):
+            hidden = torch.utils.checkpoint.checkpoint(self.twice, hidden, use_reentrant=True)
+        return hidden
