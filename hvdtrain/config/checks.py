@@ -1,10 +1,11 @@
 """Turn a plain tree into a typed `Config`, collecting every problem on the way."""
 
 import math
+import re
 from dataclasses import Field, fields, is_dataclass
 from typing import Any, get_args, get_origin
 
-from hvdtrain.config.schema import STEP_SIZE_KEYS, Config, Optim, flatten
+from hvdtrain.config.schema import STEP_SIZE_KEYS, Cluster, Config, Optim, flatten
 from hvdtrain.errors import UsageError
 from hvdtrain.text import plural, suggestion
 
@@ -140,7 +141,27 @@ def _conflicts(config: Config) -> list[str]:
             for name in ("patience", "target")
             if getattr(config.eval, name) is not None
         )
-    gpus = config.cluster.gpus
+    return problems + _cluster_problems(config.cluster)
+
+
+def _cluster_problems(cluster: Cluster) -> list[str]:
+    problems, gpus = [], cluster.gpus
+    try:
+        slots = cluster.slots()
+    except ValueError as error:
+        slots = {}
+        problems.append(f"cluster.hosts is {cluster.hosts!r}, but {error}.")
+    if slots and isinstance(gpus, dict):
+        problems.extend(
+            f"cluster.gpus names {host}, which is not in cluster.hosts.{suggestion(host, slots)}"
+            for host in map(str, gpus)
+            if host not in slots
+        )
+    problems.extend(
+        f"cluster.env has {name!r}, which is not a variable's name. Use letters, digits and _."
+        for name in cluster.env
+        if not re.fullmatch(r"[A-Za-z_]\w*", str(name), re.ASCII)
+    )
     lists = list(gpus.values()) if isinstance(gpus, dict) else [] if gpus is None else [gpus]
     if not all(_is_gpu_list(indices) for indices in lists):
         problems.append(

@@ -209,7 +209,7 @@ def _apply(files: dict[str, Any], values: list[Override], problems: list[str]) -
 
 def _merge(tree: dict[str, Any], changes: dict[str, Any]) -> None:
     for name, value in changes.items():
-        if isinstance(value, dict) and isinstance(tree.get(name), dict):
+        if isinstance(value, dict) and isinstance(tree.get(name), dict) and name != "hosts":
             _merge(tree[name], value)
         else:
             tree[name] = value

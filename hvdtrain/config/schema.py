@@ -1,6 +1,7 @@
 """Every config key, with its type, default, limits and meaning."""
 
 import copy
+import re
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -124,15 +125,51 @@ class Checkpoint:
 
 
 @dataclass
+class Slurm:
+    nodes: int = key(1, "Nodes to ask for", least=1)
+    ranks_per_node: int = key(1, "Ranks on each; each gets a GPU unless `device` is cpu", least=1)
+    cpus_per_rank: int | None = key(None, "Cores to ask for, per rank", least=1)
+    minutes: int | None = key(None, "The time limit of one allocation", least=1)
+    warn_seconds: int = key(300, "Save and requeue this long before the limit", least=1)
+    partition: str | None = key(None, "The partition to ask for")
+    options: list[str] = key([], "Further sbatch options, such as --account=lab")
+
+
+@dataclass
 class Cluster:
+    hosts: Any = key(None, "Hosts and slots, as in [server2:8,server3:8]. Default: as launched")
     gpus: Any = key(None, "Which visible GPUs to use: a list, or a list for each host name")
     device: str = key("auto", "What to train on", choices=("auto", "cuda", "cpu"))
     threads: int | None = key(None, "Threads per rank. Default: its share of the cores", least=1)
+    interface: str | None = key(None, "The network interface. Default: horovodrun's choice")
+    ssh_port: int | None = key(None, "The hosts' ssh port", least=1, most=65535)
+    env: dict[str, Any] = key({}, "Environment variables for every rank")
+    scheduler: str = key("none", "What `launch` submits to", choices=("none", "slurm"))
+    slurm: Slurm = field(default_factory=Slurm)
     hang_timeout: float = key(300.0, "Seconds without progress that end the job", least=2)
     long_work_timeout: float = key(
         21600.0, "The same for building, preparing data, scoring and saving", least=2
     )
     start_timeout: float = key(600.0, "Seconds to wait for all ranks to start", least=2)
+
+    def slots(self) -> dict[str, int]:
+        """Return `hosts` as slots by host name. It may be a list, a mapping, or text as for -H."""
+        hosts = self.hosts or []
+        if isinstance(hosts, dict):
+            hosts = [f"{name}:{count}" for name, count in hosts.items()]
+        items = hosts if isinstance(hosts, list) else str(hosts).split(",")
+        # A name never starts with a dash, so ssh cannot take it for an option.
+        found = [re.fullmatch(r"(\w[\w.-]*):([1-9]\d*)", str(item).strip()) for item in items]
+        slots = {match[1]: int(match[2]) for match in found if match}
+        if len(slots) != len(items):
+            raise ValueError("must name each host once, with its slots: [server2:8,server3:8]")
+        return slots
+
+    def variables(self) -> dict[str, str]:
+        """Return the environment variables that the cluster's settings ask for."""
+        names = ("OMPI_MCA_btl_tcp_if_include", "NCCL_SOCKET_IFNAME") if self.interface else ()
+        given = {name: str(value) for name, value in self.env.items() if value is not None}
+        return {**dict.fromkeys(names, str(self.interface)), **given}
 
 
 @dataclass
