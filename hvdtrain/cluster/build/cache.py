@@ -1,7 +1,6 @@
 """Built wheels, one folder for each target, shared by all of a user's environments."""
 
 import json
-import os
 import shutil
 import tempfile
 from dataclasses import asdict
@@ -16,12 +15,7 @@ from hvdtrain.cluster.build.source import fetch_source, unpack_source
 from hvdtrain.cluster.build.target import Target
 from hvdtrain.cluster.build.toolchain import check_tools
 from hvdtrain.errors import UsageError
-
-
-def cache_folder() -> Path:
-    if named := os.environ.get("HVDTRAIN_CACHE"):
-        return Path(named).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "hvdtrain")
+from hvdtrain.files import cache_folder
 
 
 def wheel_folder(target: Target) -> Path:

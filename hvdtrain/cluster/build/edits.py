@@ -158,6 +158,33 @@ LAUNCHER_EDITS = (
         "        os.replace(draft, self._cache_file)\n",
     ),
     Edit(
+        "the job's exit status under --gloo too, with no traceback over its report",
+        "horovod/runner/gloo_run.py",
+        "res.items(), key=lambda item: item[1][1]):\n        exit_code, timestamp = value\n",
+        "res.items(), key=lambda item: item[1][1]):\n        exit_code, timestamp = value\n"
+        "        if exit_code != 0:\n"
+        "            raise SystemExit(max(exit_code, 1))\n",
+    ),
+    Edit(
+        "one quick message for a host that is down, or lacks this Python or this folder",
+        "horovod/runner/launch.py",
+        "        if not _check_all_hosts_ssh_successful(",
+        "        import importlib.util\n"
+        "        own_way = args.ssh_identity_file or 'OMPI_MCA_plm_rsh_agent' in os.environ\n"
+        "        if not own_way and importlib.util.find_spec('hvdtrain'):\n"
+        "            from hvdtrain.cluster.reach import require\n"
+        "            require(remote_host_names, args.ssh_port)\n"
+        "        elif not _check_all_hosts_ssh_successful(",
+    ),
+    Edit(
+        "no warning of leaked semaphores at the end of a job on several hosts",
+        "horovod/runner/mpi_run.py",
+        "        os.execve(",
+        "        import multiprocessing.util\n"
+        "        multiprocessing.util._run_finalizers(0)\n"
+        "        os.execve(",
+    ),
+    Edit(
         "no distutils, which Python 3.12 lacks",
         "horovod/runner/js_run.py",
         "from distutils.spawn import find_executable",
