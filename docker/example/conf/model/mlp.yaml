@@ -1,0 +1,2 @@
+_target_: mlp.Mlp
+width: 128

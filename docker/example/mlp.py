@@ -1,0 +1,18 @@
+"""A model of your own, for the default data set of 8x8 digits."""
+
+from torch import Tensor, nn
+
+from hvdtrain import Task
+
+
+class Mlp(Task):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Flatten(), nn.Linear(64, width), nn.ReLU(), nn.Linear(width, 10)
+        )
+
+    def loss(self, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, int]:
+        images, labels = batch
+        logits = self.layers(images / 255)
+        return nn.functional.cross_entropy(logits, labels, reduction="sum"), len(labels)
