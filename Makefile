@@ -12,7 +12,7 @@ TORCH := $(wildcard $(VENV)/lib/python*/site-packages/torch/version.py)
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test lint bench accept $(if $(SETUP),$(HOROVOD))
+.PHONY: install demo test test-cluster lint bench accept $(if $(SETUP),$(HOROVOD))
 
 install: $(HOROVOD)
 
@@ -21,6 +21,10 @@ demo: install
 
 test: lint install
 	$(BIN)/python -m pytest tests
+
+# Needs root, sshd and iproute2; see docs/clusters.md.
+test-cluster: install
+	$(BIN)/python -m pytest tests/cluster
 
 lint: $(PACKAGES)
 	$(BIN)/ruff check .
@@ -49,3 +53,11 @@ $(PACKAGES): setup.cfg pyproject.toml constraints.txt | $(BIN)/pip
 $(HOROVOD): $(PACKAGES) $(TORCH) $(wildcard hvdtrain/cluster/build/*.py)
 	$(BIN)/hvdtrain setup $(SETUP)
 	@touch $@
+
+# As in: make docker DEVICE=cpu DOCKER_FLAGS='--build-context wheels=DIR'. See docs/docker.md.
+DEVICE ?= cuda
+DOCKER ?= docker
+.PHONY: docker
+docker:
+	$(DOCKER) build --file docker/Dockerfile --build-arg DEVICE=$(DEVICE) \
+		--tag hvdtrain:$(DEVICE) $(DOCKER_FLAGS) .

@@ -19,3 +19,14 @@ class UsageError(JobError):
     """A wrong config, data set or cluster: running it again cannot help."""
 
     exit_status = 2
+
+
+LESS_MEMORY = (
+    "Halve the microbatch's limit (batch.size, .max_tokens or .max_seconds) and double "
+    "batch.per_step, or try train.precision=bf16."
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    said = any(words in str(error) for words in ("out of memory", "allocate memory"))
+    return said or isinstance(error, MemoryError)

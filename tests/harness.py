@@ -12,7 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from omegaconf import OmegaConf
 from safetensors.torch import load_file
+
+from hvdtrain.cluster.launch.command import literal
 
 TESTS = Path(__file__).parent
 BIN = Path(sys.executable).parent
@@ -99,12 +102,17 @@ class Job:
                     found[int(rank)] = process
         return found
 
-    def until(self, condition, timeout=120):
+    def workers(self, rank):
+        """Return a rank's loader workers: the children of its fork server."""
+        return [worker for server in self.ranks()[rank].children() for worker in server.children()]
+
+    def until(self, condition, timeout=120, running=True):
         """Wait for some text in the output, or for a function to return something true."""
         check = (lambda: condition in self.output) if isinstance(condition, str) else condition
         end = time.monotonic() + timeout
         while not (value := check()):
-            assert self.process.poll() is None and time.monotonic() < end, self.output
+            ended = running and self.process.poll() is not None
+            assert (not ended or check()) and time.monotonic() < end, self.output
             time.sleep(0.02)
         return value
 
@@ -118,6 +126,11 @@ class Job:
             assert time.monotonic() < end, f"Left behind: {left}\n{self.output}"
             time.sleep(0.1)
         return Result(self.process.returncode, self._read(1), self._read(2), seconds)
+
+
+# Text that a shell, Slurm, mpirun or Hydra might take for more than text.
+AWKWARD = """a b  "c" 'd' [e,f] $HOME $(id) `id` ${g} \\h; * é : #i"""
+AWKWARD_OVERRIDES = ["model._target_=toys.Echo", literal("model.text", AWKWARD)]
 
 
 def command(*arguments, ranks=None, launcher="mpi"):
@@ -135,6 +148,15 @@ def hvdtrain(*arguments, ranks=None, launcher="mpi", **options):
     return execute(command(*arguments, ranks=ranks, launcher=launcher), **options)
 
 
+def events(run, tag):
+    """Return the steps of a TensorBoard tag, as written: a reader would hide repeats."""
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+    files = sorted(run.path.glob("tensorboard/*"))
+    written = (event for file in files for event in LegacyEventFileLoader(str(file)).Load())
+    return [event.step for event in written if any(v.tag == tag for v in event.summary.value)]
+
+
 def toy(name, *overrides):
     """Return the arguments that choose a model and data set of toys.py."""
     return ["--config-dir", TESTS / "conf", f"model={name}", f"data={name}", *overrides]
@@ -148,6 +170,10 @@ class Run:
     @property
     def summary(self):
         return json.loads((self.path / "summary.json").read_text())
+
+    @property
+    def config(self):
+        return OmegaConf.load(self.path / "config.yaml")
 
     @property
     def sha(self):

@@ -6,12 +6,12 @@ from hvdtrain.cli.arguments import load_config
 from hvdtrain.config.compose import Sources
 from hvdtrain.training import fixed_point
 from hvdtrain.training.optimizer import Optimization, scaling_rule
-from hvdtrain.training.schedule import Rate, step_size
+from hvdtrain.training.schedule import Rate
 
 
 def rate(*overrides, ranks=4):
     config = load_config(Sources(), ["batch.size=10", "train.epochs=10", *overrides])
-    return Rate(config, step_size(config.batch, ranks), scaling_rule(config.optim), 4000, 400)
+    return Rate(config, config.batch.step_size(ranks), scaling_rule(config.optim), 4000, 400)
 
 
 def at(rate, share):

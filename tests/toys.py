@@ -1,8 +1,10 @@
 """Small models and data sets, written as a user would write them."""
 
+import ctypes
 import json
 import os
 import random
+import socket
 import time
 from pathlib import Path
 
@@ -18,7 +20,7 @@ RANK = int(os.environ.get("OMPI_COMM_WORLD_RANK", os.environ.get("HOROVOD_RANK",
 
 
 def note(folder, ids):
-    if folder:
+    if folder and activity.step:
         Path(folder).mkdir(exist_ok=True)
         with open(f"{folder}/{os.getpid()}.jsonl", "a") as file:
             print(json.dumps({"step": activity.step, "rank": RANK, "ids": ids}), file=file)
@@ -172,3 +174,86 @@ class Reentrant(ConvNet):
         for _ in range(2):
             hidden = torch.utils.checkpoint.checkpoint(self.twice, hidden, use_reentrant=True)
         return hidden
+
+
+class Faulty(ConvNet):
+    """Misbehaves as $TOY_FAULTS says: KIND:RANK:STEP, comma-separated.
+
+    With $TOY_ONCE, a file's name, each fault happens only until that file exists.
+    """
+
+    def loss(self, batch):
+        for fault in filter(None, os.environ.get("TOY_FAULTS", "").split(",")):
+            kind, rank, step = fault.split(":")
+            if rank in (str(RANK), "all") and int(step) == activity.step and first_time():
+                misbehave(kind)
+        order = Path(os.environ.get("TOY_ORDERS", "/nowhere"), str(RANK))
+        if order.exists():
+            order.unlink()
+            raise ValueError("the toy was told to fail")
+        time.sleep(float(os.environ.get("TOY_PACE", 0)))
+        return super().loss(batch)
+
+
+def first_time():
+    if not (marker := os.environ.get("TOY_ONCE")):
+        return True
+    seen = Path(marker).exists()
+    Path(marker).touch()
+    return not seen
+
+
+def misbehave(kind):
+    if kind == "raise":
+        raise ValueError("the toy broke")
+    if kind == "exit":
+        raise SystemExit(0)
+    if kind == "kill":
+        os.kill(os.getpid(), 9)
+    if kind == "memory":
+        torch.empty(2**50)
+    if kind == "gil":
+        ctypes.PyDLL(None).sleep(1000)
+    time.sleep(1000)  # the line it is stuck on
+
+
+class Greedy(LanguageModel):
+    """Runs out of memory on the longest rows alone."""
+
+    def loss(self, batch):
+        if batch["tokens"].shape[1] >= 15:
+            torch.empty(2**50)
+        return super().loss(batch)
+
+
+class Prepared(Pictures):
+    """Needs a file that takes a while to make."""
+
+    def __init__(self, path, seconds=0.0):
+        super().__init__()
+        self.file, self.seconds = Path(path, "prepared"), seconds
+
+    def prepare(self):
+        time.sleep(self.seconds)
+        with self.file.open("a") as file:
+            print(socket.gethostname(), file=file)
+
+    def __len__(self):
+        assert self.file.exists()
+        return super().__len__()
+
+
+class Wide(hvdtrain.Task):
+    """Many weights and little work, so that a step is all communication."""
+
+    def __init__(self, megabytes=24):
+        super().__init__()
+        self.parts = nn.ParameterList(torch.zeros(250_000) for _ in range(megabytes))
+
+    def loss(self, batch):
+        return sum(part.sum() for part in self.parts) * batch["image"].mean(), len(batch["id"])
+
+
+class Echo(ConvNet):
+    def __init__(self, text):
+        super().__init__()

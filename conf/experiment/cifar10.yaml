@@ -15,6 +15,6 @@ schedule:
   warmup_epochs: 1
   warmup_from: 0.1
 train:
-  epochs: 12
+  epochs: 20
 eval:
   metric: accuracy

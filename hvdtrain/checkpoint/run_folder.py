@@ -74,7 +74,8 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(timeout=1)
             replace_file(self.path / ".probe", "writable")
-            (self.path / ".probe").unlink()
+            for stale in (".probe", STOP):
+                (self.path / stale).unlink(missing_ok=True)
         except Timeout:
             self._made, job = [], self.read(ENVIRONMENT)
             holder = f" (process {job['pid']} on {job['host']})" if "pid" in job else ""
@@ -91,7 +92,6 @@ class RunFolder:
     def mark_as_run(self) -> str:
         if self.run_id is None:
             self.write(IDENTITY, {"format": VERSION, "id": secrets.token_hex(8)})
-        (self.path / STOP).unlink(missing_ok=True)
         return str(self.run_id)
 
     def note_failure(self, report: str, facts: dict[str, Any]) -> None:

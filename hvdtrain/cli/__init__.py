@@ -10,6 +10,9 @@ from hvdtrain.errors import JobError, ReportedError, UsageError
 
 COMMANDS = {
     "setup": "build and install Horovod for this environment",
+    "doctor": "check a cluster's hosts and links",
+    "launch": "start a job on a cluster, and restart it when it fails",
+    "stop": "make a job save and pause",
     "eval": "score a run's checkpoint on the validation data",
 }
 

@@ -3,6 +3,7 @@
 import argparse
 from typing import NoReturn
 
+from hvdtrain.cli.foreign_flags import equivalent
 from hvdtrain.config.checks import parse, refuse
 from hvdtrain.config.compose import Sources, compose
 from hvdtrain.config.schema import Config
@@ -55,6 +56,8 @@ class Parser(argparse.ArgumentParser):
         return args
 
     def _unknown_flag(self, flag: str) -> str:
+        if advice := equivalent(flag):
+            return f"{flag} is another trainer's flag. {advice.replace('`', '')}"
         hint = suggestion(flag, self._option_string_actions)
         return f"{flag} is not an option.{hint or ' Settings are written KEY=VALUE; see --help.'}"
 

@@ -2,14 +2,19 @@
 
 import contextlib
 import logging
+import shlex
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from hvdtrain.activity import activity
 from hvdtrain.checkpoint.replicas import copy_from_first, share_snapshot
+from hvdtrain.checkpoint.room import check_room, check_whereabouts
 from hvdtrain.checkpoint.run_folder import RunFolder
 from hvdtrain.cli.job import Job
+from hvdtrain.cluster import preflight
 from hvdtrain.cluster.device import take_seats
 from hvdtrain.cluster.placement import Seat
 from hvdtrain.cluster.watchdog.pulse import Failure
@@ -19,6 +24,7 @@ from hvdtrain.data.loader import Loading
 from hvdtrain.data.opening import open_source
 from hvdtrain.data.plan import Position
 from hvdtrain.data.source import Source
+from hvdtrain.errors import LESS_MEMORY, UsageError, is_out_of_memory
 from hvdtrain.monitor import first_screen
 from hvdtrain.monitor.recorder import FolderRecorder, Recorder
 from hvdtrain.training.evaluation import Evaluator
@@ -26,8 +32,8 @@ from hvdtrain.training.loop import Loop
 from hvdtrain.training.model import build_task, describe_task
 from hvdtrain.training.optimizer import scaling_rule
 from hvdtrain.training.progress import Progress
-from hvdtrain.training.resume import continued
-from hvdtrain.training.schedule import Rate, step_size
+from hvdtrain.training.resume import continued, total_steps
+from hvdtrain.training.schedule import Rate
 from hvdtrain.training.state import TrainingState
 from hvdtrain.training.step import Stepper
 
@@ -51,8 +57,12 @@ def train(job: Job, config: Config) -> dict[str, Any]:
 
 def seated(world: World, config: Config) -> tuple[list[Seat], Loading]:
     """Give every rank its device. Returns all the seats, and how this rank loads data."""
+    preflight.check_software(world)
+    preflight.check_config(world, config)
     placement = take_seats(world, config)
     first_screen.show_cluster(world, placement.seats)
+    for line in placement.links:
+        log.info(f"  {line}")
     for warning in placement.warnings:
         log.warning(warning)
     seat = placement.seats[world.rank]
@@ -73,7 +83,9 @@ def open_val(world: World, config: Config, metadata: dict[str, Any]) -> dict[str
 
 def _assemble(job: Job, config: Config, recorder: Recorder, folder: RunFolder) -> Loop:
     world = job.world
+    preflight.check_launch(world, config.cluster, shlex.join(sys.argv[1:]))
     seats, loading = seated(world, config)
+    check_whereabouts(world, folder)
     with world.together():
         snapshot = recorder.open()
     snapshot = share_snapshot(world, snapshot)
@@ -85,13 +97,16 @@ def _assemble(job: Job, config: Config, recorder: Recorder, folder: RunFolder) -
     val = open_val(world, config, metadata)
     with world.together():
         fingerprints = {each.where: each.fingerprint() for each in (source, *val.values())}
+    preflight.check_data(world, fingerprints)
+
+    with world.together():
         plan = source.plan(config.batch, config.seed)
         plan.check_fits(source.where)
         evaluator = Evaluator(val, world, loading, config)
         if saved:
             progress = continued(saved, config, fingerprints, plan, world.size)
         else:
-            progress = Progress(Position(step_size(config.batch, world.size)))
+            progress = Progress(Position(config.batch.step_size(world.size)))
         per_step, per_epoch = progress.position.per_step, len(plan.epoch(0))
         first_screen.check_share(per_step, per_epoch, world.size, config.batch)
         task = build_task(config, metadata, loading.device, weights)
@@ -107,13 +122,37 @@ def _assemble(job: Job, config: Config, recorder: Recorder, folder: RunFolder) -
         rate = Rate(config, per_step, scaling_rule(config.optim), source.length, per_epoch)
         sizes = ", ".join(f"{s.where} {s.length:,}" for s in (source, *val.values()))
         log.info(f"Examples: {sizes}\n{describe_task(task, config)}\n{rate.describe()}")
-        run_id = recorder.begin(config, first_screen.environment(world, seats), progress.step)
-        start = f"resumes after step {progress.step:,}" if saved else "new"
+    loop = Loop(config, world, source, plan, loading, rate, state, evaluator, recorder, job.signals)
+    _begin(job, loop, folder, seats)
+    return loop
+
+
+def _begin(job: Job, loop: Loop, folder: RunFolder, seats: list[Seat]) -> None:
+    """Make the last checks, and only then write to the run folder."""
+    world, config, progress = job.world, loop.config, loop.progress
+    with world.together(), _memory_check():
+        loop.rehearse()
+    with world.together():
+        if job.console:
+            steps, size = total_steps(config, progress, loop.plan), loop.state.checkpoint_bytes()
+            check_room(folder, config.checkpoint, steps, size, bool(loop.evaluator.sources))
+        environment = first_screen.environment(world, seats)
+        run_id = loop.recorder.begin(config, environment, progress.step, loop.rate.per_step)
+        start = f"resumes after step {progress.step:,}" if progress.step else "new"
         log.info(f"Run folder: {folder} ({start})")
     run_id = world.share(run_id)
     if not job.console:
         job.record_failure = lambda failure: _stand_in(folder, run_id, failure)
-    return Loop(config, world, source, plan, loading, rate, state, evaluator, recorder, job.signals)
+
+
+@contextlib.contextmanager
+def _memory_check() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UsageError(f"The largest microbatch does not fit in memory. {LESS_MEMORY}") from error
 
 
 def _stand_in(folder: RunFolder, run_id: str | None, failure: Failure) -> None:

@@ -5,6 +5,8 @@ import faulthandler
 import gc
 import importlib
 import logging
+import os
+import shlex
 import socket
 import sys
 import time
@@ -20,7 +22,7 @@ from hvdtrain.cluster.watchdog.pulse import Failure, Limits
 from hvdtrain.cluster.watchdog.watchers import Watchdog, start_watchdog
 from hvdtrain.cluster.world import SharedError, World
 from hvdtrain.config.schema import Cluster
-from hvdtrain.errors import JobError, ReportedError, UsageError
+from hvdtrain.errors import LESS_MEMORY, JobError, ReportedError, UsageError, is_out_of_memory
 from hvdtrain.monitor.console import Console, showing
 
 log = logging.getLogger(__name__)
@@ -49,6 +51,7 @@ class Job:
 def joined(cluster: Cluster, quiet_stdout: bool = False) -> Iterator[Job]:
     """Run a block as one rank of a job. With `quiet_stdout`, messages go to standard error."""
     launcher = detect()
+    os.environ.update(cluster.variables())
     import_torch()
     vars(activity).update(vars(Activity()))
     faulthandler.enable(file=2)
@@ -100,7 +103,7 @@ def _join(launcher: Launcher, seconds: float) -> World:
     if launcher.kind == "torchrun":
         raise UsageError(
             "hvdtrain runs on Horovod, not under torchrun. Start it with: "
-            f"horovodrun -np {launcher.size} python -m hvdtrain {' '.join(sys.argv[1:])}".rstrip()
+            f"horovodrun -np {launcher.size} python -m hvdtrain {shlex.join(sys.argv[1:])}".rstrip()
         )
     from hvdtrain.cluster.horovod_world import GlooWorld, MpiWorld
 
@@ -127,9 +130,4 @@ def _explain(error: BaseException) -> str:
     if isinstance(error, JobError):
         return str(error)
     text = "".join(traceback.format_exception(error)).rstrip()
-    if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
-        text += (
-            "\nMemory ran out. Make microbatches smaller and steps as much larger (half the "
-            "batch.size, twice the batch.per_step), or try train.precision=bf16."
-        )
-    return text
+    return f"{text}\nMemory ran out. {LESS_MEMORY}" if is_out_of_memory(error) else text

@@ -2,15 +2,19 @@
 
 import argparse
 
+from hvdtrain.cli.arguments import Parser, load_config, sources_of
 from hvdtrain.cluster.build.install import Request, set_up
+from hvdtrain.cluster.build.spreading import any_gpu, reachable_hosts, spread
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="hvdtrain setup",
-        description="Build Horovod for this environment's torch, install it, and prove it with "
-        "a two-rank allreduce. A working Horovod is left as it is.",
+    parser = Parser(
+        "setup",
+        "Build Horovod for this environment's torch, install it, and prove it with a two-rank\n"
+        "allreduce. A working Horovod is left as it is. With cluster=NAME, the environment is\n"
+        "then copied to each host that lacks it.",
     )
+    parser.add_config()
     parser.add_argument(
         "--nccl",
         action=argparse.BooleanOptionalAction,
@@ -26,6 +30,12 @@ def main(argv: list[str]) -> int:
         action="store_true",
         help="compile afresh, and replace the installed Horovod even if it works",
     )
-    args = parser.parse_args(argv)
-    set_up(Request(nccl=args.nccl, system_mpi=args.system_mpi, force=args.force))
+    args = parser.read(argv)
+    cluster = load_config(sources_of(args), args.overrides, import_targets=False).cluster
+    hosts, nccl = reachable_hosts(cluster), args.nccl
+    # This host may be a login node with no GPU of its own.
+    if nccl is None and cluster.device != "cpu" and any_gpu(hosts, cluster.ssh_port):
+        nccl = True
+    set_up(Request(nccl=nccl, system_mpi=args.system_mpi, force=args.force))
+    spread(hosts, cluster.ssh_port)
     return 0

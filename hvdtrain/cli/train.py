@@ -6,6 +6,7 @@ import logging
 from hvdtrain.cli import COMMANDS
 from hvdtrain.cli.arguments import Parser, load_config, sources_of
 from hvdtrain.cli.job import import_torch, joined
+from hvdtrain.cluster import signals
 from hvdtrain.cluster.launcher import detect
 from hvdtrain.config.compose import expand_sweep, to_yaml
 from hvdtrain.config.reference import key_lines
@@ -15,6 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def main(argv: list[str]) -> int:
+    signals.catch_early()
     parser = _parser()
     jobs: list[tuple[list[str], Config]] = []
     problem = None
@@ -37,8 +39,9 @@ def main(argv: list[str]) -> int:
         from hvdtrain.checkpoint.run_folder import new_run_dir
         from hvdtrain.cli.assembly import train
 
-        default = job.world.share(new_run_dir())
-        folders = [config.run.dir or default for _, config in jobs]
+        default = new_run_dir()
+        # Rank 0's names count: another's clock or ${now:...} may differ.
+        default, folders = job.world.share((default, [c.run.dir or default for _, c in jobs]))
         for number, (overrides, config) in enumerate(jobs):
             config.run.dir = folders[number]
             if args.multirun:

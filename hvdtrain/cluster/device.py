@@ -1,12 +1,15 @@
 """Put this process in its seat."""
 
 import os
+from dataclasses import replace
 
 import torch
 
 from hvdtrain.cluster import tuning
 from hvdtrain.cluster.inventory import take_inventory
+from hvdtrain.cluster.nccl_log import nccl_choices
 from hvdtrain.cluster.placement import Placement, Seat, place
+from hvdtrain.cluster.preflight import own_name
 from hvdtrain.cluster.world import World
 from hvdtrain.config.schema import Config
 from hvdtrain.errors import UsageError
@@ -16,7 +19,7 @@ def take_seats(world: World, config: Config) -> Placement:
     """Agree on every rank's device, and check that this rank's works."""
     with world.together():
         mine = take_inventory(look_at_cuda=config.cluster.device != "cpu")
-    ranks = world.gather(mine)
+    ranks = world.gather(replace(mine, host=own_name(config.cluster, mine.host)))
     with world.together():
         placement = place(ranks, config)
         seat = placement.seats[world.rank]
@@ -30,7 +33,26 @@ def take_seats(world: World, config: Config) -> Placement:
                 "Horovod was built without NCCL, so gradients would crawl through host memory. "
                 "Run: hvdtrain setup --nccl"
             )
+    if world.size > 1:
+        placement.links = _first_sum(world, seat)
     return placement
+
+
+def _first_sum(world: World, seat: Seat) -> list[str]:
+    """Prove an allreduce on the training device. Returns what NCCL chose on each host."""
+    ones = torch.ones(1024, device=seat.device)
+    with nccl_choices(bool(seat.gpu)) as choices:
+        world.wait(world.start_sum(ones, "preflight"))
+        right = bool((ones == world.size).all())
+    with world.together():
+        if not right:
+            raise UsageError(
+                f"An allreduce on {seat.device} gave a wrong sum. Run hvdtrain doctor."
+            )
+    by_host: dict[str, dict[str, None]] = {}
+    for host, theirs in zip(world.hosts, world.gather(choices), strict=True):
+        by_host.setdefault(host, {}).update(dict.fromkeys(theirs))
+    return [f"NCCL on {host}: {', '.join(found)}" for host, found in by_host.items() if found]
 
 
 def _start_gpu(seat: Seat, exact: bool) -> None:

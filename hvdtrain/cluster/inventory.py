@@ -1,6 +1,7 @@
 """What one rank can see of its machine: cores and GPUs."""
 
 import contextlib
+import functools
 import os
 import socket
 from collections.abc import Iterator
@@ -11,8 +12,12 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Gpu:
+    """The driver knows of other jobs' `processes`, and torch whether it has native `bf16`."""
+
     uuid: str
     name: str
+    processes: int = 0
+    bf16: bool = True
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Inventory:
     present: tuple[Gpu, ...] = ()
     mask: str | None = None
     torch_has_cuda: bool = True
+    cpu_bf16: bool = True
 
 
 def take_inventory(look_at_cuda: bool = True) -> Inventory:
@@ -41,7 +47,9 @@ def take_inventory(look_at_cuda: bool = True) -> Inventory:
     if look_at_cuda and torch.cuda.is_available():
         for index in range(torch.cuda.device_count()):
             properties = torch.cuda.get_device_properties(index)
-            visible.append(Gpu(f"GPU-{properties.uuid}", properties.name))
+            visible.append(
+                Gpu(f"GPU-{properties.uuid}", properties.name, bf16=properties.major >= 8)
+            )
     return Inventory(
         host=socket.gethostname(),
         machine=machine_id(),
@@ -51,6 +59,7 @@ def take_inventory(look_at_cuda: bool = True) -> Inventory:
         present=_driver_gpus(),
         mask=os.environ.get("CUDA_VISIBLE_DEVICES"),
         torch_has_cuda=torch.version.cuda is not None,
+        cpu_bf16=torch.backends.mkldnn.is_available() and _cpu_has_bf16(),
     )
 
 
@@ -78,13 +87,23 @@ def nvml() -> Iterator[Any]:
         pynvml.nvmlShutdown()
 
 
+@functools.cache  # asked once, before this job is on any GPU itself
 def _driver_gpus() -> tuple[Gpu, ...]:
     gpus = []
     with nvml() as driver:
         for index in range(driver.nvmlDeviceGetCount() if driver else 0):
             handle = driver.nvmlDeviceGetHandleByIndex(index)
-            gpus.append(Gpu(driver.nvmlDeviceGetUUID(handle), driver.nvmlDeviceGetName(handle)))
+            uuid, name = driver.nvmlDeviceGetUUID(handle), driver.nvmlDeviceGetName(handle)
+            others = []
+            with contextlib.suppress(driver.NVMLError):
+                others = driver.nvmlDeviceGetComputeRunningProcesses(handle)
+            gpus.append(Gpu(uuid, name, len(others)))
     return tuple(gpus)
+
+
+def _cpu_has_bf16() -> bool:
+    with open("/proc/cpuinfo") as facts:
+        return "bf16" in facts.read(2**14)
 
 
 def _cpu_quota() -> float | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from hvdtrain.cluster.inventory import Gpu, Inventory
 from hvdtrain.config.schema import Config
 from hvdtrain.errors import UsageError
-from hvdtrain.text import plural, spans
+from hvdtrain.text import name_ranks, plural, spans
 
 MOST_WORKERS = 8
 
@@ -34,6 +34,7 @@ class Seat:
 class Placement:
     seats: list[Seat]
     warnings: list[str] = field(default_factory=list)
+    links: list[str] = field(default_factory=list)
 
 
 def place(ranks: list[Inventory], config: Config) -> Placement:
@@ -58,7 +59,7 @@ def place(ranks: list[Inventory], config: Config) -> Placement:
             f"train.exact needs one GPU model, but the job has {' and '.join(models)}. "
             "Choose with cluster.gpus, or set train.exact=false."
         )
-    return Placement(seats, _idle_gpus(ranks, seats, config))
+    return Placement(seats, _idle_gpus(ranks, seats, config) + _slow_seats(ranks, seats, config))
 
 
 def _hidden(rank: Inventory) -> bool:
@@ -141,6 +142,23 @@ def _why_no_gpu(rank: Inventory) -> str:
     if rank.mask is not None:
         return f"{found} CUDA_VISIBLE_DEVICES={rank.mask} hides them. Unset it"
     return f"{found} CUDA does not start. Update the driver, or install torch for an older CUDA"
+
+
+def _slow_seats(ranks: list[Inventory], seats: list[Seat], config: Config) -> list[str]:
+    hosts, warnings = [rank.host for rank in ranks], []
+    taken = {gpu.uuid for rank in ranks for gpu in rank.present if gpu.processes}
+    if shared := [n for n, seat in enumerate(seats) if seat.gpu and seat.gpu.uuid in taken]:
+        warnings.append(
+            f"Another job is on the GPU of {name_ranks(shared, hosts)}, and every step will wait "
+            "for it. See nvidia-smi there, and choose others with cluster.gpus."
+        )
+    emulated = [n for n, s in enumerate(seats) if not (s.gpu.bf16 if s.gpu else ranks[n].cpu_bf16)]
+    if emulated and config.train.precision == "bf16":
+        warnings.append(
+            f"bf16 is emulated, and slow, on {name_ranks(emulated, hosts)}. "
+            f"Use train.precision={'fp16' if seats[0].gpu else 'fp32'}."
+        )
+    return warnings
 
 
 def _idle_gpus(ranks: list[Inventory], seats: list[Seat], config: Config) -> list[str]:

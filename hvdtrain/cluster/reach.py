@@ -16,8 +16,15 @@ _CHECK = 'test -x "$1" || exit 91; test -d "$2" || exit 92'
 
 @dataclass(frozen=True)
 class Obstacle:
-    message: str
-    unreachable: bool = False
+    """`kind` is ssh, python or directory."""
+
+    kind: str
+    problem: str
+    remedy: str
+
+    @property
+    def message(self) -> str:
+        return f"{self.problem}. {self.remedy}"
 
 
 def obstacles(hosts: Iterable[str], port: int | None = None) -> dict[str, Obstacle]:
@@ -36,20 +43,21 @@ def _obstacle(host: str, port: int | None) -> Obstacle | None:
     done = remote.run_on(host, ["sh", "-c", _CHECK, "sh", sys.executable, os.getcwd()], port, 30)
     if done.returncode == 91:
         return Obstacle(
-            f"{host} has no {sys.executable}, and every host needs Python at the same path. "
-            "Put it there with: hvdtrain setup cluster=..."
+            "python",
+            f"{host} has no {sys.executable}, and every host needs Python at the same path",
+            "Put it there with: hvdtrain setup cluster=...",
         )
     if done.returncode == 92:
         return Obstacle(
-            f"{host} has no folder {os.getcwd()}, where the job starts. Copy it there, with your "
-            "own code and configs, or start from a folder that every host has."
+            "directory",
+            f"{host} has no folder {os.getcwd()}, where the job starts",
+            "Copy it there, with your own code and configs, or start from one that all hosts have.",
         )
     if done.returncode:
-        reason = (done.stderr.strip().splitlines() or ["no reason given"])[-1]
+        ssh = f"ssh -p {port}" if port else "ssh"
         return Obstacle(
-            f"{host} cannot be reached over ssh ({reason}). Check that it is up and that "
-            f"`ssh {f'-p {port} ' if port else ''}{host} true` works without a password, "
-            "or leave it out.",
-            unreachable=True,
+            "ssh",
+            f"{host} cannot be reached over ssh ({remote.last_words(done)})",
+            f"Check that it is up and that `{ssh} {host} true` needs no password, or leave it out.",
         )
     return None

@@ -1,6 +1,5 @@
 """Run commands on the cluster's hosts, over ssh or directly."""
 
-import contextlib
 import os
 import re
 import shlex
@@ -64,6 +63,10 @@ def run_on(
         return subprocess.CompletedProcess(command, 127 if is_local(host) else 255, "", str(error))
 
 
+def last_words(done: subprocess.CompletedProcess[str]) -> str:
+    return (done.stderr.strip().splitlines() or ["no reason given"])[-1]
+
+
 def on_each(hosts: Iterable[str], function: Callable[[str], T]) -> dict[str, T]:
     """Call `function` for all hosts at once."""
     hosts = list(hosts)
@@ -76,7 +79,4 @@ def split_place(place: str) -> tuple[str | None, str]:
     match = re.fullmatch(r"(\w[\w.@-]*):(.+)", place, re.DOTALL)
     if not match or os.path.exists(place):
         return None, place
-    with contextlib.suppress(OSError):
-        if is_local(match[1]):
-            return None, match[2]
-    return match[1], match[2]
+    return None if is_local(match[1]) else match[1], match[2]

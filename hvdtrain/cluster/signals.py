@@ -19,10 +19,18 @@ class Signals:
     terminated: bool = False
 
 
+_early: list[int] = []
+
+
+def catch_early() -> None:
+    """Keep a SIGUSR1 that comes while libraries load, which would otherwise kill the process."""
+    signal.signal(signal.SIGUSR1, lambda number, _: _early.append(number))
+
+
 @contextlib.contextmanager
 def listening() -> Iterator[Signals]:
     """Note signals in a thread: Python's handlers do not run while a collective waits."""
-    seen = Signals()
+    seen = Signals(pause=bool(_early))
     if threading.current_thread() is not threading.main_thread():
         yield seen
         return

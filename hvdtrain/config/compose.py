@@ -16,6 +16,7 @@ from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
+from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from hydra.version import setbase
@@ -175,6 +176,7 @@ def _parse(overrides: list[str], problems: list[str], sweeps: bool = False) -> l
 
 def _load(sources: Sources, choices: list[str]) -> dict[str, Any]:
     setbase("1.3")
+    setup_globals()  # ${now:...}
     Plugins.instance()  # registers the file:// and pkg:// sources
     path = ConfigSearchPathImpl()
     path.append("hydra", "pkg://hydra.conf")

@@ -1,12 +1,14 @@
 """Every config key, with its type, default, limits and meaning."""
 
 import copy
+import os
 import re
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 DEFAULT_BATCH_SIZE = 32
 STEP_SIZE_KEYS = ("per_rank", "per_step", "total")
+_PATH_WORDS = ("path", "paths", "root", "dir", "folder", "file", "files", "cache")
 
 
 def key(default: Any, meaning: str, **limits: Any) -> Any:
@@ -38,6 +40,12 @@ class Batch:
     def limit(self) -> float:
         """The size of a full microbatch, in `unit`."""
         return self.max_seconds or self.max_tokens or self.size or DEFAULT_BATCH_SIZE
+
+    def step_size(self, ranks: int) -> int:
+        """Return the microbatches in a step of a run that starts on `ranks` ranks."""
+        if self.total:
+            return round(self.total / self.limit)
+        return self.per_step or ranks * (self.per_rank or 1)
 
 
 @dataclass
@@ -173,6 +181,13 @@ class Cluster:
 
 
 @dataclass
+class Launch:
+    max_restarts: int = key(5, "How often `launch` restarts a failed job", least=0)
+    backoff: float = key(10.0, "Seconds before the first restart; doubles, up to 600", least=0)
+    min_hosts: int = key(1, "The fewest hosts that a restart may use", least=1)
+
+
+@dataclass
 class Loader:
     workers: int | None = key(
         None, "Loader processes per rank. Default: up to 8 for a GPU, none for a CPU", least=0
@@ -200,6 +215,7 @@ class Config:
     eval: Eval = field(default_factory=Eval)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     cluster: Cluster = field(default_factory=Cluster)
+    launch: Launch = field(default_factory=Launch)
     loader: Loader = field(default_factory=Loader)
     log: Log = field(default_factory=Log)
 
@@ -225,3 +241,17 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             leaves[f"{prefix}{name}"] = value
     return leaves
+
+
+def is_path(key: str, value: Any) -> bool:
+    """Does this config key say where files are, as opposed to how to treat them?"""
+    values = value if isinstance(value, list) else [value]
+    if not all(isinstance(item, str | None) for item in values):
+        return False
+    named = key.replace(".", "_").split("_")[-1] in _PATH_WORDS
+    return named or any(item and "/" in item and os.path.exists(item) for item in values)
+
+
+def paths_in(node: dict[str, Any]) -> list[str]:
+    found = [value for key, value in flatten(node).items() if is_path(key, value)]
+    return [path for v in found for path in (v if isinstance(v, list) else [v]) if path]

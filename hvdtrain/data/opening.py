@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,28 +10,12 @@ from filelock import FileLock
 from hvdtrain.activity import activity
 from hvdtrain.cluster.disks import disk_of
 from hvdtrain.cluster.world import World
-from hvdtrain.config.schema import flatten
+from hvdtrain.config.schema import paths_in
 from hvdtrain.config.targets import build
 from hvdtrain.data.source import Source
 from hvdtrain.errors import UsageError
 from hvdtrain.files import cache_folder
 from hvdtrain.seeding import derive, reseed
-
-_PATH_WORDS = ("path", "paths", "root", "dir", "folder", "file", "files", "cache")
-
-
-def is_path(key: str, value: Any) -> bool:
-    """Does this config key say where files are, as opposed to how to treat them?"""
-    values = value if isinstance(value, list) else [value]
-    if not all(isinstance(item, str | None) for item in values):
-        return False
-    named = key.replace(".", "_").split("_")[-1] in _PATH_WORDS
-    return named or any(item and "/" in item and os.path.exists(item) for item in values)
-
-
-def paths_in(node: dict[str, Any]) -> list[str]:
-    found = [value for key, value in flatten(node).items() if is_path(key, value)]
-    return [path for v in found for path in (v if isinstance(v, list) else [v]) if path]
 
 
 def open_source(

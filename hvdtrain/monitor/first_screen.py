@@ -3,36 +3,20 @@
 import logging
 import math
 import os
-import platform
 import socket
 import sys
 import time
-from importlib import metadata
 from typing import Any
 
 import hvdtrain
 from hvdtrain.cluster.placement import Seat
+from hvdtrain.cluster.software import versions
 from hvdtrain.cluster.world import World
 from hvdtrain.config.schema import Batch
 from hvdtrain.errors import UsageError
 from hvdtrain.text import plural, spans
 
 log = logging.getLogger(__name__)
-
-LIBRARIES = ("torch", "horovod", "mpi4py", "numpy", "hydra-core", "safetensors", "pillow")
-
-
-def versions() -> dict[str, str | None]:
-    found: dict[str, str | None] = {
-        "python": platform.python_version(),
-        "hvdtrain": hvdtrain.__version__,
-    }
-    for name in LIBRARIES:
-        try:
-            found[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            found[name] = None
-    return found
 
 
 def environment(world: World, seats: list[Seat]) -> dict[str, Any]:

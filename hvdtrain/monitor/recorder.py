@@ -30,7 +30,9 @@ class Recorder:
         """Claim the run folder. Returns the checkpoint to resume from, if there is one."""
         return None
 
-    def begin(self, config: Config, environment: dict[str, Any], step: int) -> str | None:
+    def begin(
+        self, config: Config, environment: dict[str, Any], step: int, per_step: int
+    ) -> str | None:
         """Start writing, after every check has passed. Returns the run's id."""
         return None
 
@@ -76,7 +78,9 @@ class FolderRecorder(Recorder):
             )
         return snapshot
 
-    def begin(self, config: Config, environment: dict[str, Any], step: int) -> str | None:
+    def begin(
+        self, config: Config, environment: dict[str, Any], step: int, per_step: int
+    ) -> str | None:
         folder = self._folder
         run_id = folder.mark_as_run()
         self._checkpoints = Writer(Store(folder.path, run_id), config, self._note_saved)
@@ -90,7 +94,9 @@ class FolderRecorder(Recorder):
             status="running",
             step=step,
             world_size=environment["world_size"],
+            per_step=per_step,
             checkpoint=step or None,
+            started=time.time(),
         )
         return run_id
 

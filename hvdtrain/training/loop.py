@@ -5,7 +5,7 @@ import itertools
 import logging
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hvdtrain.activity import activity
@@ -70,6 +70,18 @@ class Loop:
                 if save_asked or self._save_due(step):
                     self._save()
         return self._finish(pause)
+
+    def rehearse(self) -> None:
+        """Try the largest and the longest microbatch now, not hours into the run."""
+        if self.plan.sizes is None:
+            return  # all are alike, so the first step will tell
+        epoch = self.plan.epoch(self.progress.position.epoch)
+        hardest = [epoch[number] for number in dict.fromkeys([int(epoch.costs.argmax()), 0])]
+        for loaded in load(self.source, hardest, replace(self.loading, workers=0), tolerant=True):
+            if loaded.batch is not None:
+                self.state.stepper.rehearse(loaded)
+        activity.examples = None
+        activity.enter("start-up", patient=True)
 
     @property
     def progress(self) -> Progress:

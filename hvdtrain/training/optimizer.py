@@ -51,6 +51,16 @@ class Optimization:
                         )
         self.optimizer.step()
 
+    def state_bytes(self) -> int:
+        """Estimate the state's full size: SGD keeps a copy of the weights at most, others two."""
+        defaults = self.optimizer.defaults
+        is_sgd = isinstance(self.optimizer, SGD)
+        copies = bool(defaults["momentum"]) if is_sgd else 2 + bool(defaults.get("amsgrad"))
+        return copies * sum(p.nbytes for p in self._parameters.values() if p.requires_grad)
+
+    def bytes_to_come(self) -> int:
+        return 0 if self.optimizer.state else self.state_bytes()
+
     def state_dict(self) -> dict[str, Any]:
         """Return the state by parameter name, so that regrouping parameters cannot misplace it."""
         state = self.optimizer.state

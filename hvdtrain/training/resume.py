@@ -5,12 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from hvdtrain.config.checks import metric_mode, to_config
-from hvdtrain.config.schema import STEP_SIZE_KEYS, Config, flatten
-from hvdtrain.data.opening import is_path
+from hvdtrain.config.schema import STEP_SIZE_KEYS, Config, flatten, is_path
 from hvdtrain.data.plan import Plan, Position
 from hvdtrain.errors import UsageError
 from hvdtrain.training.progress import Progress
-from hvdtrain.training.schedule import step_size
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +36,7 @@ def continued(
         [getattr(side.batch, name) for name in STEP_SIZE_KEYS] for side in (config, before)
     )
     resized = any(asked) and (asked != asked_before or (new_plan and config.batch.total))
-    per_step = step_size(config.batch, ranks) if resized else old.per_step
+    per_step = config.batch.step_size(ranks) if resized else old.per_step
     if per_step < old.per_step:
         changes["batch.per_step"] = (old.per_step, per_step)
     position = Position(per_step, old.epoch) if new_plan else old.resized(per_step)

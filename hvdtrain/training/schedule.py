@@ -1,17 +1,10 @@
-"""The step's size, and the learning rate that follows from it."""
+"""The learning rate that follows from the step's size and the run's progress."""
 
 import math
 from dataclasses import dataclass
 
-from hvdtrain.config.schema import Batch, Config
+from hvdtrain.config.schema import Config
 from hvdtrain.text import plural
-
-
-def step_size(batch: Batch, ranks: int) -> int:
-    """Return the microbatches in a step of a run that starts on `ranks` ranks."""
-    if batch.total:
-        return round(batch.total / batch.limit)
-    return batch.per_step or ranks * (batch.per_rank or 1)
 
 
 @dataclass(frozen=True)

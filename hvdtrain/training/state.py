@@ -50,6 +50,10 @@ class TrainingState:
         if self.stepper.loss_scale and state["loss_scale"]:
             self.stepper.loss_scale = LossScale(**state["loss_scale"])
 
+    def checkpoint_bytes(self) -> int:
+        tensors = (value for value in self.task.state_dict().values() if hasattr(value, "nbytes"))
+        return sum(tensor.nbytes for tensor in tensors) + self.stepper.optimization.state_bytes()
+
     def weights_sha256(self) -> str:
         return weights_sha256(self.task.state_dict())
 

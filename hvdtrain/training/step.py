@@ -99,6 +99,17 @@ class Stepper:
         self.optimization.step(rate)
         return outcome
 
+    def rehearse(self, loaded: Loaded) -> None:
+        """Run a microbatch with the memory of a real step in use, and leave no trace."""
+        ballast = torch.zeros(
+            self.optimization.bytes_to_come(), dtype=torch.uint8, device=self._device
+        )
+        self.gradients.begin_step(1, 1.0)
+        self.buffers.remember()
+        self._microbatch(loaded, torch.zeros(len(ROWS), 1, device=self._device), 0, last=False)
+        self.buffers.restore()
+        del ballast
+
     def _microbatch(self, loaded: Loaded, table: Tensor, slot: int, last: bool) -> None:
         config, microbatch = self._config, loaded.microbatch
         activity.enter("the forward pass")

@@ -1,0 +1,42 @@
+"""Checks on the run folder's disk, before a run starts."""
+
+import shutil
+
+from hvdtrain.checkpoint.run_folder import RunFolder
+from hvdtrain.checkpoint.store import Store
+from hvdtrain.cluster.world import SharedError, World
+from hvdtrain.config.schema import Checkpoint
+from hvdtrain.errors import UsageError
+from hvdtrain.text import byte_size
+
+
+def check_room(folder: RunFolder, rules: Checkpoint, steps: int, size: int, scored: bool) -> None:
+    """Refuse a disk that cannot hold what retention keeps, and one more being written."""
+    periodic = steps // rules.keep_every if rules.keep_every else 0
+    most = min(steps, rules.keep_last + rules.keep_best * scored + periodic + 1)
+    needed = size * max(1, most - len(Store(folder.path).steps()))
+    if (free := shutil.disk_usage(folder.path).free) < needed:
+        raise UsageError(
+            f"{folder} has {byte_size(free)} free, but needs {byte_size(needed)} more for up to "
+            f"{most} checkpoints of {byte_size(size)}. Free some space, choose another run.dir, "
+            "or keep fewer with checkpoint.keep_last, .keep_best and .keep_every."
+        )
+
+
+def check_whereabouts(world: World, folder: RunFolder) -> None:
+    """Refuse to start afresh, or from further back, when another host of the job has the run."""
+    if len(set(world.hosts)) == 1:
+        return
+    try:
+        newest = max(Store(folder.path).steps(), default=0) if folder.run_id else 0
+    except (UsageError, OSError):
+        newest = 0
+    steps = world.gather(newest)
+    if max(steps) > steps[0]:
+        host, first = world.hosts[steps.index(max(steps))], world.hosts[0]
+        has = f"has it only to step {steps[0]}" if steps[0] else "does not have it"
+        raise SharedError(
+            f"The run is in {host}:{folder.path}, at step {max(steps)}, but rank 0 is on {first}, "
+            f"which {has}. List {host} first among the hosts, or copy the folder to {first}.",
+            exit_status=2,
+        )

@@ -1,0 +1,108 @@
+"""`hvdtrain launch`: start a job on the config's cluster, and restart it when it fails."""
+
+import argparse
+import functools
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.checkpoint.run_folder import RunFolder, new_run_dir
+from hvdtrain.cli.arguments import Parser, load_config, sources_of
+from hvdtrain.cluster import reach
+from hvdtrain.cluster.launch import command, slurm
+from hvdtrain.cluster.launch.attempt import say
+from hvdtrain.cluster.launch.healing import Healer
+from hvdtrain.cluster.launcher import detect
+from hvdtrain.config.schema import Config
+from hvdtrain.errors import UsageError
+from hvdtrain.monitor.glance import glance
+
+_OWN_FLAGS = ("--dry-run", "--detach", slurm.INSIDE)
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("launch", "Build the horovodrun command from the config, and run it.")
+    parser.add_config()
+    parser.add_argument("--dry-run", action="store_true", help="only print the command or script")
+    parser.add_argument("--detach", action="store_true", help="go on after this shell has gone")
+    parser.add_argument(slurm.INSIDE, action="store_true", help=argparse.SUPPRESS)
+    args = parser.read(argv)
+    if detect().size > 1:
+        raise UsageError("hvdtrain launch starts the ranks itself. Run it without a launcher.")
+    # This host may be a login node, without the model's modules.
+    config = load_config(sources_of(args), args.overrides, import_targets=False)
+    folder = RunFolder(config.run.dir or new_run_dir())
+    # Every attempt must find the same folder, however the user named it.
+    arguments = [
+        w for w in argv if w not in _OWN_FLAGS and not w.lstrip("+").startswith("run.dir=")
+    ]
+    arguments.append(command.literal("run.dir", str(folder.path)))
+
+    if args.in_allocation:
+        return _in_allocation(config, folder, arguments)
+    if config.cluster.scheduler == "slurm":
+        script = slurm.batch_script(config.cluster, folder.path, arguments)
+        print(script, end="", flush=True)
+        if not args.dry_run:
+            number = slurm.submit(script, _made(folder))
+            print(f"Submitted job {number}. Follow it in {folder.path}/slurm-{number}.log")
+        return 0
+    slots = command.slots_to_use(config.cluster)
+    start = functools.partial(command.horovodrun, config.cluster)
+    if args.dry_run:
+        settings = [f"{k}={shlex.quote(v)}" for k, v in config.cluster.variables().items()]
+        print(*settings, shlex.join(start(slots, arguments)))
+        return 0
+    reach.require(slots, config.cluster.ssh_port)
+    if args.detach:
+        return _detach(folder, next(iter(slots)), arguments)
+    return Healer(config, slots, arguments, start, functools.partial(_look, config, folder)).run()
+
+
+def _look(config: Config, folder: RunFolder, host: str) -> Any:
+    try:
+        return glance(host, str(folder.path), config.cluster.ssh_port)
+    except UsageError:
+        return None
+
+
+def _in_allocation(config: Config, folder: RunFolder, arguments: list[str]) -> int:
+    look = functools.partial(_look, config, folder)
+    healer = Healer(
+        config, {"localhost": 1}, arguments, lambda _, a: slurm.mpirun(config.cluster, a), look
+    )
+    status = healer.run()
+    # SIGUSR1 is Slurm's warning of the time limit. SIGTERM is scancel, which is final.
+    if healer.attempts.asked == [signal.SIGUSR1] and status != 2:
+        summary = (look("localhost") or {}).get("summary", {})
+        if status or summary.get("reason") == "a signal":
+            say("The time limit is near, so the job is put back in the queue.")
+            return slurm.requeue()
+    return status
+
+
+def _detach(folder: RunFolder, first_host: str, arguments: list[str]) -> int:
+    log = _made(folder) / "launch.log"
+    with log.open("ab") as file:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "hvdtrain", "launch", *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+            start_new_session=True,
+        )
+    place = shlex.quote(f"{first_host}:{folder.path}".removeprefix("localhost:"))
+    print(f"Running as process {process.pid}.\n  Follow it: tail -f {shlex.quote(str(log))}")
+    print(f"  Pause it:  hvdtrain stop {place}")
+    return 0
+
+
+def _made(folder: RunFolder) -> Path:
+    try:
+        folder.path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"{folder} cannot be made: {error.strerror}. Change run.dir.") from error
+    return folder.path

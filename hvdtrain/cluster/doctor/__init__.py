@@ -1,0 +1,1 @@
+"""Examine a cluster's hosts and links, with or without a working horovodrun."""

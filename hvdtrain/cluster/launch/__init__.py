@@ -1,0 +1,1 @@
+"""Start a job on a cluster, and keep it going."""

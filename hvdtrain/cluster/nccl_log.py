@@ -1,0 +1,32 @@
+"""Find out which network and transports NCCL chose. It tells only its debug log."""
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def nccl_choices(on_gpu: bool) -> Iterator[list[str]]:
+    """Fill a list with NCCL's choices for a first collective, which must run in the block."""
+    found: list[str] = []
+    # At a higher level the user reads the log, or an earlier run in this process did.
+    if not on_gpu or os.environ.get("NCCL_DEBUG", "WARN").upper() not in ("WARN", "VERSION"):
+        yield found
+        return
+    with tempfile.NamedTemporaryFile("r", prefix="hvdtrain-nccl-", errors="replace") as log:
+        os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=log.name)
+        yield found
+        found.extend(read_choices(log.read()))
+
+
+def read_choices(log: str) -> list[str]:
+    """Return phrases such as 'Socket on eth0' and 'P2P'."""
+    choices = []
+    for network in dict.fromkeys(re.findall(r"Using network (\S+)", log)):
+        family = "IB" if network.startswith("IB") else re.escape(network)
+        lines = re.findall(rf"NET/{family} : Using ([^;\n]*)", log)
+        devices = dict.fromkeys(re.findall(r"\[\d+\]([\w.-]+):", " ".join(lines)))
+        choices.append(f"{network} on {', '.join(devices)}" if devices else network)
+    return choices + sorted(set(re.findall(r" via (P2P|SHM|NET/\w+)", log)))

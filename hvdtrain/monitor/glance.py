@@ -1,0 +1,37 @@
+"""Look at a run folder on this host or another."""
+
+import json
+import sys
+from typing import Any
+
+from hvdtrain.checkpoint.run_folder import STOP, SUMMARY, RunFolder
+from hvdtrain.cluster import remote
+from hvdtrain.errors import UsageError
+
+
+def glance(host: str | None, path: str, port: int | None = None, stop: bool = False) -> Any:
+    """Return the folder's run id, whether a job holds it, and its summary.
+
+    With `stop`, a live job is also asked to save and pause.
+    """
+    if host and not remote.is_local(host):
+        words = [sys.executable, "-m", __name__, path, *["stop"] * stop]
+        done = remote.run_on(host, words, port, timeout=30)
+        if done.returncode:
+            reason = remote.last_words(done)
+            raise UsageError(f"{host} cannot be asked about {path} ({reason}). Check ssh {host}.")
+        return json.loads(done.stdout.splitlines()[-1])
+    folder = RunFolder(path)
+    live = folder.is_live()
+    if stop and live:
+        try:
+            (folder.path / STOP).touch()
+        except OSError as error:
+            raise UsageError(
+                f"{folder} cannot be written ({error}). Send the job SIGUSR1."
+            ) from error
+    return {"id": folder.run_id, "live": live, "summary": folder.read(SUMMARY)}
+
+
+if __name__ == "__main__":
+    print(json.dumps(glance(None, sys.argv[1], stop=len(sys.argv) > 2)))

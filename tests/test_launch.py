@@ -1,0 +1,90 @@
+import json
+import os
+import shlex
+import signal
+
+import psutil
+import pytest
+from harness import AWKWARD, AWKWARD_OVERRIDES, Job, Run, command, hvdtrain, toy
+
+TWO = ["launch", "cluster.hosts=[localhost:2]", "launch.backoff=0"]
+FAULTY = toy("pictures", "model._target_=toys.Faulty", "batch.size=8", "checkpoint.every_steps=2")
+ENDLESS = [*FAULTY, "train.epochs=100000"]
+
+
+def test_dry_run_prints_the_command_and_touches_nothing(tmp_path):
+    settings = ["cluster=three_servers", "cluster.ssh_port=2222", "cluster.interface=ib0"]
+    result = hvdtrain("launch", "--dry-run", *settings, "+cluster.env.A='x y'", cwd=tmp_path)
+    words = shlex.split(result.stdout)
+    assert {"A=x y", "NCCL_SOCKET_IFNAME=ib0", "cluster=three_servers"} < set(words)
+    assert "-np 24 -H server2:8,server3:8,server4:8 --ssh-port 2222" in result.stdout
+    assert words[-1].startswith(f"run.dir={tmp_path}/runs/") and not list(tmp_path.iterdir())
+
+
+def test_slurm_script_asks_for_gpus_and_a_warning_signal(tmp_path):
+    settings = ["cluster=slurm", "cluster.slurm.options=['--comment=a $b']", "run.dir='/my 5%'"]
+    lines = hvdtrain("launch", "--dry-run", *settings).stdout.splitlines()
+    wanted = ["--nodes=3", "--gpus-per-node=8", "--signal=B:USR1@300", "--requeue"]
+    wanted += ['--comment="a $b"', '--output="/my 5%%/slurm-%j.log"']
+    assert {f"#SBATCH {option}" for option in wanted} < set(lines)
+    assert settings[1] in shlex.split(lines[-1])
+
+
+def test_detached_job_outlives_its_shell_with_overrides_unchanged(tmp_path):
+    folder = tmp_path / "my run [1]"
+    settings = toy("pictures", *AWKWARD_OVERRIDES, "train.epochs=100000", f"run.dir='{folder}'")
+    with Job(command(*TWO, "--detach", *settings)) as job:
+        assert job.process.wait(60) == 0
+        detached = psutil.Process(int(job.output.split("process ")[1].split(".")[0]))
+        assert os.getsid(detached.pid) == detached.pid
+        job.until(lambda: (folder / "metrics.jsonl").exists(), running=False)
+        assert "Paused at step" in hvdtrain("stop", folder).stdout
+        job.wait()
+    assert (Run(folder).summary["status"], Run(folder).config.model.text) == ("paused", AWKWARD)
+    assert "No job is running" in hvdtrain("stop", folder).stdout
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_signal_to_launch_saves_and_exits_0(tmp_path, number):
+    with Job(command(*TWO, *ENDLESS, f"run.dir={tmp_path}")) as job:
+        job.until("step 1/")
+        os.killpg(job.process.pid, number)
+        assert job.wait().status == 0, job.output
+    summary = Run(tmp_path).summary
+    assert (summary["status"], summary["checkpoint"]) == ("paused", summary["step"])
+
+
+def test_second_signal_stops_at_once(tmp_path):
+    words = command(*TWO, *ENDLESS, f"run.dir={tmp_path}")
+    with Job(words, env={"TOY_FAULTS": "sleep:1:2"}) as job:
+        job.until("step 1/")
+        job.process.send_signal(signal.SIGINT)
+        job.until("Signal again")
+        job.process.send_signal(signal.SIGINT)
+        result = job.wait(30)
+    assert result.status != 0 and "Restart" not in result.output
+
+
+def test_failed_job_is_restarted_but_not_for_the_same_failure_or_a_config_error(tmp_path):
+    settings = [*TWO, *FAULTY, "train.epochs=2"]
+    once = {"TOY_FAULTS": "kill:1:8", "TOY_ONCE": str(tmp_path / "marker")}
+    healed = hvdtrain(*settings, f"run.dir={tmp_path}/a", env=once)
+    assert healed.status == 0 and "resumes after step" in healed.output, healed.output
+
+    always = hvdtrain(*settings, f"run.dir={tmp_path}/b", env={"TOY_FAULTS": "raise:all:5"})
+    assert always.status == 1 and always.output.count("Restart ") == 1, always.output
+    assert "in the same way at the same step" in always.output
+
+    wrong = hvdtrain(*settings, f"run.dir={tmp_path}/c", "model.dropot=1")
+    wrong.refused("model.dropout")
+    assert "Restart" not in wrong.output
+
+
+def test_doctor_passes_this_host_and_names_missing_data():
+    result = hvdtrain(
+        "doctor", "--json", "cluster.hosts=[localhost:2]", "experiment=cifar10", "data.root=/no"
+    )
+    findings = {finding["check"]: finding for finding in json.loads(result.stdout)["findings"]}
+    assert result.status == 2
+    assert [name for name, each in findings.items() if each["status"] != "ok"] == ["data"]
+    assert "/no/train" in findings["data"]["detail"] and findings["allreduce"]["value"] > 0
