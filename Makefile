@@ -12,7 +12,7 @@ TORCH := $(wildcard $(VENV)/lib/python*/site-packages/torch/version.py)
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-cluster lint bench accept $(if $(SETUP),$(HOROVOD))
+.PHONY: install demo test test-cluster chaos lint bench accept $(if $(SETUP),$(HOROVOD))
 
 install: $(HOROVOD)
 
@@ -25,6 +25,9 @@ test: lint install
 # Needs root, sshd and iproute2; see docs/clusters.md.
 test-cluster: install
 	$(BIN)/python -m pytest tests/cluster
+
+chaos: install
+	$(BIN)/python tests/chaos.py $(CHAOS)
 
 lint: $(PACKAGES)
 	$(BIN)/ruff check .

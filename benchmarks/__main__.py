@@ -1,4 +1,4 @@
-"""Time a ResNet-20 step on 2 ranks, in turn with a stock Horovod script."""
+"""Time a ResNet-20 step on 2 ranks, in turn with a stock Horovod script, and the engine's overheads."""
 
 import argparse
 import tempfile
@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from benchmarks import overheads
 from benchmarks.measure import spread, time_hvdtrain, time_script
 
 
@@ -40,8 +41,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--only", choices=("step", "saving", "watchdog"))
     args = parser.parse_args()
-    against_stock_horovod(args.repeats, args.steps)
+    parts = {
+        "step": lambda: against_stock_horovod(args.repeats, args.steps),
+        "saving": overheads.saving,
+        "watchdog": overheads.watchdog,
+    }
+    for name in [args.only] if args.only else parts:
+        parts[name]()
 
 
 main()

@@ -1,0 +1,53 @@
+"""Faults on three hosts."""
+
+import pytest
+from chaos import FAULTS, Campaign
+from cluster_jobs import start
+from harness import Run, command, toy, train
+
+SETTINGS = toy("pictures", "model._target_=toys.Faulty", "batch.size=8", "train.exact=true")
+SETTINGS += ["train.epochs=40", "checkpoint.every_steps=3", "cluster.hang_timeout=4"]
+LAUNCH = ["launch", "cluster.hosts=[server2:1,server3:1,server4:1]", "launch.backoff=1", *SETTINGS]
+PACE = {"TOY_PACE": "0.03"}
+
+
+@pytest.mark.timeout(900)
+def test_a_slice_of_the_chaos_campaign(cluster):
+    campaign = Campaign(cluster, seed=1)
+    campaign.go(len(FAULTS))
+    assert campaign.runs >= 1 and set(campaign.slowest) == set(FAULTS)
+
+
+def test_launch_goes_on_without_a_lost_host_and_takes_it_back(cluster, tmp_path):
+    run = Run(tmp_path / "run")
+    with start(cluster, command(*LAUNCH, f"run.dir={run.path}"), env=PACE) as job:
+        job.until("step 8  val")
+        cluster.cut("server3")
+        job.until("2 ranks on 2 hosts")
+        job.until(lambda: job.output.count("resumes after") == 1 and job.output.count("  loss ") > 1)
+        cluster.mend("server3")
+        job.ranks()[1].kill()
+        result = job.wait()
+    assert result.status == 0 and result.output.count("3 ranks on 3 hosts") == 2, result.output
+    assert run.sha == train(tmp_path / "unbroken", *SETTINGS, "batch.per_step=3").sha
+
+
+def test_launch_finishes_without_rank_0s_host_if_the_folder_is_shared(cluster, tmp_path):
+    run = Run(tmp_path / "run")
+    with start(cluster, command(*LAUNCH, f"run.dir={run.path}"), env=PACE) as job:
+        job.until("step 8  val")
+        cluster.cut("server2")
+        result = job.wait()
+    assert result.status == 0 and run.summary["world_size"] == 2, result.output
+    assert run.sha == train(tmp_path / "unbroken", *SETTINGS, "batch.per_step=3").sha
+
+
+def test_launch_never_starts_afresh_when_the_folder_is_lost_with_its_host(cluster):
+    folder = cluster.private / "run"
+    words = command(*LAUNCH, f"run.dir={folder}", "launch.max_restarts=1")
+    with start(cluster, words, env=PACE) as job:
+        job.until("step 8  val")
+        cluster.cut("server2")
+        result = job.wait()
+    assert result.status == 1 and "would start afresh" in result.output, result.output
+    assert not cluster.path("server3", folder).exists()
