@@ -26,7 +26,9 @@ RUN --mount=type=bind,from=wheels,target=/wheels \
     --mount=type=secret,id=pip,target=/etc/pip.conf \
     /install.sh torch
 
-COPY . /source/
+COPY pyproject.toml setup.cfg README* /source/
+COPY conf /source/conf
+COPY hvdtrain /source/hvdtrain
 RUN --mount=type=bind,from=wheels,target=/wheels \
     --mount=type=secret,id=pip,target=/etc/pip.conf \
     --mount=type=cache,target=/var/cache/hvdtrain \
