@@ -1,4 +1,4 @@
-"""Time a ResNet-20 step on 2 ranks, in turn with a stock Horovod script, and the engine's overheads."""
+"""Time a ResNet-20 step on 2 ranks, in turn with a stock Horovod script; and overheads."""
 
 import argparse
 import tempfile

@@ -1,5 +1,6 @@
 """What saving and the watchdog cost a running job."""
 
+import itertools
 import json
 import statistics
 import sys
@@ -36,7 +37,9 @@ class Ballast(hvdtrain.Task):
         self.marks: list[tuple[float, float]] = []
 
     def loss(self, batch: Any) -> tuple[torch.Tensor, int]:
-        self.marks.append((time.monotonic(), _watchdog_seconds() if len(self.marks) % 999 == 0 else 0))
+        self.marks.append(
+            (time.monotonic(), _watchdog_seconds() if len(self.marks) % 999 == 0 else 0)
+        )
         if len(self.marks) == 1999:
             (start, before), (end, after) = self.marks[0], self.marks[-1]
             sys.stdout.write(f"watchdog {(after - before) / (end - start)}\n")
@@ -66,7 +69,7 @@ def saving() -> None:
         saves = range(SAVE_EVERY, SAVE_EVERY * SAVES + 1, SAVE_EVERY)
         # Renaming the finished folder into place is what last changed its status.
         landed = [Path(folder, f"checkpoints/step-{step:08d}").stat().st_ctime for step in saves]
-    usual = statistics.mean(b - a for a, b in zip(ends[50:], ends[51:SAVE_EVERY], strict=False))
+    usual = statistics.mean(b - a for a, b in itertools.pairwise(ends[50:SAVE_EVERY]))
     held, written = [], []
     for step, when in zip(saves, landed, strict=True):
         after = next(n for n in range(step + 1, len(ends)) if ends[n] >= when)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -41,7 +42,8 @@ class Result:
     def refused(self, *phrases, status=2):
         """Check for one error, with no traceback, that holds every phrase."""
         assert self.status == status, self.output
-        assert self.output.count("Error: ") == 1 and "Traceback" not in self.output, self.output
+        assert len(re.findall(r"\bError: ", self.output)) == 1, self.output
+        assert "Traceback" not in self.output, self.output
         for phrase in phrases:
             assert phrase in self.output, self.output
 

@@ -24,7 +24,9 @@ def test_launch_goes_on_without_a_lost_host_and_takes_it_back(cluster, tmp_path)
         job.until("step 8  val")
         cluster.cut("server3")
         job.until("2 ranks on 2 hosts")
-        job.until(lambda: job.output.count("resumes after") == 1 and job.output.count("  loss ") > 1)
+        job.until(
+            lambda: job.output.count("resumes after") == 1 and job.output.count("  loss ") > 1
+        )
         cluster.mend("server3")
         job.ranks()[1].kill()
         result = job.wait()

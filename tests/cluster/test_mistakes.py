@@ -110,5 +110,6 @@ def test_doctor_works_when_horovodrun_cannot_start(cluster, attempt, tmp_path):
         words=command("doctor", "cluster.hosts=[head:1,server2:1,server3:1,server4:1,x:1]")
     )
     failed = [line.split()[:2] for line in result.stdout.splitlines() if " FAILED " in line]
-    expected = ["server2 versions", "server3 python", "server4 ssh", "x address", "x ssh"]
+    expected = ["head names", "server2 versions", "server2 names", "server3 python", "server4 ssh"]
+    expected += ["x address", "x ssh"]
     assert result.status == 2 and list(map(" ".join, failed)) == expected, result.output

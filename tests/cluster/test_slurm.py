@@ -47,7 +47,9 @@ def slurm(cluster, monkeypatch):
     (folder / "munge.key").write_bytes(os.urandom(64))
     (folder / "munge.key").chmod(0o600)
     monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
-    files = " ".join(f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "log", "seed"))
+    files = " ".join(
+        f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "log", "seed")
+    )
     quiet = "</dev/null >/dev/null 2>&1"
     cluster.sh("head", f"/usr/sbin/munged --force --socket={folder}/munge.socket {files} {quiet}")
     cluster.sh("head", f"/usr/sbin/slurmctld {quiet}")
