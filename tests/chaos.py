@@ -10,6 +10,7 @@ import argparse
 import collections
 import contextlib
 import random
+import re
 import time
 
 import psutil
@@ -43,6 +44,7 @@ class Campaign:
         cluster.path("server2", self.disk).mkdir()
         cluster.mount("server2", self.disk, size="16m")
         self.reference = train(cluster.folder / "reference", *SETTINGS, "checkpoint.keep_every=1")
+        self.reports = collections.Counter()
         self.runs, self.slowest = 0, collections.defaultdict(float)
 
     @property
@@ -72,6 +74,11 @@ class Campaign:
         if struck:
             self.slowest[fault] = max(self.slowest[fault], job.started + result.seconds - began)
         assert result.status == 0 or (struck and result.status != 2), result.output
+        if struck and result.status and fault != "kill at start-up":
+            reports = len(re.findall(r"Error: (Rank|Every rank|The run)", result.output))
+            self.reports[reports] += 1
+            if reports != 1:
+                print(result.output)
         self.check(result)
         return struck
 
@@ -159,6 +166,7 @@ def main():
         campaign = Campaign(cluster, args.seed)
         campaign.go(args.faults)
     print(f"{args.faults} faults; {campaign.runs} runs finished with the unbroken run's weights.")
+    print(f"Jobs by their number of reports: {dict(campaign.reports)}")
     for fault, seconds in sorted(campaign.slowest.items()):
         print(f"  {fault}: the job ended within {seconds:.1f} s")
 

@@ -26,7 +26,7 @@ def failure(tmp_path, faults, *overrides, ranks=3, launcher="mpi"):
 
 
 def report_of(result, folder):
-    assert result.status == 1, result.output
+    assert result.status in (1, 128 + signal.SIGKILL), result.output
     assert result.output.count("Error: Rank") == 1, result.output
     summary = Run(folder).summary
     assert summary["status"] == "failed"

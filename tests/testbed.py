@@ -63,7 +63,12 @@ class Cluster:
     def command(self, words, host=HEAD, cwd=None):
         """Return a command that runs `words` on a host, in `cwd` as that host sees it."""
         enter = ["nsenter", f"--target={self._pids[host]}", *_KINDS]
-        settings = ["env", f"--chdir={cwd or os.getcwd()}", f"HOME={self.home}"]
+        settings = [
+            "env",
+            f"--chdir={cwd or os.getcwd()}",
+            f"HOME={self.home}",
+            f"TMPDIR={self.home}",
+        ]
         return [*enter, *settings, *map(str, words)]
 
     def sh(self, host, script):
@@ -95,11 +100,11 @@ class Cluster:
                 self.sh(where, f"tc qdisc add dev {device} root {rule}")
 
     def cut(self, host):
-        """Drop a host's packets with no notice to anyone, as a dead switch port does."""
-        self.sh(HEAD, f"ip link set {host} nomaster")
+        """Drop a host's packets as a pulled cable does."""
+        self.sh(HEAD, f"ip link set {host} down")
 
     def mend(self, host):
-        self.sh(HEAD, f"ip link set {host} master eth0")
+        self.sh(HEAD, f"ip link set {host} up")
         for each in self.addresses:
             self.sh(each, "ip neighbour flush all")
 
@@ -123,7 +128,8 @@ class Cluster:
         )
         (folder / "sshd_config").write_text(
             f"HostKey {folder}/host_key\nAuthorizedKeysFile {folder}/user_key.pub\n"
-            f"SetEnv HOME={self.home}\nPort 22\nPort 2222\nAddressFamily inet\nPidFile none\n"
+            f"SetEnv HOME={self.home} TMPDIR={self.home}\n"
+            "Port 22\nPort 2222\nAddressFamily inet\nPidFile none\n"
             "PasswordAuthentication no\nStrictModes no\nUsePAM yes\nMaxStartups 100\n"
         )
 

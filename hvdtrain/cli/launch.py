@@ -11,7 +11,7 @@ from typing import Any
 
 from hvdtrain.checkpoint.run_folder import RunFolder, new_run_dir
 from hvdtrain.cli.arguments import Parser, load_config, sources_of
-from hvdtrain.cluster import reach
+from hvdtrain.cluster import reach, ssh_guard
 from hvdtrain.cluster.launch import command, slurm
 from hvdtrain.cluster.launch.attempt import say
 from hvdtrain.cluster.launch.healing import Healer
@@ -56,6 +56,7 @@ def main(argv: list[str]) -> int:
         settings = [f"{k}={shlex.quote(v)}" for k, v in config.cluster.variables().items()]
         print(*settings, shlex.join(start(slots, arguments)))
         return 0
+    ssh_guard.install(config.cluster.hang_timeout)
     reach.require(slots, config.cluster.ssh_port)
     if args.detach:
         return _detach(folder, next(iter(slots)), arguments)

@@ -5,11 +5,12 @@ remembers a success for an hour, and does not look for Python.
 """
 
 import os
+import re
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from hvdtrain.cluster import remote
+from hvdtrain.cluster import remote, ssh_guard
 
 _CHECK = 'test -x "$1" || exit 91; test -d "$2" || exit 92'
 
@@ -34,6 +35,10 @@ def obstacles(hosts: Iterable[str], port: int | None = None) -> dict[str, Obstac
 
 
 def require(hosts: Iterable[str], port: int | None = None) -> None:
+    """Exit unless every host can start a rank, and prepare for the loss of one later."""
+    # horovodrun knows no config, but its command line may.
+    given = re.findall(r"\bcluster\.hang_timeout=(\d+)", " ".join(sys.argv))
+    ssh_guard.install(*map(float, given[-1:]))
     if found := obstacles(hosts, port):
         print("Error:", "\n".join(each.message for each in found.values()), file=sys.stderr)
         sys.exit(2)

@@ -11,6 +11,7 @@ import traceback
 import warnings
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
+from multiprocessing import resource_tracker
 from typing import Any
 
 import torch
@@ -98,6 +99,7 @@ def _from_workers(
     # Forking a process that has started MPI or CUDA is unsafe; the fork server has started neither.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
+    _start_tracker_quietly()
     with warnings.catch_warnings(), activity.patiently("starting loader workers"):
         warnings.filterwarnings("ignore", "This DataLoader will create")
         loader = DataLoader(
@@ -120,6 +122,14 @@ def _from_workers(
                 "__getitem__ and keep no lambdas on the dataset, or set loader.workers=0."
             ) from error
     yield from stream
+
+
+def _start_tracker_quietly() -> None:
+    """Or each rank of a failed job would warn of leaked semaphores, below the real report."""
+    before = os.environ.get("PYTHONWARNINGS", "")
+    os.environ["PYTHONWARNINGS"] = "ignore"
+    resource_tracker.ensure_running()
+    os.environ["PYTHONWARNINGS"] = before
 
 
 def _unchanged(loaded: Any) -> Any:

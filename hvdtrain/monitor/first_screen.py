@@ -45,7 +45,7 @@ def environment(world: World, seats: list[Seat]) -> dict[str, Any]:
 
 
 def show_cluster(world: World, seats: list[Seat]) -> None:
-    hosts = list(dict.fromkeys(world.hosts))
+    hosts = list(dict.fromkeys(seat.host for seat in seats))
     link = f", Horovod over {_transport(world, seats)}" if world.transport != "none" else ""
     lines = [
         f"hvdtrain {hvdtrain.__version__}: "

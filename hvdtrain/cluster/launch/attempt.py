@@ -54,7 +54,7 @@ class Attempts:
             _end_session(child.pid)
         for relay in relays:
             relay.join(2)
-        return status if status >= 0 else 1
+        return status if status in (0, 2) else 1
 
     def pause(self, seconds: float) -> None:
         end = time.monotonic() + seconds

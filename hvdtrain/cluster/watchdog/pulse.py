@@ -19,7 +19,8 @@ class Pulse:
 
     @property
     def place(self) -> str:
-        return f"at step {self.step}, in {self.phase}" if self.step else f"in {self.phase}"
+        parts = [f"at step {self.step}"] * bool(self.step) + [f"in {self.phase}"] * bool(self.phase)
+        return ", ".join(parts)
 
 
 @dataclass
@@ -64,8 +65,7 @@ def silent(ranks: list[int], hosts: list[str], pulse: Pulse, seconds: float) -> 
         else "The process is stopped, or stuck in native code that holds the GIL"
     )
     headline = (
-        f"{_name(ranks, hosts)} went silent {seconds:.0f} s ago (cluster.hang_timeout), last seen "
-        f"{pulse.place}. {reason}."
+        f"{_name(ranks, hosts)} went silent {seconds:.0f} s ago, last seen {pulse.place}. {reason}."
     )
     return _failure("silent", ranks[0], hosts, pulse, "silent", [headline])
 

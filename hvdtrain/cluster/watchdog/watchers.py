@@ -28,6 +28,8 @@ from hvdtrain.cluster.world import World
 log = logging.getLogger(__name__)
 
 PERIOD = 0.5
+# A connection that ends after this has timed out, and was not closed by a dying process.
+_LONG_SILENCE = wire.HOST_SECONDS - 5
 # The longest that recording a failure may take: the disk may be what is stuck.
 _LAST_WORDS = 8.0
 
@@ -51,6 +53,7 @@ class Watchdog:
         self._selector.register(woken, selectors.EVENT_READ, lambda _: None)
         self._beats, self._idle, self._leaving = -1, 0.0, False
         self._thread = threading.Thread(target=self._run, name="watchdog", daemon=True)
+        self._arm()
 
     def fail(self, detail: str, exit_status: int) -> NoReturn:
         """Report this rank's error, unless another's came first, and end the job."""
@@ -73,7 +76,7 @@ class Watchdog:
         self._leaving = True
 
     def _run(self) -> None:
-        last = time.monotonic()
+        last = time.monotonic() - PERIOD
         while not self._closing.is_set():
             for key, _ in self._selector.select(max(0.0, last + PERIOD - time.monotonic())):
                 key.data(key.fileobj)
@@ -82,11 +85,14 @@ class Watchdog:
                 elapsed, last = min(now - last, 4 * PERIOD), now
                 self._idle = self._idle + elapsed if activity.beats == self._beats else 0.0
                 self._beats = activity.beats
-                # Native code that holds the GIL stops this thread too; this needs no GIL.
-                alone = len(self._hosts) == 1
-                wait = self.limits.hang + 5 if alone else max(self.limits.hang - 1, 4 * PERIOD)
-                faulthandler.dump_traceback_later(wait, exit=alone, file=2)
+                self._arm()
                 self._tick(elapsed)
+
+    def _arm(self) -> None:
+        # Native code that holds the GIL stops the watchdog's thread too; this timer needs no GIL.
+        alone = len(self._hosts) == 1
+        wait = self.limits.hang + 5 if alone else max(self.limits.hang - 1, 4 * PERIOD)
+        faulthandler.dump_traceback_later(wait, exit=alone, file=2)
 
     def _tick(self, elapsed: float) -> None:
         raise NotImplementedError
@@ -139,9 +145,14 @@ class Hub(Watchdog):
             if (rank := self._ranks.pop(line, None)) is not None and not self._leaving:
                 if self._terminated():
                     self._exit(1)
-                self._end(logic.died(rank, self._hosts, self._pulses[rank]))
+                if (seconds := self._unheard[rank]) > _LONG_SILENCE:
+                    lost = [r for r, unheard in enumerate(self._unheard) if unheard > seconds - 2]
+                    self._end(logic.silent(lost, self._hosts, _fresh(self._pulses[rank]), seconds))
+                self._end(logic.died(rank, self._hosts, _fresh(self._pulses[rank])))
             return
         for message in messages:
+            if "exit" in message:
+                self._exit(message["exit"])
             if "failure" in message:
                 self._end(Failure(**message["failure"]))
             self._pulses[self._ranks[line]] = Pulse(**message)
@@ -198,7 +209,9 @@ class Spoke(Watchdog):
             if not self._leaving:
                 if self._terminated():
                     self._exit(1)
-                self._lose_first(logic.died(0, self._hosts, self._first))
+                if self._unheard > _LONG_SILENCE:
+                    self._lose_first(self._silence())
+                self._lose_first(logic.died(0, self._hosts, _fresh(self._first)))
         for message in messages or []:
             if "exit" in message:
                 self._exit(message["exit"])
@@ -209,7 +222,10 @@ class Spoke(Watchdog):
         self._unheard += elapsed
         # Later than rank 0 would speak of this rank: if a link is cut, it can record the report.
         if self._unheard > self.limits.hang + 2:
-            self._lose_first(logic.silent([0], self._hosts, self._first, self._unheard))
+            self._lose_first(self._silence())
+
+    def _silence(self) -> Failure:
+        return logic.silent([0], self._hosts, _fresh(self._first), self._unheard)
 
     def _lose_first(self, failure: Failure) -> NoReturn:
         # Rank 1 speaks first, and the launcher then ends the rest. If it cannot, each host does.
@@ -218,7 +234,14 @@ class Spoke(Watchdog):
             time.sleep(3 if leads_host else 5)
             if not leads_host or self._terminated():
                 self._exit(1)
+        # A frozen rank 0 is woken to be killed, and must not give a second report.
+        self._line.send({"exit": 1})
         self._end(failure)
+
+
+def _fresh(pulse: Pulse) -> Pulse:
+    """Steps may be quicker than heartbeats, but no rank is a whole step behind this one."""
+    return pulse if pulse.step + 1 >= activity.step else Pulse(activity.step, "")
 
 
 def start_watchdog(

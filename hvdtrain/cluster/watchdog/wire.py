@@ -14,6 +14,8 @@ import psutil
 
 from hvdtrain.errors import UsageError
 
+# A host's kernel answers whatever its processes do, so one that is mute for this long is lost.
+HOST_SECONDS = 45
 _LONGEST_LINE = 2**20
 
 
@@ -37,6 +39,7 @@ class Line:
         self.socket, self._pending, self._sending = connection, b"", threading.Lock()
         connection.settimeout(2)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, HOST_SECONDS * 1000)
 
     def fileno(self) -> int:
         return self.socket.fileno()
