@@ -1,20 +1,23 @@
 """Data-parallel PyTorch training on Horovod, with one result on any number of ranks."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from hvdtrain.errors import UsageError
 
 if TYPE_CHECKING:
+    from hvdtrain.cli.library import train
+    from hvdtrain.hook import Hook
     from hvdtrain.task import Task
 
 __version__ = "0.1.0"
-__all__ = ["Task", "UsageError"]
+__all__ = ["Hook", "Task", "UsageError", "train"]
+
+_HOMES = {"Hook": "hook", "Task": "task", "train": "cli.library"}
 
 
 def __getattr__(name: str) -> Any:
     # Imported late: commands that only set up or launch must not pay for torch.
-    if name == "Task":
-        from hvdtrain.task import Task
-
-        return Task
-    raise AttributeError(f"module 'hvdtrain' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hvdtrain' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"hvdtrain.{_HOMES[name]}"), name)

@@ -1,10 +1,15 @@
 """What a model must offer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from hvdtrain.errors import UsageError
+
+Logged = list[tuple[str, Any, Any]]
 
 
 class Task(torch.nn.Module):
@@ -18,8 +23,15 @@ class Task(torch.nn.Module):
         """Return the loss summed over the batch, and how many things it sums (examples, tokens)."""
         raise NotImplementedError(f"{type(self).__name__} must define loss(batch)")
 
-    def statistics(self, batch: Any) -> Mapping[str, float | Tensor]:
-        """Return sums over one evaluation batch. Each is a number or a tensor of fixed shape."""
+    def log(self, name: str, total: float | Tensor, count: float | Tensor | None = None) -> None:
+        """From `loss`, record a sum. It is reported per `count`, by default the loss's count."""
+        if (logged := self.__dict__.get("_logged")) is not None:
+            logged.append(
+                (name, *(v.detach() if torch.is_tensor(v) else v for v in (total, count)))
+            )
+
+    def statistics(self, batch: Any) -> Mapping[str, Any]:
+        """Return sums over one evaluation batch: numbers, tensors of one shape, or lists."""
         loss, count = self.loss(batch)
         return {"loss": loss, "count": count}
 
@@ -35,3 +47,24 @@ class Task(torch.nn.Module):
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Return the optimizer's groups. A group's `lr` is scaled and scheduled like `optim.lr`."""
         return [{"params": list(self.parameters())}]
+
+    def inputs(self, files: list[str]) -> Any:
+        """Return a dataset of the files given to `hvdtrain predict`."""
+        raise UsageError(
+            f"{type(self).__name__} cannot read files by itself. Give it a method inputs(files), "
+            "or name a dataset: data.val._target_=..."
+        )
+
+    def predict(self, batch: Any) -> Sequence[Any] | Tensor:
+        """Return a result for each example: text, numbers, or lists and dicts of those."""
+        raise UsageError(f"{type(self).__name__} needs a method predict(batch), one result each.")
+
+    def export(self, folder: Path) -> Sequence[str]:
+        """Add files to an export. Returns the constructor arguments that should then name it."""
+        return []
+
+
+def start_logging(task: Task) -> Logged:
+    """Return a new list, to which `task.log` adds (name, total, count) from now on."""
+    task.__dict__["_logged"] = logged = []  # type: ignore[var-annotated]
+    return logged

@@ -9,8 +9,9 @@ from omegaconf import OmegaConf
 
 from hvdtrain import UsageError
 from hvdtrain.cli.arguments import load_config
-from hvdtrain.config.compose import Sources, to_yaml
+from hvdtrain.config.compose import Sources
 from hvdtrain.config.reference import keys
+from hvdtrain.config.trees import to_yaml
 
 
 def load(*overrides, folder=TESTS / "conf"):

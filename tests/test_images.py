@@ -45,15 +45,24 @@ def test_resnets_have_the_published_sizes(depth, classes, count):
 )
 @pytest.mark.parametrize("augment", [False, True])
 def test_any_colour_space_becomes_rgb(mode, kind, augment):
-    image = Pixels(96, augment=augment)(encoded((255, 0, 51), (901, 603), mode, kind))
+    image = Pixels(96, augment=augment, as_bytes=True)(
+        encoded((255, 0, 51), (901, 603), mode, kind)
+    )
     assert image.shape == (3, 96, 96)
     assert image.float().mean((1, 2)).tolist() == pytest.approx([255, 0, 51], abs=3)
+
+
+def test_floats_and_bytes_give_the_model_the_same_input():
+    data, model = encoded((255, 0, 51)), ResNet(3).eval()
+    floats, raw = (Pixels(12, as_bytes=flag)(data)[None] for flag in (False, True))
+    assert floats[0, :, 0, 0].tolist() == pytest.approx([2.2489, -2.0357, -0.9156], abs=1e-4)
+    torch.testing.assert_close(model(floats), model(raw))
 
 
 def test_sixteen_bit_grey_is_scaled_and_not_clipped():
     content = io.BytesIO()
     Image.fromarray(np.full((8, 8), 128 * 257, np.uint16)).save(content, "PNG")
-    assert Pixels(8, channels=1)(content.getvalue()).unique().tolist() == [128]
+    assert Pixels(8, channels=1, as_bytes=True)(content.getvalue()).unique().tolist() == [128]
 
 
 def test_ordinary_folders_read_like_clean_ones(tmp_path):
@@ -63,7 +72,7 @@ def test_ordinary_folders_read_like_clean_ones(tmp_path):
     for clutter in (".DS_Store", "red/._1.png", "red/Thumbs.db", ".ipynb_checkpoints/a.png"):
         (root / clutter).parent.mkdir(exist_ok=True)
         (root / clutter).write_bytes(b"junk")
-    messy = ImageFolder(root)
+    messy = ImageFolder(root, as_bytes=True)
     assert (messy.fingerprint(), messy.class_names()) == (clean, ["blue", "red"])
     image, label = messy[8]
     assert (image[:, 0, 0].tolist(), label) == ([255, 0, 0], 1)

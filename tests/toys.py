@@ -257,3 +257,70 @@ class Wide(hvdtrain.Task):
 class Echo(ConvNet):
     def __init__(self, text):
         super().__init__()
+
+
+class Chatty(ConvNet):
+    """Logs extra values, with the loss's count and with one of its own."""
+
+    def loss(self, batch):
+        self.log("mean_id", batch["id"].sum())
+        self.log(
+            "mean_even_id", batch["id"][batch["id"] % 2 == 0].sum(), (batch["id"] % 2 == 0).sum()
+        )
+        return super().loss(batch)
+
+
+class Averaging(ConvNet):
+    def loss(self, batch):
+        return functional.cross_entropy(self(batch["image"]), batch["label"]), len(batch["label"])
+
+
+class Recomputing(ConvNet):
+    def forward(self, image):
+        convolved = self.layers[:3](image)
+        return torch.utils.checkpoint.checkpoint(self.layers[3:], convolved, use_reentrant=False)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        yield 1
+
+
+class Thaw(hvdtrain.Hook):
+    """Keeps the first layer frozen for some steps, and shrinks a weight by what it has seen."""
+
+    def __init__(self, after):
+        self.after, self.total, self.evaluations = after, 0.0, 0
+
+    def on_start(self, run):
+        run.task.layers[0].requires_grad_(False)
+
+    def on_step(self, run, metrics):
+        self.total += metrics["loss"] + random.random()
+        if run.step == self.after:
+            run.task.layers[0].requires_grad_(True)
+
+    def on_evaluation(self, run, scores):
+        self.evaluations += 1
+        run.task.layers[-1].bias.data *= 1 - 1 / (self.total + self.evaluations)
+
+    def on_end(self, run, summary):
+        if run.folder:
+            (run.folder / "hook.json").write_text(json.dumps(self.state_dict()))
+
+    def state_dict(self):
+        return {"total": self.total, "evaluations": self.evaluations}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class StopAtSave(hvdtrain.Hook):
+    def on_checkpoint(self, run):
+        if run.folder:
+            run.stop()
+
+
+class Misspelt(hvdtrain.Hook):
+    def on_evalution(self, run, scores):
+        pass

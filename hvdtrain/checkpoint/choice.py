@@ -41,7 +41,3 @@ def read_checked(folder: Path) -> Snapshot:
         return layout.read(folder)
     except DamagedError as error:
         raise UsageError(f"{folder} is damaged: {error}. Choose another checkpoint.") from error
-
-
-def read_chosen(run: str, which: str) -> Snapshot:
-    return read_checked(choose(run, which)[0])

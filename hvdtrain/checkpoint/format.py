@@ -51,14 +51,18 @@ def write(folder: Path, snapshot: Snapshot, facts: dict[str, Any]) -> None:
     """Fill an empty folder and sync it. `facts` go in the manifest."""
     (folder / STATE).write_text(json.dumps(snapshot.skeleton))
     for name, tensors in ((WEIGHTS, snapshot.weights), (TENSORS, snapshot.tensors)):
-        save_file(tensors, folder / name, metadata={"format": "pt"})
+        save_tensors(tensors, folder / name)
         # safetensors makes private files, whatever the umask.
         (folder / name).chmod((folder / STATE).stat().st_mode)
-    files = {name: _sha256(folder / name) for name in FILES}
+    files = {name: sha256(folder / name) for name in FILES}
     manifest = {"format": VERSION, **facts, "sha256": files}
     (folder / MANIFEST).write_text(to_json(manifest, indent=2))
     for name in (*FILES, MANIFEST, "."):
         sync(folder / name)
+
+
+def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
+    save_file(tensors, file, metadata={"format": "pt"})
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -81,7 +85,7 @@ def read(folder: Path) -> Snapshot:
     for name, expected in read_manifest(folder)["sha256"].items():
         if not (folder / name).is_file():
             raise DamagedError(f"{name} is missing")
-        if _sha256(folder / name) != expected:
+        if sha256(folder / name) != expected:
             raise DamagedError(f"{name} does not match its checksum")
     skeleton = json.loads((folder / STATE).read_bytes())
     # Copied, since loaded tensors map a file that retention will delete.
@@ -109,7 +113,7 @@ def _copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     }
 
 
-def _sha256(path: Path) -> str:
+def sha256(path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("rb") as file:
         while block := file.read(2**22):

@@ -13,7 +13,9 @@ COMMANDS = {
     "doctor": "check a cluster's hosts and links",
     "launch": "start a job on a cluster, and restart it when it fails",
     "stop": "make a job save and pause",
-    "eval": "score a run's checkpoint on the validation data",
+    "eval": "score a run or an export",
+    "predict": "use a run or an export on new data",
+    "export": "write a trained model as a folder that stands alone",
 }
 
 

@@ -1,7 +1,7 @@
 """Hydra's command line, for every command that takes a config."""
 
 import argparse
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from hvdtrain.cli.foreign_flags import equivalent
 from hvdtrain.config.checks import parse, refuse
@@ -66,10 +66,15 @@ def sources_of(args: argparse.Namespace) -> Sources:
     return Sources(args.config_dir, args.config_path, args.config_name)
 
 
-def load_config(sources: Sources, overrides: list[str], import_targets: bool = True) -> Config:
+def load_config(
+    sources: Sources,
+    overrides: list[str],
+    import_targets: bool = True,
+    given: dict[str, Any] | None = None,
+) -> Config:
     """Return the checked config, or raise one error with all its problems."""
     problems: list[str] = []
-    config = parse(compose(sources, overrides, problems), problems)
+    config = parse(compose(sources, overrides, problems, given), problems)
     if import_targets:
         from hvdtrain.config.targets import drop_inherited_arguments, target_problems
 

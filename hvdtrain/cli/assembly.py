@@ -27,13 +27,16 @@ from hvdtrain.data.source import Source
 from hvdtrain.errors import LESS_MEMORY, UsageError, is_out_of_memory
 from hvdtrain.monitor import first_screen
 from hvdtrain.monitor.recorder import FolderRecorder, Recorder
+from hvdtrain.training.average import Average
 from hvdtrain.training.evaluation import Evaluator
+from hvdtrain.training.hooks import Hooks
 from hvdtrain.training.loop import Loop
 from hvdtrain.training.model import build_task, describe_task
 from hvdtrain.training.optimizer import scaling_rule
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.resume import continued, total_steps
 from hvdtrain.training.schedule import Rate
+from hvdtrain.training.starting_weights import load_starting_weights
 from hvdtrain.training.state import TrainingState
 from hvdtrain.training.step import Stepper
 
@@ -110,18 +113,22 @@ def _assemble(job: Job, config: Config, recorder: Recorder, folder: RunFolder) -
         per_step, per_epoch = progress.position.per_step, len(plan.epoch(0))
         first_screen.check_share(per_step, per_epoch, world.size, config.batch)
         task = build_task(config, metadata, loading.device, weights)
+        if config.train.init_from and not saved and job.console:
+            load_starting_weights(task, config.train)
     if not saved:
         copy_from_first(world, task.state_dict())
 
     with world.together():
         stepper = Stepper(task, world, loading.device, config)
         mixed = len({seat.hardware for seat in seats}) > 1
-        state = TrainingState(config, world, task, stepper, progress, metadata, fingerprints, mixed)
-        if saved:
-            state.restore(saved)
+        hooks = Hooks(config, world, task, loading.device, folder.path if job.console else None)
+        average = Average(task, config.train.ema_decay) if config.train.ema_decay else None
+        facts = (metadata, fingerprints, mixed)
+        state = TrainingState(config, world, task, stepper, progress, *facts, hooks, average)
         rate = Rate(config, per_step, scaling_rule(config.optim), source.length, per_epoch)
         sizes = ", ".join(f"{s.where} {s.length:,}" for s in (source, *val.values()))
         log.info(f"Examples: {sizes}\n{describe_task(task, config)}\n{rate.describe()}")
+    state.start(saved)
     loop = Loop(config, world, source, plan, loading, rate, state, evaluator, recorder, job.signals)
     _begin(job, loop, folder, seats)
     return loop

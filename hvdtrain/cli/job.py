@@ -27,6 +27,8 @@ from hvdtrain.monitor.console import Console, showing
 
 log = logging.getLogger(__name__)
 
+_kept: list[World] = []
+
 
 @dataclass
 class Job:
@@ -37,6 +39,10 @@ class Job:
     signals: signals.Signals
     record_failure: Callable[[Failure], None] = field(default=lambda failure: None)
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    watchdog: Watchdog = field(init=False)
+
+    def set_limits(self, cluster: Cluster) -> None:
+        self.watchdog.limits = _limits(cluster)
 
     def report(self, failure: Failure) -> None:
         if self.console:
@@ -48,8 +54,12 @@ class Job:
 
 
 @contextlib.contextmanager
-def joined(cluster: Cluster, quiet_stdout: bool = False) -> Iterator[Job]:
-    """Run a block as one rank of a job. With `quiet_stdout`, messages go to standard error."""
+def joined(cluster: Cluster, quiet_stdout: bool = False, stay: bool = False) -> Iterator[Job]:
+    """Run a block as one rank of a job.
+
+    With `quiet_stdout`, messages go to standard error. With `stay`, the ranks remain connected
+    until the process ends, for the caller's next job.
+    """
     launcher = detect()
     os.environ.update(cluster.variables())
     import_torch()
@@ -58,12 +68,12 @@ def joined(cluster: Cluster, quiet_stdout: bool = False) -> Iterator[Job]:
     is_terminal = launcher.kind == "none" and sys.stderr.isatty()
     console = Console(is_terminal, quiet_stdout) if launcher.rank == 0 else None
     with showing(console), signals.listening() as seen, contextlib.ExitStack() as stack:
-        job = Job(_join(launcher, cluster.start_timeout), console, seen)
-        limits = Limits(cluster.hang_timeout, cluster.long_work_timeout)
-        watchdog = start_watchdog(job.world, limits, job.report, lambda: seen.terminated)
-        stack.callback(_leave, job.world, watchdog)
-        with job.cleanup, _reporting(job, watchdog):
-            job.world.connect()
+        world = _kept.pop() if _kept else _join(launcher, cluster.start_timeout)
+        job = Job(world, console, seen)
+        job.watchdog = start_watchdog(world, _limits(cluster), job.report, lambda: seen.terminated)
+        stack.callback(_leave, world, job.watchdog, stay)
+        with job.cleanup, _reporting(job, job.watchdog):
+            world.connect()
             yield job
 
 
@@ -116,13 +126,20 @@ def _join(launcher: Launcher, seconds: float) -> World:
         return MpiWorld(launcher) if launcher.kind == "mpi" else GlooWorld()
 
 
-def _leave(world: World, watchdog: Watchdog) -> None:
+def _limits(cluster: Cluster) -> Limits:
+    return Limits(cluster.hang_timeout, cluster.long_work_timeout)
+
+
+def _leave(world: World, watchdog: Watchdog, stay: bool) -> None:
     # Nobody exits before rank 0 has spoken, since the launcher would then kill it.
     activity.enter("leaving", patient=True)
     world.gather(None)
     watchdog.expect_goodbyes()
     world.gather(None)
-    world.close()
+    if stay:
+        _kept.append(world)
+    else:
+        world.close()
     watchdog.close()
 
 

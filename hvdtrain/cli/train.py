@@ -8,9 +8,10 @@ from hvdtrain.cli.arguments import Parser, load_config, sources_of
 from hvdtrain.cli.job import import_torch, joined
 from hvdtrain.cluster import signals
 from hvdtrain.cluster.launcher import detect
-from hvdtrain.config.compose import expand_sweep, to_yaml
+from hvdtrain.config.compose import expand_sweep
 from hvdtrain.config.reference import key_lines
 from hvdtrain.config.schema import Cluster, Config
+from hvdtrain.config.trees import to_yaml
 
 log = logging.getLogger(__name__)
 

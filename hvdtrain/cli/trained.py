@@ -1,56 +1,80 @@
 """Load a trained model for the commands that use one."""
 
 import argparse
-import logging
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from hvdtrain.checkpoint.choice import read_chosen
 from hvdtrain.checkpoint.replicas import share_snapshot
+from hvdtrain.checkpoint.trained import Trained, read_trained
 from hvdtrain.cli.arguments import Parser, sources_of
-from hvdtrain.cli.assembly import seated
-from hvdtrain.cluster.world import World
+from hvdtrain.cli.assembly import open_val, seated
+from hvdtrain.cli.job import Job, joined
 from hvdtrain.config.checks import parse, refuse
 from hvdtrain.config.compose import override
-from hvdtrain.config.schema import Config
+from hvdtrain.config.schema import Cluster, Config
 from hvdtrain.config.targets import target_problems
 from hvdtrain.data.loader import Loading
+from hvdtrain.data.source import Source
+from hvdtrain.errors import UsageError
 from hvdtrain.task import Task
 from hvdtrain.training.model import build_task
 
-log = logging.getLogger(__name__)
-
 
 @dataclass
-class Trained:
+class InUse:
+    job: Job
     config: Config
     task: Task
     metadata: dict[str, Any]
     loading: Loading
 
+    def open_val(self) -> dict[str, Source]:
+        with self.job.world.together():
+            refuse(target_problems(self.config, ("data.val",)))
+            if not self.config.val_nodes():
+                raise UsageError("There is no data.val to use. Name one: data.val._target_=...")
+        return open_val(self.job.world, self.config, self.metadata)
+
 
 def add_model_arguments(parser: Parser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoints")
+    parser.add_argument("run", metavar="RUN", help="a run folder, a checkpoint or an export")
     parser.add_argument(
         "--checkpoint", default="last", metavar="WHICH", help="last (the default), best, or a step"
     )
+    parser.add_argument(
+        "--average", type=int, default=1, metavar="N", help="average N checkpoints, up to that one"
+    )
+    parser.add_argument("--no-ema", action="store_true", help="ignore the run's moving average")
 
 
-def load_trained(world: World, args: argparse.Namespace, needs_val: bool) -> Trained:
-    """Read the model on rank 0 alone, and build it on every rank."""
-    with world.together():
-        snapshot = read_chosen(args.run, args.checkpoint) if world.rank == 0 else None
-    snapshot = share_snapshot(world, snapshot)
-    assert snapshot
-    weights, saved = snapshot.unpack()
-    with world.together():
-        # Where the run trained says nothing of where this command runs.
-        threads = saved["config"]["cluster"]["threads"]
-        tree = {**saved["config"], "cluster": {"threads": threads}, "loader": {}}
-        problems: list[str] = []
-        config = parse(override(tree, sources_of(args), args.overrides, problems), problems)
-        refuse(problems + target_problems(config, ("model", "data.val")[: 1 + needs_val]))
-    _, loading = seated(world, config)
-    with world.together():
-        task = build_task(config, saved["metadata"], loading.device, weights)
-    return Trained(config, task.eval(), saved["metadata"], loading)
+def read_chosen(args: argparse.Namespace) -> Trained:
+    if args.average < 1:
+        raise UsageError(f"--average is {args.average}, but must be at least 1.")
+    return read_trained(args.run, args.checkpoint, args.average, not args.no_ema)
+
+
+@contextlib.contextmanager
+def in_use(args: argparse.Namespace) -> Iterator[InUse]:
+    """Join the job, read the model on rank 0 alone, and build it on every rank."""
+    with joined(Cluster(), quiet_stdout=True) as job:
+        world = job.world
+        with world.together():
+            snapshot = read_chosen(args).pack() if world.rank == 0 else None
+        snapshot = share_snapshot(world, snapshot)
+        assert snapshot
+        trained = Trained.unpack(snapshot)
+        with world.together():
+            # Where the run trained says nothing of where this command runs.
+            threads = trained.config["cluster"]["threads"]
+            tree = {**trained.config, "cluster": {"threads": threads}, "loader": {}, "run": {}}
+            tree["eval"] = {**tree["eval"], "patience": None, "target": None}
+            problems: list[str] = []
+            config = parse(override(tree, sources_of(args), args.overrides, problems), problems)
+            refuse(problems + target_problems(config, ("model",)))
+        job.set_limits(config.cluster)
+        _, loading = seated(world, config)
+        with world.together():
+            task = build_task(config, trained.metadata, loading.device, trained.weights or None)
+        yield InUse(job, config, task.eval(), trained.metadata, loading)

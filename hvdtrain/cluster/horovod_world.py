@@ -86,6 +86,8 @@ class MpiWorld(GlooWorld):
         World.__init__(self)
 
     def connect(self) -> None:
+        if hasattr(self, "_hvd"):
+            return
         with self.together():
             hvd = _import_horovod()
         with activity.waiting_for_others():

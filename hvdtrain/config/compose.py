@@ -4,7 +4,6 @@ Hydra picks and merges the files and parses the overrides. Values are applied he
 stops at the first unknown key and all problems should be reported together.
 """
 
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -25,6 +24,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from hvdtrain.config.checks import refuse
 from hvdtrain.config.schema import STEP_SIZE_KEYS, Config
+from hvdtrain.config.trees import escape, repointed
 from hvdtrain.errors import UsageError
 from hvdtrain.text import suggestion
 
@@ -71,10 +71,30 @@ def expand_sweep(overrides: list[str]) -> list[list[str]]:
     return BasicSweeper.split_arguments(parsed, None)[0]
 
 
-def compose(sources: Sources, overrides: list[str], problems: list[str]) -> dict[str, Any]:
-    """Return the resolved tree. Problems that still leave a tree are added to `problems`."""
+def compose(
+    sources: Sources, overrides: list[str], problems: list[str], given: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """Return the resolved tree. Problems that still leave a tree are added to `problems`.
+
+    `given` lies between the files and the overrides. A node there with a `_target_` stands alone.
+    """
     choices, values = _split(sources, overrides, problems)
-    return _apply(_read(sources, choices, problems), values, problems)
+    files = _read(sources, choices, problems)
+    for key, value in (given or {}).items():
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        if "_target_" in _node(value, "data", "train"):
+            files["data"] = {}
+        if any(name in _node(value, "batch") for name in STEP_SIZE_KEYS):
+            _merge(files, {"batch": dict.fromkeys(STEP_SIZE_KEYS)})
+        _merge(files, value, whole_targets=True)
+    return _apply(files, values, problems)
+
+
+def _node(tree: Any, *path: str) -> dict[str, Any]:
+    for name in path:
+        tree = tree.get(name) if isinstance(tree, dict) else None
+    return tree if isinstance(tree, dict) else {}
 
 
 def override(
@@ -90,19 +110,10 @@ def override(
         group, _, name = item.key_or_group.partition(".")
         old = tree[group].get(name) if group == "data" and "data" not in named else None
         if isinstance(old, str):
-            tree["data"] = _repointed(tree["data"], old, str(item.value()))
+            tree["data"] = repointed(tree["data"], old, str(item.value()))
     if "data" in named:
-        tree["data"]["train"] = None
+        tree["data"]["train"] = {**_node(tree, "data", "train"), "path": None}
     return _apply(tree, values, problems)
-
-
-def _repointed(node: Any, old: str, new: str) -> Any:
-    if isinstance(node, dict):
-        return {name: _repointed(item, old, new) for name, item in node.items()}
-    if isinstance(node, list):
-        return [_repointed(item, old, new) for item in node]
-    inside = isinstance(node, str) and (node == old or node.startswith(f"{old}/"))
-    return new + node[len(old) :] if inside else node
 
 
 def _split(
@@ -138,19 +149,6 @@ def _read(sources: Sources, choices: list[str], problems: list[str]) -> dict[str
         reason = str(error).split("Config search path:")[0].strip()
         refuse([*problems, f"The config files cannot be read: {reason}"])
         raise
-
-
-def escape(value: Any) -> Any:
-    """Guard each '${' in a resolved tree, so that reading it again gives the same text."""
-    if isinstance(value, dict):
-        return {name: escape(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [escape(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
-
-def to_yaml(tree: dict[str, Any]) -> str:
-    return OmegaConf.to_yaml(OmegaConf.create(escape(tree)))
 
 
 def _parse(overrides: list[str], problems: list[str], sweeps: bool = False) -> list[Override]:
@@ -209,10 +207,11 @@ def _apply(files: dict[str, Any], values: list[Override], problems: list[str]) -
     return cast(dict[str, Any], resolved)
 
 
-def _merge(tree: dict[str, Any], changes: dict[str, Any]) -> None:
+def _merge(tree: dict[str, Any], changes: dict[str, Any], whole_targets: bool = False) -> None:
     for name, value in changes.items():
-        if isinstance(value, dict) and isinstance(tree.get(name), dict) and name != "hosts":
-            _merge(tree[name], value)
+        whole = name == "hosts" or (whole_targets and "_target_" in _node(value))
+        if isinstance(value, dict) and isinstance(tree.get(name), dict) and not whole:
+            _merge(tree[name], value, whole_targets)
         else:
             tree[name] = value
 

@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -107,6 +108,11 @@ class Train:
     precision: str = key("fp32", "Precision of the forward pass", choices=("fp32", "bf16", "fp16"))
     overlap: bool = key(True, "Send gradients while backward still runs")
     bucket_mb: float | None = key(None, "Bucket size. Default: 25 on GPUs, 4 on CPUs", above=0)
+    init_from: str | None = key(None, "Starting weights: a run, an export or a safetensors file")
+    init_new: list[str] = key([], "Layers that `init_from` leaves fresh, such as a new head")
+    ema_decay: float | None = key(
+        None, "Keep a moving average of the weights, to evaluate and export", above=0, most=1
+    )
     max_bad_steps: int = key(10, "Non-finite steps in a row that end the run", least=1)
 
 
@@ -207,6 +213,7 @@ class Config:
     seed: int = key(0, "Decides the first weights, the order of examples and all other chance")
     model: dict[str, Any] = key({}, "`_target_`, a Task, and its constructor arguments")
     data: dict[str, Any] = key({}, "`train` and `val`, each a `_target_` and its arguments")
+    hooks: dict[str, Any] = key({}, "Hooks by name, each a `_target_` and its arguments")
     run: Run = field(default_factory=Run)
     batch: Batch = field(default_factory=Batch)
     optim: Optim = field(default_factory=Optim)
@@ -241,6 +248,11 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             leaves[f"{prefix}{name}"] = value
     return leaves
+
+
+def within(key: str, prefixes: Iterable[str]) -> bool:
+    """Is a dotted name one of `prefixes`, or below one?"""
+    return any(key == prefix or key.startswith(f"{prefix}.") for prefix in prefixes)
 
 
 def is_path(key: str, value: Any) -> bool:

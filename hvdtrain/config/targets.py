@@ -92,6 +92,7 @@ def target_problems(config: Config, within: tuple[str, ...] = ("",)) -> list[str
     elif val is not None:
         nodes["data.val"] = val
     nodes["optim"] = {"_target_": config.optim._target_, **config.optim.arguments}
+    nodes |= {f"hooks.{name}": node for name, node in config.hooks.items() if node is not None}
     problems = []
     for where, node in nodes.items():
         if not where.startswith(within):
@@ -104,6 +105,8 @@ def target_problems(config: Config, within: tuple[str, ...] = ("",)) -> list[str
 
 
 def _node_problems(node: dict[str, Any], where: str) -> list[str]:
+    if node["_target_"] == "???":
+        return []  # reported as a key with no value
     try:
         target = locate(node["_target_"], where)
     except UsageError as error:

@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from filelock import FileLock
@@ -21,12 +21,22 @@ from hvdtrain.seeding import derive, reseed
 def open_source(
     world: World, node: dict[str, Any], where: str, seed: int, offered: Mapping[str, Any]
 ) -> Source:
+    # The constructor may split or subsample at random.
+    reseed(derive(seed, "dataset"))
+    return adopt_source(world, lambda: build(node, where, offered), where, node, seed)
+
+
+def adopt_source(
+    world: World,
+    make: Callable[[], Any],
+    where: str,
+    node: dict[str, Any] | None = None,
+    seed: int = 0,
+) -> Source:
     with world.together(), _as_usage_error(where):
-        # The constructor may split or subsample at random.
-        reseed(derive(seed, "dataset"))
-        source = Source(build(node, where, offered), where)
+        source = Source(make(), where)
     if source.offers("prepare"):
-        _prepare(world, source, node, seed)
+        _prepare(world, source, node or {}, seed)
     with world.together(), _as_usage_error(where):
         source.length, source.sizes  # noqa: B018 - read now, to fail together
     return source

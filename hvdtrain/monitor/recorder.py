@@ -14,8 +14,8 @@ from hvdtrain.checkpoint.run_folder import RunFolder
 from hvdtrain.checkpoint.store import Store
 from hvdtrain.checkpoint.writer import Writer
 from hvdtrain.cluster.watchdog.pulse import Failure
-from hvdtrain.config.compose import to_yaml
 from hvdtrain.config.schema import Config
+from hvdtrain.config.trees import to_yaml
 from hvdtrain.errors import JobError, UsageError
 from hvdtrain.files import replace_file
 from hvdtrain.monitor.console import Console, ProgressDisplay, format_scores

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,14 @@ import torch
 from hvdtrain.activity import activity
 from hvdtrain.cluster.world import World
 from hvdtrain.config.schema import Config
-from hvdtrain.data.loader import Loading, load
+from hvdtrain.data.loader import Loaded, Loading, load
 from hvdtrain.data.plan import EVALUATION
 from hvdtrain.data.source import Source
 from hvdtrain.data.transfer import map_tensors
+from hvdtrain.errors import UsageError
 from hvdtrain.seeding import derive, reseed
-from hvdtrain.task import Task
+from hvdtrain.task import Logged, Task, start_logging
+from hvdtrain.training.logged import as_numbers, ratios
 from hvdtrain.training.precision import autocast
 
 Scores = dict[str, Any]
@@ -34,45 +36,76 @@ class Evaluator:
 
     def run(self, task: Task) -> Scores:
         """Return the scores, the same on every rank. A named set's are called NAME/SCORE."""
-        was_training = task.training
-        task.eval()
         scores: Scores = {}
         for name in self.sources:
-            totals = self._totals(task, name)
+            results = self._each_microbatch(task, name, functools.partial(_statistics, task))
             with activity.patiently("scoring"), self._world.together():
-                own = {**task.scores(totals), "examples": totals["examples"]}
+                totals = _added([sums for sums, _ in results])
+                logged = ratios([{n: as_numbers(*entry) for n, (_, entry) in enumerate(results)}])
+                own = {**task.scores(totals), **logged, "examples": totals["examples"]}
             scores |= {f"{name}/{key}".lstrip("/"): _plain(value) for key, value in own.items()}
-        task.train(was_training)
         return self._world.share(scores)
 
+    def predict(self, task: Task, name: str) -> list[Any]:
+        """Return a result for each example of a set, in the set's order."""
+        results = self._each_microbatch(task, name, functools.partial(_predictions, task))
+        by_example = dict(pair for pairs in results for pair in pairs)
+        return [_plain(by_example[index]) for index in range(len(by_example))]
+
     @torch.no_grad()
-    def _totals(self, task: Task, name: str) -> dict[str, Any]:
+    def _each_microbatch(self, task: Task, name: str, work: Callable[[Loaded], Any]) -> list[Any]:
+        """Share a set out among the ranks. Returns every microbatch's result, in plan order."""
         world, device, plan = self._world, self._loading.device, self._plans[name]
         mine = (plan[number] for number in range(world.rank, len(plan), world.size))
-        results = {}
+        modes, results = {module: module.training for module in task.modules()}, {}
+        task.eval()
         activity.enter("evaluation")
         with contextlib.closing(load(self.sources[name], mine, self._loading)) as batches:
             for loaded in batches:
                 activity.enter("evaluation")
-                number = loaded.microbatch.number
-                reseed(derive(self._config.seed, "evaluation", number), device)
+                reseed(derive(self._config.seed, "evaluation", loaded.microbatch.number), device)
                 with autocast(self._config.train.precision, device):
-                    sums = dict(task.statistics(loaded.batch))
-                results[number] = {**sums, "examples": len(loaded.microbatch.examples)}
+                    results[loaded.microbatch.number] = map_tensors(_widened, work(loaded))
         activity.examples = None
-        for theirs in world.gather(map_tensors(_widened, results)):
+        for module, training in modes.items():
+            module.training = training
+        for theirs in world.gather(results):
             results.update(theirs)
-        columns: dict[str, list[Any]] = {}
-        for number in sorted(results):
-            for key, value in results[number].items():
-                columns.setdefault(key, []).append(value)
-        return {key: functools.reduce(operator.add, values) for key, values in columns.items()}
+        return [results[number] for number in range(len(plan))]
+
+
+def _statistics(task: Task, loaded: Loaded) -> tuple[dict[str, Any], tuple[Logged, Any]]:
+    logged, examples = start_logging(task), len(loaded.microbatch.examples)
+    sums = {**task.statistics(loaded.batch), "examples": examples}
+    return sums, (logged, sums.get("count", examples))
+
+
+def _predictions(task: Task, loaded: Loaded) -> list[tuple[int, Any]]:
+    results, examples = task.predict(loaded.batch), loaded.microbatch.examples
+    if isinstance(results, dict | str) or len(results) != len(examples):
+        raise UsageError(f"{type(task).__name__}.predict must return one result for each example.")
+    return list(zip(examples, results.cpu() if torch.is_tensor(results) else results, strict=True))
+
+
+def _added(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    totals: dict[str, Any] = {}
+    for part in parts:
+        for key, value in part.items():
+            if isinstance(value, list):
+                totals.setdefault(key, []).extend(value)
+            else:
+                totals[key] = totals.get(key, 0) + value
+    return totals
 
 
 def _widened(tensor: torch.Tensor) -> Any:
     wide = (tensor.double() if tensor.is_floating_point() else tensor.long()).cpu()
-    return wide.item() if wide.numel() == 1 else wide.numpy()
+    return wide.item() if wide.dim() == 0 else wide.numpy()
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
     return value.tolist() if isinstance(value, np.ndarray | np.generic | torch.Tensor) else value

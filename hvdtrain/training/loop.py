@@ -60,7 +60,9 @@ class Loop:
                 )
                 progress.advance(step)
                 note_mishaps(outcome, step, owners, progress, self.source, self.world, config)
-                self._record(step, outcome, factor)
+                if self.state.average and not outcome.skipped:
+                    self.state.average.update(progress.step - progress.skipped)
+                self.state.hooks.call("on_step", progress, self._record(step, outcome, factor))
 
                 *stops, save_asked = outcome.requests
                 asked = next(itertools.compress(_STOP_REASONS, stops), None)
@@ -118,10 +120,10 @@ class Loop:
         last = self.config.train.stop_after
         return f"train.stop_after={last}" if last and self.progress.step >= last else None
 
-    def _record(self, step: Step, outcome: Outcome, factor: float) -> None:
+    def _record(self, step: Step, outcome: Outcome, factor: float) -> dict[str, Any]:
         progress, config = self.progress, self.config
         activity.enter("logging")
-        line = {
+        line: dict[str, Any] = {
             "step": progress.step,
             "epoch": step.epoch,
             "loss": outcome.loss,
@@ -130,13 +132,15 @@ class Loop:
             "examples": step.examples - len(outcome.unreadable),
         }
         if outcome.skipped:
-            line["skipped"] = outcome.skipped  # type: ignore[assignment]
+            line["skipped"] = outcome.skipped
         if scale := self.state.stepper.loss_scale:
             line["loss_scale"] = scale.value
         if step.ends_epoch or progress.step == self._saved_step + 1:
             self._total = total_steps(config, progress, self.plan)
         due = _divides(config.log.every_steps, progress.step) or progress.step in (1, self._total)
-        self.recorder.step(line, self._total, write=due or bool(outcome.skipped))
+        logged = self.state.stepper.logged_values() if due else {}
+        self.recorder.step({**line, **logged}, self._total, write=due or bool(outcome.skipped))
+        return line
 
     def _evaluation_due(self, step: Step) -> bool:
         every = self.config.eval.every_steps
@@ -159,6 +163,7 @@ class Loop:
         progress.note_score(val, score)
         is_best = progress.ranking(self.config)[:1] == [progress.step]
         self.recorder.evaluation(progress.step, val, is_best)
+        self.state.hooks.call("on_evaluation", progress, dict(val))
 
     def _save_due(self, step: Step) -> bool:
         rules, progress = self.config.checkpoint, self.progress
@@ -173,6 +178,7 @@ class Loop:
 
     def _save(self) -> None:
         with activity.patiently("saving"):
+            self.state.hooks.call("on_checkpoint", self.progress)
             self.state.compare_replicas()
             step = self.progress.step
             self.recorder.save(step, self.state.snapshot, self.progress.scores.get(step))
@@ -196,7 +202,9 @@ class Loop:
                 "unreadable": progress.unreadable,
             }
             self.recorder.finish(summary)
-        return {**summary, "world_size": self.world.size}
+        summary["world_size"] = self.world.size
+        self.state.hooks.call("on_end", progress, dict(summary))
+        return summary
 
 
 _STOP_REASONS = ("a signal", "hvdtrain stop", "train.max_minutes")

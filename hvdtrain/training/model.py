@@ -23,7 +23,10 @@ def build_task(
     task = build(config.model, "model", metadata)
     name = config.model["_target_"]
     if not isinstance(task, Task):
-        raise UsageError(f"model._target_={name} is not a hvdtrain.Task. Make it a subclass.")
+        raise UsageError(
+            f"model._target_={name} is not a hvdtrain.Task. Make it a subclass, or give a plain "
+            f"module a criterion: model=supervised model.module._target_={name}"
+        )
     if type(task).loss is Task.loss:
         raise UsageError(f"{name} needs a method loss(batch) that returns (summed loss, count).")
     if lazy := [key for key, parameter in task.named_parameters() if is_lazy(parameter)]:

@@ -20,6 +20,7 @@ class Progress:
     microbatches: int = 0
     skipped: int = 0
     bad_in_a_row: int = 0
+    stopped_by: str | None = None
     val: dict[str, Any] = field(default_factory=dict)
     scores: dict[int, float | None] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)
@@ -43,6 +44,8 @@ class Progress:
             return f"train.max_steps={train.max_steps}"
         if not train.max_steps and self.position.epoch >= train.epochs:
             return f"train.epochs={train.epochs}"
+        if self.stopped_by:
+            return self.stopped_by
         if rules.target is None and rules.patience is None:
             return None
         best = next(iter(self.ranking(config)), 0)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from hvdtrain.config.checks import metric_mode, to_config
-from hvdtrain.config.schema import STEP_SIZE_KEYS, Config, flatten, is_path
+from hvdtrain.config.schema import STEP_SIZE_KEYS, Config, flatten, is_path, within
 from hvdtrain.data.plan import Plan, Position
 from hvdtrain.errors import UsageError
 from hvdtrain.training.progress import Progress
@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 # Keys that change the result. The step's size and the run's length may grow, and are seen to apart.
 _DECISIVE = (
     *("seed", "model", "data", "optim", "schedule", "eval.metric", "eval.mode"),
+    *("hooks", "train.ema_decay"),
     *("batch.size", "batch.max_tokens", "batch.max_seconds", "train.exact", "train.precision"),
 )
 _SHAPE_THE_PLAN = ("seed", "data.train", "batch.size", "batch.max_tokens", "batch.max_seconds")
@@ -53,6 +54,8 @@ def continued(
         progress.examples = old.epoch * plan.length
     if any(key.startswith(("eval.", "data.val")) for key in changes):
         progress.scores, progress.val = {}, {}
+    if any(key.startswith("hooks") for key in changes):
+        progress.stopped_by = None
     return progress
 
 
@@ -68,10 +71,10 @@ def _changed_keys(before: Config, after: Config) -> dict[str, tuple[Any, Any]]:
     return {
         key: (old.get(key), new.get(key))
         for key in {**old, **new}
-        if _within(key, decisive)
+        if within(key, decisive)
         and old.get(key) != new.get(key)
         # Data may move: its fingerprint says whether it is the same.
-        and not (key.startswith("data.") and is_path(key, new.get(key) or old.get(key)))
+        and not (key.startswith(("data.", "hooks.")) and is_path(key, new.get(key) or old.get(key)))
     }
 
 
@@ -87,7 +90,7 @@ def _settings(config: Config) -> dict[str, Any]:
 
 def _refuse_unless_allowed(changes: dict[str, tuple[Any, Any]], config: Config) -> None:
     lines = {key: f"{key}: {old} -> {new}" for key, (old, new) in sorted(changes.items())}
-    if refused := [key for key in lines if not _within(key, config.run.allow_changes)]:
+    if refused := [key for key in lines if not within(key, config.run.allow_changes)]:
         listed = "".join(f"\n  {lines[key]}" for key in refused)
         allow = ",".join([*config.run.allow_changes, *refused])
         raise UsageError(
@@ -97,7 +100,3 @@ def _refuse_unless_allowed(changes: dict[str, tuple[Any, Any]], config: Config) 
         )
     for line in lines.values():
         log.warning(f"Changed since the checkpoint, as allowed: {line}")
-
-
-def _within(key: str, prefixes: Any) -> bool:
-    return any(key == prefix or key.startswith(f"{prefix}.") for prefix in prefixes)

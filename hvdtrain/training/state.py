@@ -12,6 +12,8 @@ from hvdtrain.cluster.world import SharedError, World
 from hvdtrain.config.schema import Config
 from hvdtrain.task import Task
 from hvdtrain.text import some
+from hvdtrain.training.average import Average
+from hvdtrain.training.hooks import Hooks
 from hvdtrain.training.precision import LossScale
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.step import Stepper
@@ -31,6 +33,8 @@ class TrainingState:
     metadata: dict[str, Any]
     fingerprints: dict[str, str]
     mixed_hardware: bool
+    hooks: Hooks
+    average: Average | None
 
     def snapshot(self) -> Snapshot:
         scale = self.stepper.loss_scale
@@ -41,18 +45,35 @@ class TrainingState:
             "progress": self.progress.state_dict(),
             "optimizer": self.stepper.optimization.state_dict(),
             "loss_scale": scale and asdict(scale),
+            "average": self.average and self.average.weights,
+            "hooks": self.hooks.state_dict(),
+            # Hooks may have changed these.
+            "frozen": [name for name, p in self.task.named_parameters() if not p.requires_grad],
+            "in_eval_mode": [name for name, m in self.task.named_modules() if not m.training],
         }
         return Snapshot.of(self.task.state_dict(), state)
 
-    def restore(self, state: dict[str, Any]) -> None:
-        """Take up a checkpoint's state, beyond the weights and the progress."""
+    def start(self, state: dict[str, Any] | None) -> None:
+        """Take up a checkpoint's state, beyond the weights and the progress, and tell the hooks."""
+        self.hooks.load_state_dict(state["hooks"] if state else {})
+        self.hooks.call("on_start", self.progress)
+        if not state:
+            return
+        if state["hooks"] and state["config"]["model"] == self.config.model:
+            for name, parameter in self.task.named_parameters():
+                parameter.requires_grad_(name not in state["frozen"])
+            for name, module in self.task.named_modules():
+                module.training = name not in state["in_eval_mode"]
+        if self.average and state["average"]:
+            self.average.load(state["average"])
         self.stepper.optimization.load_state_dict(state["optimizer"])
         if self.stepper.loss_scale and state["loss_scale"]:
             self.stepper.loss_scale = LossScale(**state["loss_scale"])
 
     def checkpoint_bytes(self) -> int:
         tensors = (value for value in self.task.state_dict().values() if hasattr(value, "nbytes"))
-        return sum(tensor.nbytes for tensor in tensors) + self.stepper.optimization.state_bytes()
+        copies = 2 if self.average else 1
+        return copies * sum(t.nbytes for t in tensors) + self.stepper.optimization.state_bytes()
 
     def weights_sha256(self) -> str:
         return weights_sha256(self.task.state_dict())
@@ -61,7 +82,8 @@ class TrainingState:
     def for_evaluation(self) -> Iterator[Task]:
         # Ranks see different examples, so whatever evaluation does to buffers is undone.
         self.stepper.buffers.remember()
-        yield self.task
+        with self.average.in_place_of_weights() if self.average else contextlib.nullcontext():
+            yield self.task
         self.stepper.buffers.restore()
 
     def compare_replicas(self) -> None:

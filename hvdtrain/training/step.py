@@ -15,9 +15,11 @@ from hvdtrain.config.schema import Config
 from hvdtrain.data.loader import Loaded
 from hvdtrain.errors import UsageError
 from hvdtrain.seeding import derive, reseed
-from hvdtrain.task import Task
+from hvdtrain.task import Logged, Task, start_logging
 from hvdtrain.training.buffers import Buffers
 from hvdtrain.training.gradients import Gradients
+from hvdtrain.training.logged import as_numbers, ratios
+from hvdtrain.training.mean_check import warn_of_mean
 from hvdtrain.training.optimizer import Optimization
 from hvdtrain.training.precision import LossScale, autocast
 
@@ -46,8 +48,10 @@ class Stepper:
     def __init__(self, task: Task, world: World, device: torch.device, config: Config) -> None:
         self._task, self._world, self._device, self._config = task, world, device, config
         train = config.train
-        megabytes = train.bucket_mb or (25 if device.type == "cuda" else 4)
-        self.gradients = Gradients(task.named_parameters(), world, megabytes * 2**20, train.exact)
+        self._parameters, self._trainable = list(task.parameters()), list[bool]()
+        self._follow_freezing()
+        self._logged: dict[int, tuple[Logged, Any]] = {}
+        self._unchecked = True
         self.buffers = Buffers(task, world, train.exact)
         self.optimization = Optimization(task, config.optim)
         self.loss_scale = LossScale() if train.precision == "fp16" else None
@@ -67,6 +71,8 @@ class Stepper:
         mine = [slot for slot, rank in enumerate(owners) if rank == self._world.rank]
         table = torch.zeros(len(ROWS), len(owners), dtype=torch.float64, device=self._device)
         unreadable: dict[int, str] = {}
+        self._follow_freezing()
+        self._logged.clear()
         self.gradients.begin_step(len(owners), self.loss_scale.value if self.loss_scale else 1.0)
         self.buffers.remember()
         for slot in mine:
@@ -82,7 +88,8 @@ class Stepper:
         activity.examples = None
 
         activity.enter("the gradient exchange")
-        rows, used, asked, changed, norm, scale = self._exchange(table, requests)
+        flags = [*requests, any(logged for logged, _ in self._logged.values())]
+        rows, used, (*asked, self._any_logged), changed, norm, scale = self._exchange(table, flags)
         outcome = self._judge(rows, norm, asked)
         if any(rows[UNREADABLE]):
             for theirs in self._world.gather(unreadable):
@@ -99,11 +106,30 @@ class Stepper:
         self.optimization.step(rate)
         return outcome
 
+    def logged_values(self) -> dict[str, float]:
+        """Return what the task logged in the last step, over all ranks. All must call this."""
+        if not self._any_logged:
+            return {}
+        mine = {slot: as_numbers(*entry) for slot, entry in self._logged.items()}
+        return ratios(self._world.gather(mine))
+
+    def _follow_freezing(self) -> None:
+        """Make the buckets, and again whenever a hook has frozen or unfrozen parameters."""
+        trainable = [parameter.requires_grad for parameter in self._parameters]
+        if trainable != self._trainable or not trainable:
+            if self._trainable:
+                self.gradients.close()
+            train, self._trainable = self._config.train, trainable
+            size = (train.bucket_mb or (25 if self._device.type == "cuda" else 4)) * 2**20
+            named = self._task.named_parameters()
+            self.gradients: Gradients = Gradients(named, self._world, size, train.exact)
+
     def rehearse(self, loaded: Loaded) -> None:
         """Run a microbatch with the memory of a real step in use, and leave no trace."""
         ballast = torch.zeros(
             self.optimization.bytes_to_come(), dtype=torch.uint8, device=self._device
         )
+        self._follow_freezing()
         self.gradients.begin_step(1, 1.0)
         self.buffers.remember()
         self._microbatch(loaded, torch.zeros(len(ROWS), 1, device=self._device), 0, last=False)
@@ -114,8 +140,14 @@ class Stepper:
         config, microbatch = self._config, loaded.microbatch
         activity.enter("the forward pass")
         reseed(derive(config.seed, "forward", microbatch.epoch, microbatch.number), self._device)
+        logged = start_logging(self._task)
         with autocast(config.train.precision, self._device):
             loss, count = _checked(self._task, self._task.loss(loaded.batch))
+        # Activation checkpointing runs parts again in backward, which must not log twice.
+        self._logged[slot] = (logged.copy(), count)
+        if self._unchecked and len(microbatch.examples) > 1:
+            self._unchecked = False
+            warn_of_mean(self._task, loss, count, len(microbatch.examples))
         activity.enter("the backward pass")
         self.gradients.unfit.clear()
         if loss.requires_grad:

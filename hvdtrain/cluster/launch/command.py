@@ -5,7 +5,10 @@ import shutil
 import sys
 from pathlib import Path
 
+from hydra.core.override_parser.types import Quote, QuotedString
+
 from hvdtrain.config.schema import Cluster
+from hvdtrain.config.trees import escape
 from hvdtrain.errors import UsageError
 
 
@@ -51,10 +54,6 @@ def horovodrun(cluster: Cluster, slots: dict[str, int], arguments: list[str]) ->
 
 def literal(key: str, text: str) -> str:
     """Return an override that sets `key` to exactly this text."""
-    from hydra.core.override_parser.types import Quote, QuotedString
-
-    from hvdtrain.config.compose import escape
-
     plain = text.startswith("/") and all(letter.isalnum() or letter in "/._-" for letter in text)
     quoted = QuotedString(escape(text), Quote.single).with_quotes()
     return f"{key}={text if plain and text.isascii() else quoted}"

@@ -19,10 +19,15 @@ class ImageDataset:
     """
 
     def __init__(
-        self, image_size: int | None, channels: int | None, augment: bool, flip: bool
+        self,
+        image_size: int | None,
+        channels: int | None,
+        augment: bool,
+        flip: bool,
+        as_bytes: bool,
     ) -> None:
         self._asked = (image_size, channels)
-        self._augment, self._flip = augment, flip
+        self._treatment = (augment, flip, as_bytes)
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -46,7 +51,7 @@ class ImageDataset:
                     continue  # reported when training reaches it
             size = size or max((shape[0] for shape in shapes), default=224)
             channels = channels or max((shape[1] for shape in shapes), default=3)
-        return Pixels(size, channels, self._augment, self._flip)
+        return Pixels(size, channels, *self._treatment)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         data, label = self.read(index)

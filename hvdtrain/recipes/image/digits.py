@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from hvdtrain import UsageError
+from hvdtrain.recipes.image.pixels import normalised
 
 
 class Digits:
@@ -23,7 +24,8 @@ class Digits:
         file = Path(package.origin).parent / "datasets/data/digits.csv.gz"
         rows = np.loadtxt(file, delimiter=",", dtype=np.int64)
         rows = rows[(np.arange(len(rows)) % 5 == 0) == (split == "val")]
-        self._images = (rows[:, :-1] * 255 // 16).astype(np.uint8).reshape(-1, 1, 8, 8)
+        grey = (rows[:, :-1] * 255 // 16).astype(np.uint8)
+        self._images = normalised(grey[:, :, None]).reshape(-1, 1, 8, 8)
         self._labels = rows[:, -1].tolist()
 
     def __len__(self) -> int:

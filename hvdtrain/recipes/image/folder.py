@@ -4,7 +4,6 @@ import hashlib
 import io
 import logging
 import os
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -13,24 +12,10 @@ import numpy as np
 from hvdtrain import UsageError
 from hvdtrain.files import cache_folder, replace_file
 from hvdtrain.recipes.image.dataset import ImageDataset
+from hvdtrain.recipes.image.files import SUFFIXES, entries, walk
 from hvdtrain.text import plural, some
 
 log = logging.getLogger(__name__)
-
-SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".webp",
-    ".tif",
-    ".tiff",
-    ".ppm",
-    ".pgm",
-)
-_CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
 
 
 class ImageFolder(ImageDataset):
@@ -44,10 +29,11 @@ class ImageFolder(ImageDataset):
         channels: int | None = None,
         augment: bool = False,
         flip: bool = True,
+        as_bytes: bool = False,
     ) -> None:
-        super().__init__(image_size, channels, augment, flip)
+        super().__init__(image_size, channels, augment, flip, as_bytes)
         self._root = Path(path).expanduser()
-        self._folders = [entry.name for entry in _entries(self._root) if entry.is_dir()]
+        self._folders = [entry.name for entry in entries(self._root) if entry.is_dir()]
         if not self._folders:
             raise UsageError(f"{path} has no class folders. Put the images in {path}/CLASS/.")
         self._classes = self._folders if classes is None else list(map(str, classes))
@@ -60,10 +46,10 @@ class ImageFolder(ImageDataset):
     def prepare(self) -> None:
         """List the files, once for all the ranks on this disk."""
         rows: list[tuple[bytes, int, int]] = []
-        others = [entry.path for entry in _entries(self._root) if not entry.is_dir()]
+        others = [entry.path for entry in entries(self._root) if not entry.is_dir()]
         for number, folder in enumerate(self._folders):
             before = len(rows)
-            for entry in _files(self._root / folder):
+            for entry in walk(self._root / folder):
                 if entry.name.lower().endswith(SUFFIXES):
                     name = os.fsencode(entry.path[len(str(self._root / folder)) + 1 :])
                     rows.append((name, number, entry.stat().st_size if entry.is_file() else 0))
@@ -116,14 +102,3 @@ class ImageFolder(ImageDataset):
     def fingerprint(self) -> str:
         columns = (self._table[name].tobytes() for name in ("folder", "bytes"))
         return hashlib.sha256(b"".join(columns) + ascii(self._folders).encode()).hexdigest()
-
-
-def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as listing:
-        wanted = (e for e in listing if e.name[0] != "." and e.name.lower() not in _CLUTTER)
-        return sorted(wanted, key=lambda entry: entry.name)
-
-
-def _files(folder: str | Path) -> Iterator[os.DirEntry[str]]:
-    for entry in _entries(folder):
-        yield from _files(entry.path) if entry.is_dir() else [entry]

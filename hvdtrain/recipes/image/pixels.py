@@ -1,5 +1,6 @@
-"""From an image file's bytes to a tensor of bytes, with the usual augmentation."""
+"""From an image file's bytes to a tensor, with the usual augmentation."""
 
+import functools
 import io
 import math
 import random
@@ -16,6 +17,22 @@ SMALL = 64
 _CENTRE_SHARE = 224 / 256
 
 Box = tuple[float, float, float, float]
+
+
+@functools.cache
+def levels(channels: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return ImageNet's mean and deviation of each channel, on a scale of 255."""
+    colour = 255 * np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
+    mean, deviation = colour if channels == 3 else colour.mean(1, keepdims=True).repeat(channels, 1)
+    return mean, deviation
+
+
+def normalised(image: np.ndarray) -> np.ndarray:
+    """Turn bytes, with channels last, into floats about zero."""
+    height, width, channels = image.shape
+    # Row by row: numpy is slow over an inner axis of three.
+    mean, deviation = (np.tile(level, width) for level in levels(channels))
+    return ((image.reshape(height, -1) - mean) / deviation).reshape(image.shape)
 
 
 def open_image(data: bytes) -> Image.Image:
@@ -36,12 +53,16 @@ def natural_shape(data: bytes) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Pixels:
-    """Large images get a random 8-100% crop, or else the centre; small ones a random shift."""
+    """Large images get a random 8-100% crop, or else the centre; small ones a random shift.
+
+    With `as_bytes` the model must normalise, and a quarter as much goes to the device.
+    """
 
     size: int
     channels: int = 3
     augment: bool = False
     flip: bool = True
+    as_bytes: bool = False
 
     def __post_init__(self) -> None:
         if self.channels not in (1, 3):
@@ -62,7 +83,10 @@ class Pixels:
             array = _shifted(array, self.size // 8)
         if self.augment and self.flip and random.random() < 0.5:
             array = array[:, ::-1]
-        return torch.from_numpy(array.copy()).permute(2, 0, 1)
+        array = np.ascontiguousarray(array)
+        return torch.from_numpy(array.copy() if self.as_bytes else normalised(array)).permute(
+            2, 0, 1
+        )
 
     def _resized(self, image: Image.Image, box: Box) -> Image.Image:
         # JPEG can be decoded at 1/2, 1/4 or 1/8 of its size, for much less.

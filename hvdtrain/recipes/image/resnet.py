@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hvdtrain import Task, UsageError
+from hvdtrain.recipes.image.files import ImageFiles
+from hvdtrain.recipes.image.pixels import levels
+from hvdtrain.recipes.labels import labelled
 
 _LARGE = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
-_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Block(nn.Module):
@@ -54,6 +56,7 @@ class ResNet(Task):
         classes: Sequence[str] | int,
         depth: int = 20,
         channels: int = 3,
+        image_size: int | None = None,
         width: int | None = None,
         dropout: float = 0.0,
         label_smoothing: float = 0.0,
@@ -80,9 +83,9 @@ class ResNet(Task):
         self.fc = nn.Linear(inputs, len(self.classes))
         nn.init.normal_(self.fc.weight, std=0.01)
         nn.init.zeros_(self.fc.bias)
-        for name, values in (("mean", _MEAN), ("deviation", _DEVIATION)):
-            levels = 255 * torch.tensor(values if channels == 3 else [sum(values) / 3] * channels)
-            self.register_buffer(name, levels.view(-1, 1, 1), persistent=False)
+        self._picture = (image_size or (224 if large else 32), channels)
+        for name, level in zip(("mean", "deviation"), levels(channels), strict=True):
+            self.register_buffer(name, torch.tensor(level).view(-1, 1, 1), persistent=False)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor) -> Tensor:
@@ -108,6 +111,12 @@ class ResNet(Task):
         loss = functional.cross_entropy(logits, labels, reduction="sum")
         sums = {"loss": loss, "accuracy": hits[:, 0].sum()}
         return {**sums, "top5": hits.sum()} if len(self.classes) > 5 else sums
+
+    def inputs(self, files: list[str]) -> ImageFiles:
+        return ImageFiles(files, *self._picture)
+
+    def predict(self, batch: Any) -> list[dict[str, Any]]:
+        return labelled(self(batch[0]), self.classes)
 
 
 def _convolution(inputs: int, outputs: int, size: int, stride: int) -> nn.Conv2d:

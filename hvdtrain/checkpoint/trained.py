@@ -1,0 +1,149 @@
+"""A trained model on its own: read from checkpoints or an export, and written as an export."""
+
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from hvdtrain.checkpoint import codec
+from hvdtrain.checkpoint import format as layout
+from hvdtrain.checkpoint.choice import choose, read_checked
+from hvdtrain.checkpoint.format import Snapshot
+from hvdtrain.config.trees import from_yaml, repointed, to_yaml
+from hvdtrain.errors import UsageError
+from hvdtrain.files import to_json
+
+VERSION = 1
+EXPORT, CONFIG, METADATA, TENSORS = (
+    "export.json",
+    "config.yaml",
+    "metadata.json",
+    "metadata.safetensors",
+)
+_SHARDS = f"{layout.WEIGHTS}.index.json"
+
+
+@dataclass
+class Trained:
+    """`weights` is empty when the model's constructor loads them itself."""
+
+    config: dict[str, Any]
+    metadata: dict[str, Any]
+    weights: dict[str, Any]
+    steps: list[int]
+
+    def pack(self) -> Snapshot:
+        facts = {"config": self.config, "metadata": self.metadata, "steps": self.steps}
+        return Snapshot.of(self.weights, facts)
+
+    @classmethod
+    def unpack(cls, snapshot: Snapshot) -> "Trained":
+        weights, facts = snapshot.unpack()
+        return cls(weights=weights, **facts)
+
+
+def read_trained(path: str, which: str = "last", count: int = 1, ema: bool = True) -> Trained:
+    """Read an export, or the mean of `count` of a run's checkpoints."""
+    if (Path(path).expanduser() / EXPORT).exists():
+        if which != "last" or count != 1 or not ema:
+            raise UsageError(f"{path} is an export, with one set of weights. Choose from its run.")
+        return _read_export(Path(path).expanduser().absolute())
+    sums: dict[str, torch.Tensor] = {}
+    steps = []
+    for folder in choose(path, which, count):
+        weights, state = read_checked(folder).unpack()
+        averaged = state["average"] if ema and state["average"] else {}
+        weights |= {name: value.to(weights[name].dtype) for name, value in averaged.items()}
+        steps.append(state["progress"]["step"])
+        for name, value in weights.items() if count > 1 else ():
+            if torch.is_tensor(value) and value.is_floating_point():
+                sums[name] = value.double() + sums.get(name, 0)
+    weights |= {name: (total / count).to(weights[name].dtype) for name, total in sums.items()}
+    return Trained(state["config"], state["metadata"], weights, steps)
+
+
+def read_weights(path: str) -> dict[str, Any]:
+    """Read the weights of a run, a checkpoint, an export, or a safetensors file or its folder."""
+    place = Path(path).expanduser()
+    if not place.exists():
+        raise UsageError(f"{path} does not exist. Name a run, an export or a safetensors file.")
+    if place.is_dir() and not (place / layout.MANIFEST).exists():
+        if (place / _SHARDS).exists():
+            shards = set(json.loads((place / _SHARDS).read_bytes())["weight_map"].values())
+            return {k: v for name in sorted(shards) for k, v in _load(place / name).items()}
+        if (place / layout.WEIGHTS).exists():
+            return _load(place / layout.WEIGHTS)
+    return read_trained(path).weights if place.is_dir() else _load(place)
+
+
+def write_export(
+    folder: Path, trained: Trained, add_files: Callable[[Path], Sequence[str]]
+) -> None:
+    """Write a new folder, whole or not at all. `add_files` is the task's `export`."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UsageError(f"{folder} exists and is not empty. Export to a new folder.")
+    draft = folder.absolute().with_name(f".{folder.absolute().name}.{secrets.token_hex(4)}.tmp")
+    try:
+        draft.mkdir(parents=True)
+        (draft / CONFIG).write_text(to_yaml({**trained.config, "run": {}}), encoding="utf-8")
+        local = list(add_files(draft))
+        own_weights = any((draft / name).exists() for name in (layout.WEIGHTS, _SHARDS))
+        content = Snapshot.of({} if own_weights else trained.weights, trained.metadata)
+        if not own_weights:
+            layout.save_tensors(content.weights, draft / layout.WEIGHTS)
+        if content.tensors:
+            layout.save_tensors(content.tensors, draft / TENSORS)
+        (draft / METADATA).write_text(json.dumps(content.skeleton, indent=1) + "\n")
+        files = sorted(str(f.relative_to(draft)) for f in draft.rglob("*") if f.is_file())
+        for name in files:
+            (draft / name).chmod((draft / CONFIG).stat().st_mode)
+        # The config and the task's own files are the user's to edit.
+        sums = {n: layout.sha256(draft / n) for n in files if n.endswith(".safetensors")}
+        facts = {"steps": trained.steps, "local": local, "own_weights": own_weights, "sha256": sums}
+        (draft / EXPORT).write_text(to_json({"format": VERSION, **facts}, indent=2))
+        os.rename(draft, folder)
+    except OSError as error:
+        raise UsageError(f"{folder} cannot be written: {error}. Choose another place.") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _read_export(folder: Path) -> Trained:
+    try:
+        facts = json.loads((folder / EXPORT).read_bytes())
+        if facts["format"] > VERSION:
+            raise UsageError(f"{folder} was written by a newer hvdtrain. Upgrade hvdtrain.")
+        for name, expected in facts["sha256"].items():
+            if layout.sha256(folder / name) != expected:
+                raise ValueError(f"{name} does not match its checksum")
+        config = from_yaml((folder / CONFIG).read_text(encoding="utf-8-sig"))
+        tensors = load_file(folder / TENSORS) if TENSORS in facts["sha256"] else {}
+        metadata = codec.decode(json.loads((folder / METADATA).read_bytes()), tensors)
+    except (OSError, ValueError, KeyError, yaml.YAMLError) as error:
+        raise UsageError(f"The export {folder} is damaged ({error}). Copy it again.") from error
+    for name in facts["local"]:
+        # The data's tokenizer, if it has the model's name, moves with it.
+        old, config["model"][name] = config["model"].get(name), str(folder)
+        config["data"] = repointed(config["data"], old, str(folder), below=False)
+    extra = metadata.pop("model_extra")
+    weights = {} if facts["own_weights"] else {**_load(folder / layout.WEIGHTS), **extra}
+    return Trained(config, metadata, weights, facts["steps"])
+
+
+def _load(file: Path) -> dict[str, torch.Tensor]:
+    try:
+        return load_file(file)
+    except (SafetensorError, OSError) as error:
+        raise UsageError(
+            f"{file} cannot be read as safetensors ({error}). Pickles are never loaded; convert "
+            "one that you trust with safetensors.torch.save_file(torch.load(FILE), NEW)."
+        ) from error

@@ -1,0 +1,29 @@
+"""`hvdtrain export RUN DIR`: write a trained model as a folder that stands alone."""
+
+from pathlib import Path
+
+import torch
+
+from hvdtrain.checkpoint.trained import write_export
+from hvdtrain.cli.arguments import Parser
+from hvdtrain.cli.trained import add_model_arguments, read_chosen
+from hvdtrain.cluster.launcher import detect
+from hvdtrain.config.checks import to_config
+from hvdtrain.monitor.console import Console, showing
+from hvdtrain.training.model import build_task
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("export", "Write a trained model's weights, config and labels or tokenizer.")
+    add_model_arguments(parser)
+    parser.add_argument("folder", metavar="DIR", help="a new or empty folder")
+    args = parser.read(argv)
+    if detect().rank:
+        return 0
+    with showing(Console(bar=False)):
+        trained = read_chosen(args)
+        config = to_config(trained.config)
+        task = build_task(config, trained.metadata, torch.device("cpu"), trained.weights or None)
+        write_export(Path(args.folder).expanduser(), trained, task.eval().export)
+    print(f"Exported to {args.folder}")
+    return 0

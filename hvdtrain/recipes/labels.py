@@ -1,0 +1,16 @@
+"""A classifier's answers, by name."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+
+def labelled(logits: Tensor, classes: Sequence[str] | None) -> list[dict[str, Any]]:
+    """Return each row's likeliest class, by its name where it has one, with its probability."""
+    probabilities, numbers = logits.float().softmax(1).max(1)
+    names = dict(enumerate(classes or ()))
+    return [
+        {"label": names.get(number, number), "probability": probability}
+        for number, probability in zip(numbers.tolist(), probabilities.tolist(), strict=True)
+    ]

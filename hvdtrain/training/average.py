@@ -1,0 +1,53 @@
+"""An exponential moving average of the weights."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvdtrain.task import Task
+
+
+class Average:
+    """Covers float parameters and buffers, in fp32 or wider, under their `state_dict` names."""
+
+    def __init__(self, task: Task, decay: float) -> None:
+        self._task, self._decay = task, decay
+        copies: dict[int, Tensor] = {}
+        self._names: list[str] = []
+        self.weights: dict[str, Tensor] = {}
+        for name, value in task.state_dict(keep_vars=True).items():
+            # A mask with infinities has no average.
+            if torch.is_tensor(value) and value.is_floating_point() and value.isfinite().all():
+                if id(value) not in copies:  # tied weights share one
+                    wide = torch.promote_types(value.dtype, torch.float32)
+                    copies[id(value)] = value.detach().to(wide, copy=True)
+                    self._names.append(name)
+                self.weights[name] = copies[id(value)]
+
+    @torch.no_grad()
+    def update(self, updates: int) -> None:
+        # The decay starts low, so that the random first weights are soon forgotten.
+        decay = min(self._decay, updates / (updates + 9))
+        kept, live = self._pairs()
+        torch._foreach_lerp_(
+            kept, [b.to(a.dtype) for a, b in zip(kept, live, strict=True)], 1 - decay
+        )
+
+    @contextlib.contextmanager
+    def in_place_of_weights(self) -> Iterator[None]:
+        kept, live = self._pairs()
+        originals = [tensor.clone() for tensor in live]
+        torch._foreach_copy_(live, kept)
+        yield
+        torch._foreach_copy_(live, originals)
+
+    def load(self, saved: dict[str, Any]) -> None:
+        for name in saved.keys() & self.weights.keys():
+            self.weights[name].copy_(saved[name])
+
+    def _pairs(self) -> tuple[list[Tensor], list[Tensor]]:
+        live = self._task.state_dict()
+        return [self.weights[name] for name in self._names], [live[name] for name in self._names]

@@ -1,0 +1,76 @@
+"""`train.init_from`: start from another model's weights, and say what did not match."""
+
+import logging
+from collections import Counter
+from typing import Any
+
+import torch
+
+from hvdtrain.checkpoint.trained import read_weights
+from hvdtrain.config.schema import Train, within
+from hvdtrain.errors import UsageError
+from hvdtrain.task import Task
+from hvdtrain.text import plural, some
+
+log = logging.getLogger(__name__)
+
+
+def load_starting_weights(task: Task, train: Train) -> None:
+    assert train.init_from
+    own, given = task.state_dict(keep_vars=True), read_weights(train.init_from)
+    given = _renamed(given, own)
+    if unknown := [name for name in train.init_new if not any(within(key, [name]) for key in own)]:
+        raise UsageError(f"train.init_new names {some(unknown)}, but the model has {some(own)}.")
+    wanted = [key for key in own if not within(key, train.init_new)]
+    fitting = {
+        key: given[key] for key in wanted if key in given and _shape(given[key]) == _shape(own[key])
+    }
+    # A file holds tied weights once.
+    loaded = {id(own[key]) for key in fitting}
+    faults = {
+        key: f"is {_shape(given[key])} there and {_shape(own[key])} here"
+        if key in given
+        else "is missing"
+        for key in wanted
+        if id(own[key]) not in loaded and not key.endswith("num_batches_tracked")
+    }
+    unused = [key for key in given if key not in own]
+    if faults:
+        lines = "".join(f"\n  {key} {fault}" for key, fault in list(faults.items())[:12])
+        more = f"\n  and {len(faults) - 12} more" if len(faults) > 12 else ""
+        spare = f"\nIt has these, which the model lacks: {some(unused)}." if unused else ""
+        layers = dict.fromkeys(
+            [*train.init_new, *(key.rpartition(".")[0] or key for key in faults)]
+        )
+        remedy = f"'train.init_new=[{','.join(layers) if len(layers) <= 12 else 'NAME,...'}]'"
+        raise UsageError(
+            f"train.init_from={train.init_from} does not match the model:{lines}{more}{spare}\n"
+            f"To start those afresh, as for a new head, add {remedy}."
+        )
+    task.load_state_dict(fitting, strict=False)
+    fresh = f"; new: {some(key for key in own if key not in wanted)}" if train.init_new else ""
+    log.info(f"Starting weights: {plural(len(fitting), 'tensor')} from {train.init_from}{fresh}")
+    if unused:
+        log.warning(f"The model has no place for these, from {train.init_from}: {some(unused)}.")
+
+
+def _shape(value: Any) -> list[int] | None:
+    return list(value.shape) if torch.is_tensor(value) else None
+
+
+def _renamed(given: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """If no name matches, but they would with a prefix added or taken off, do that."""
+    if given.keys() & own.keys():
+        return given
+    votes: Counter[tuple[str, str]] = Counter()
+    for longer, shorter, adds in ((own, given, True), (given, own, False)):
+        for key in longer:
+            for cut in (place + 1 for place, letter in enumerate(key) if letter == "."):
+                if key[cut:] in shorter:
+                    votes[("", key[:cut]) if adds else (key[:cut], "")] += 1
+    best = votes.most_common(2)
+    if not best or (len(best) == 2 and best[0][1] == best[1][1]):
+        return given
+    old, new = best[0][0]
+    log.info(f"Reading the starting weights' {old}* as the model's {new}*")
+    return {new + key[len(old) :] if key.startswith(old) else key: v for key, v in given.items()}

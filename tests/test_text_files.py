@@ -1,0 +1,80 @@
+import gzip
+
+import pytest
+
+from hvdtrain import UsageError
+from hvdtrain.data.text_files import read_lines, read_records
+
+LINES = ["Grüße", "a\u2028b\x85c\x0cd\re", "", "last"]
+TEXT = "\n".join(LINES)
+ROWS = [["Hello, you", "pro"], ['a "b"', "con"]]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT.encode(),
+        f"{TEXT}\n".encode(),
+        f"\ufeff{TEXT}\n".replace("\n", "\r\n").encode(),
+        TEXT.encode("utf-16"),
+        f"\ufeff{TEXT}".encode("utf-16-be"),
+        TEXT.encode("utf-32"),
+        gzip.compress(TEXT.encode("utf-8-sig")),
+    ],
+)
+def test_ordinary_files_read_like_clean_ones(tmp_path, content):
+    (tmp_path / "a.TXT").write_bytes(content)
+    assert list(read_lines(tmp_path / "a.TXT")) == LINES
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a\nGrüße".encode("cp1252"), "line 2, is not utf-8 text.*cp1252"),
+        ("a\nb".encode("utf-16-le"), "line 1, has NUL"),
+        (b"a\rb\r", "carriage returns"),
+        (b"a" * 2**21, "over the limit"),
+        (gzip.compress(b"a\n" * 999)[:-9], "damaged"),
+    ],
+    ids=range(5),
+)
+def test_other_files_get_the_cause(tmp_path, content, message):
+    (tmp_path / "a").write_bytes(content)
+    with pytest.raises(UsageError, match=message):
+        list(read_lines(tmp_path / "a"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", 'text,label\n"Hello, you",pro\n"a ""b""",con'),
+        (
+            "a.CSV",
+            '\ufeffMy data;;\r\nid;Label ;TEXT\r\n1;pro;Hello, you\r\n;;\r\n2;con;"a ""b"""\r\n',
+        ),
+        ("a.tsv", 'text\tlabel\nHello, you\tpro\t\na "b"\tcon\n'),
+        ("a.tsv", 'text\tlabel\n"Hello, you"\tpro\n"a ""b"""\tcon\n'),
+        (
+            "a.jsonl",
+            '{"text": "Hello, you", "label": "pro"}\n\n{"label": "con", "text": "a \\"b\\""}',
+        ),
+    ],
+)
+def test_tables_as_people_save_them(tmp_path, name, text):
+    (tmp_path / name).write_bytes(text.encode())
+    assert [row for _, row in read_records(tmp_path / name, ["text", "label"])] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("sentence,label\na,b", "no header with the columns text, label"),
+        ("text,label\na,b\nHello, you,pro", "line 3.*3 fields"),
+        ("text,label\nalone", "line 2, has no 'label'"),
+        ('text,label\n"open,pro\nb,con', "cannot be read"),
+    ],
+)
+def test_doubtful_tables_are_refused_with_the_line(tmp_path, text, message):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        list(read_records(tmp_path / "a.csv", ["text", "label"]))
