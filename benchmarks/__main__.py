@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from benchmarks import overheads
+from benchmarks import overheads, planning
 from benchmarks.measure import spread, time_hvdtrain, time_script
 
 
@@ -41,12 +41,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--steps", type=int, default=60)
-    parser.add_argument("--only", choices=("step", "saving", "watchdog"))
+    parser.add_argument("--only", choices=("step", "saving", "watchdog", "plan"))
     args = parser.parse_args()
     parts = {
         "step": lambda: against_stock_horovod(args.repeats, args.steps),
         "saving": overheads.saving,
         "watchdog": overheads.watchdog,
+        "plan": planning.main,
     }
     for name in [args.only] if args.only else parts:
         parts[name]()

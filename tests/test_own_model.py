@@ -225,7 +225,7 @@ def test_moving_average_follows_its_formula_and_is_what_is_evaluated(tmp_path):
     name = "layers.5.weight"
     for step, ((_, before), (weights, after)) in enumerate(
         zip(states, states[1:], strict=False), 2
-    ):  # noqa: RUF007
+    ):
         decay = min(0.3, step / (step + 9))
         expected = decay * before["average"][name] + (1 - decay) * weights[name]
         torch.testing.assert_close(after["average"][name], expected)

@@ -94,7 +94,9 @@ def _assemble(job: Job, config: Config, recorder: Recorder, folder: RunFolder) -
     snapshot = share_snapshot(world, snapshot)
     weights, saved = snapshot.unpack() if snapshot else (None, None)
 
-    source = open_source(world, config.data["train"], "data.train", config.seed, {})
+    # A resumed run keeps its tokenizer and classes, whatever would be made of the data today.
+    known = saved["metadata"] if saved else {}
+    source = open_source(world, config.data["train"], "data.train", config.seed, known)
     with world.together():
         metadata = source.metadata()
     val = open_val(world, config, metadata)

@@ -128,6 +128,11 @@ def _conflicts(config: Config) -> list[str]:
             )
     if schedule.warmup_epochs is not None and schedule.warmup_steps is not None:
         problems.append("schedule.warmup_epochs and .warmup_steps are both set. Set one to null.")
+    if schedule.warmup_curve == "exponential" and schedule.warmup_from == 0:
+        problems.append("An exponential warm-up cannot start at schedule.warmup_from=0. Try 0.01.")
+    if config.optim.reference_unit not in (None, "examples", batch.unit):
+        unit = config.optim.reference_unit
+        problems.append(f"optim.reference_unit={unit} needs a limit in them. Set batch.max_{unit}.")
     if schedule.shape == "exponential" and schedule.final == 0:
         problems.append("An exponential schedule never reaches schedule.final=0. Try 0.01.")
     if metric_mode(config) is None:

@@ -32,6 +32,9 @@ class Batch:
     per_rank: int | None = key(None, "Step size in microbatches per rank; 1 by default", least=1)
     per_step: int | None = key(None, "Step size in microbatches", least=1)
     total: float | None = key(None, "Step size as the global batch, in the limit's unit", above=0)
+    shard_window: int | None = key(
+        None, "Read this many shards at a time, to keep reads local. Default: all", least=1
+    )
 
     @property
     def unit(self) -> str:
@@ -63,6 +66,11 @@ class Optim:
     reference_batch: float | None = key(
         None, "The global batch at which `lr` was tuned. Default: one microbatch", above=0
     )
+    reference_unit: str | None = key(
+        None,
+        "The unit of `reference_batch`. Default: that of the microbatch's limit",
+        choices=("examples", "tokens", "seconds"),
+    )
     decay_norms_and_biases: bool = key(True, "Apply weight decay to 0-D and 1-D parameters too")
     clip_norm: float | None = key(None, "Largest norm of the step's gradient", above=0)
     clip_value: float | None = key(None, "Largest size of any one gradient value", above=0)
@@ -86,6 +94,7 @@ class Schedule:
     warmup_from: float | None = key(
         None, "The first rate, as a share of the peak. Default: the unscaled rate", least=0, most=1
     )
+    warmup_curve: str = key("linear", "How the warm-up rises", choices=("linear", "exponential"))
     milestones: list[float] = key(
         [0.5, 0.75], "`step`: shares of the run at which the rate drops", least=0, most=1
     )

@@ -73,12 +73,16 @@ class Step:
 
 @dataclass(frozen=True)
 class Epoch:
-    """Microbatch `i` is `order[bounds[i]:bounds[i + 1]]`, and `costs[i]` is its padded size."""
+    """Microbatch `i` is `order[bounds[i]:bounds[i + 1]]`, and `costs[i]` is its padded size.
+
+    `windows[i]` numbers the group of shards that it reads from, in the order of reading.
+    """
 
     number: int
     order: Indices
     bounds: Indices
     costs: NDArray[np.float64]
+    windows: Indices
 
     def __len__(self) -> int:
         return len(self.costs)
@@ -95,10 +99,21 @@ def deal(count: int, ranks: int) -> list[int]:
 
 
 class Plan:
-    """The plan for one data set. `sizes` has a row for each example, or is None."""
+    """The plan for one data set. `sizes` has a row for each example, or is None.
 
-    def __init__(self, length: int, sizes: Sizes | None, batch: Batch, seed: int) -> None:
-        self.length, self.seed, self.batch = length, seed, batch
+    With each example's shard in `shards`, an epoch shuffles the shards and then takes
+    `batch.shard_window` of them at a time.
+    """
+
+    def __init__(
+        self,
+        length: int,
+        sizes: Sizes | None,
+        batch: Batch,
+        seed: int,
+        shards: Indices | None = None,
+    ) -> None:
+        self.length, self.seed, self.batch, self.shards = length, seed, batch, shards
         # Seconds are in the first column; tokens are in all of them.
         self.sizes = sizes[:, :1] if sizes is not None and batch.max_seconds else sizes
         self.budget = batch.max_seconds or batch.max_tokens
@@ -142,14 +157,18 @@ class Plan:
 
     def _grouping(self, position: Position) -> tuple[Indices, Indices]:
         """Return the epoch's remaining microbatches in step order, and where each step starts."""
-        costs = self.epoch(position.epoch).costs
+        epoch = self.epoch(position.epoch)
+        costs, windows = epoch.costs, epoch.windows
         order = np.arange(len(costs))
         for part, (per_step, taken) in enumerate((*position.earlier, (position.per_step, 0))):
             random = np.random.default_rng(derive(self.seed, "steps", position.epoch, part))
             order = random.permutation(order)
-            order = order[np.argsort(-costs[order], kind="stable")]
-            counts = np.diff(_even_cuts(len(order), per_step))
-            turn = random.permutation(len(counts))
+            order = order[np.lexsort((-costs[order], windows[order]))]
+            cuts = _even_cuts(len(order), per_step)
+            counts = np.diff(cuts)
+            turn = np.argsort(
+                np.lexsort((random.permutation(len(counts)), windows[order[cuts[:-1]]]))
+            )
             order = order[np.argsort(np.repeat(turn, counts), kind="stable")]
             edges = np.concatenate([[0], np.cumsum(counts[np.argsort(turn)])])
             order = order[edges[taken] :]
@@ -159,23 +178,27 @@ class Plan:
         random = np.random.default_rng(derive(self.seed, "microbatches", number))
         fixed = number == EVALUATION
         order = np.arange(self.length) if fixed else random.permutation(self.length)
-        if self.sizes is None:
-            bounds = _even_cuts(self.length, self.most)
-            return Epoch(number, order, bounds, np.diff(bounds).astype(np.float64))
-        order = order[np.argsort(_length_keys(self.sizes, random)[order], kind="stable")]
-        if not fixed:
+        if self.sizes is not None:
+            order = order[np.argsort(_length_keys(self.sizes, random)[order], kind="stable")]
+        if self.sizes is not None and not fixed:
             # Where no two lengths are similar, neighbours still trade places.
             typical = (self.budget or math.inf) / max(float(self.sizes.mean(axis=0).sum()), 1e-9)
-            reach = max(min(typical, self.most) / 4, 3)
-            places = np.arange(self.length) + random.random(self.length) * reach
+            places = random.random(self.length) * max(min(typical, self.most) / 4, 3)
+            places += np.arange(self.length)
             order = order[np.argsort(places, kind="stable")]
-        sizes = self.sizes[order]
+        windows = np.broadcast_to(0, self.length)
+        if self.shards is not None and self.batch.shard_window and not fixed:
+            turns = random.permutation(self.shards.max() + 1) // self.batch.shard_window
+            windows = turns[self.shards]
+            order = order[np.argsort(windows[order], kind="stable")]
+
+        sizes = np.ones((self.length, 1), np.float32) if self.sizes is None else self.sizes[order]
         if self.budget:
             bounds = _budget_cuts(sizes, self.budget, self.most)
         else:
             bounds = _even_cuts(self.length, self.most)
         longest = np.maximum.reduceat(sizes, bounds[:-1]).sum(axis=1, dtype=np.float64)
-        return Epoch(number, order, bounds, longest * np.diff(bounds))
+        return Epoch(number, order, bounds, longest * np.diff(bounds), windows[order[bounds[:-1]]])
 
 
 def _even_cuts(count: int, most: int) -> Indices:

@@ -80,4 +80,12 @@ class Source:
                 f"batch.max_{batch.unit} needs each example's length, but {self.where} has no "
                 "`sizes`. Add that attribute, or limit microbatches by batch.size alone."
             )
-        return Plan(self.length, self.sizes, batch, seed)
+        shards = getattr(self.dataset, "shards", None) if batch.shard_window else None
+        if batch.shard_window and self.where == "data.train" and np.shape(shards) != (self.length,):
+            raise UsageError(
+                f"batch.shard_window needs each example's shard number, but {self.where} has no "
+                "such `shards`. Add that attribute, or unset the key."
+            )
+        return Plan(
+            self.length, self.sizes, batch, seed, None if shards is None else np.asarray(shards)
+        )

@@ -15,10 +15,17 @@ log = logging.getLogger(__name__)
 # Keys that change the result. The step's size and the run's length may grow, and are seen to apart.
 _DECISIVE = (
     *("seed", "model", "data", "optim", "schedule", "eval.metric", "eval.mode"),
-    *("hooks", "train.ema_decay"),
+    *("hooks", "train.ema_decay", "batch.shard_window"),
     *("batch.size", "batch.max_tokens", "batch.max_seconds", "train.exact", "train.precision"),
 )
-_SHAPE_THE_PLAN = ("seed", "data.train", "batch.size", "batch.max_tokens", "batch.max_seconds")
+_SHAPE_THE_PLAN = (
+    "seed",
+    "data.train",
+    "batch.size",
+    "batch.max_tokens",
+    "batch.max_seconds",
+    "batch.shard_window",
+)
 
 
 def continued(

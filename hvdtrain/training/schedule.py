@@ -18,12 +18,23 @@ class Rate:
     microbatches_per_epoch: int
 
     @property
+    def unit(self) -> str:
+        return self.config.optim.reference_unit or self.config.batch.unit
+
+    @property
+    def microbatch(self) -> float:
+        """A microbatch's size in `unit`: its limit, or the mean where the limit has another unit."""
+        if self.unit == self.config.batch.unit:
+            return self.config.batch.limit
+        return round(self.examples_per_epoch / self.microbatches_per_epoch, 1)
+
+    @property
     def global_batch(self) -> float:
-        return self.per_step * self.config.batch.limit
+        return self.per_step * self.microbatch
 
     @property
     def reference_batch(self) -> float:
-        return self.config.optim.reference_batch or self.config.batch.limit
+        return self.config.optim.reference_batch or self.microbatch
 
     @property
     def peak(self) -> float:
@@ -31,7 +42,7 @@ class Rate:
         return (self.global_batch / self.reference_batch) ** power
 
     def describe(self) -> str:
-        batch, optim = self.config.batch, self.config.optim
+        optim = self.config.optim
         scaled = (
             f"{self.rule} scaling from a reference batch of {self.reference_batch:,.10g}"
             if self.rule != "none"
@@ -40,8 +51,8 @@ class Rate:
         warmup = min(1, self._warmup_share())
         ramp = f"warm-up over {warmup:.1%} of the run, then " if warmup and self._start < 1 else ""
         return (
-            f"Global batch: {self.global_batch:,.10g} {batch.unit} "
-            f"({plural(self.per_step, 'microbatch')} of {batch.limit:,.10g} a step)\n"
+            f"Global batch: {self.global_batch:,.10g} {self.unit} "
+            f"({plural(self.per_step, 'microbatch')} of {self.microbatch:,.10g} a step)\n"
             f"Learning rate: {optim.lr:g} x {self.peak:.4g} = {optim.lr * self.peak:.4g} "
             f"({scaled}); {ramp}{self.config.schedule.shape}"
         )
@@ -63,12 +74,14 @@ class Rate:
         """Return the multiple for the next step, given what has been done."""
         schedule, progress = self.config.schedule, self.progress(steps, examples)
         if schedule.warmup_steps is not None:
-            done = microbatches * self.config.batch.limit / self.reference_batch
+            done = microbatches * self.microbatch / self.reference_batch
             length = schedule.warmup_steps
         elif schedule.warmup_epochs is not None:
             done, length = examples / self.examples_per_epoch, schedule.warmup_epochs
         else:
             done, length = progress, schedule.warmup
+        if done < length and schedule.warmup_curve == "exponential":
+            return self.peak * self._start ** (1 - done / length)
         if done < length:
             return self.peak * (self._start + (1 - self._start) * done / length)
         return self.peak * self._decay(progress, self._warmup_share())
@@ -76,7 +89,7 @@ class Rate:
     def _warmup_share(self) -> float:
         schedule, train = self.config.schedule, self.config.train
         if schedule.warmup_steps is not None:
-            microbatches = schedule.warmup_steps * self.reference_batch / self.config.batch.limit
+            microbatches = schedule.warmup_steps * self.reference_batch / self.microbatch
         elif schedule.warmup_epochs is not None:
             microbatches = schedule.warmup_epochs * self.microbatches_per_epoch
         else:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from hvdtrain import UsageError
+from hvdtrain.recipes.extras import optional
 from hvdtrain.text import suggestion
 
 KINDS = {
@@ -14,13 +15,10 @@ KINDS = {
 
 
 def transformers() -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise UsageError("This needs transformers. Run: pip install transformers") from error
+    library = optional("transformers", "transformers")
     # Every rank would draw its own.
-    transformers.utils.logging.disable_progress_bar()
-    return transformers
+    library.utils.logging.disable_progress_bar()
+    return library
 
 
 def model_class(kind: str) -> Any:

@@ -1,0 +1,12 @@
+# ImageNet's TFRecord shards, all in data.root.
+defaults:
+  - tfrecord
+  - _self_
+
+root: ???
+classes: 1000
+first_label: 1
+train:
+  path: ${data.root}/train-*
+val:
+  path: ${data.root}/validation-*

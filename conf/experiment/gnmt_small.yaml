@@ -1,0 +1,29 @@
+# @package _global_
+# GNMT for some tens of thousands of short pairs. Needs data.train.path and data.val.path.
+defaults:
+  - override /model: gnmt
+  - override /data: parallel_text
+  - override /optim: adam
+
+model:
+  width: 192
+  layers: 2
+  init: small
+data:
+  train:
+    pieces: 4000
+batch:
+  size: 64
+optim:
+  lr: 4.0e-3
+  reference_batch: 128
+  reference_unit: examples
+  clip_norm: 5.0
+schedule:
+  warmup_steps: 100
+  warmup_from: 0.1
+  final: 0.02
+train:
+  epochs: 10
+eval:
+  metric: bleu

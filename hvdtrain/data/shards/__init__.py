@@ -1,0 +1,1 @@
+"""Records in large files, read by an index of their offsets."""

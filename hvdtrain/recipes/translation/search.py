@@ -1,0 +1,69 @@
+"""Batched beam search, with GNMT's length and coverage penalties."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hvdtrain.recipes.translation.tokenizer import BOS, EOS, PAD
+
+# Takes each hypothesis's last token (sentences, beam), the row of the last call that it goes on
+# from, and which of that call's sentences remain. Returns log-probabilities and attention weights.
+Advance = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class Search:
+    beam: int = 5
+    length_penalty: float = 0.6
+    coverage_penalty: float = 0.1
+
+    def final_score(self, log_probability: Tensor, length: Tensor, coverage: Tensor) -> Tensor:
+        """`length` counts BOS and EOS; `coverage` is the total attention on each source token."""
+        covered = torch.where(coverage > 0, coverage.clamp(max=1), 1).log().sum(-1)
+        normalised = log_probability / ((5 + length) / 6) ** self.length_penalty
+        return normalised + self.coverage_penalty * covered
+
+    def run(self, advance: Advance, limits: Tensor) -> list[list[int]]:
+        """Return each sentence's best tokens. It ends after its own limit, whatever its batch."""
+        count, device = len(limits), limits.device
+        results: list[list[int]] = [[] for _ in range(count)]
+        sentences = remaining = torch.arange(count, device=device)
+        tokens = torch.full((count, self.beam, 1), BOS, device=device)
+        parents = torch.arange(count * self.beam, device=device)
+        # All start alike, so all but one start dead.
+        scores = torch.full((count, self.beam), -torch.inf, device=device)
+        scores[:, 0] = 0
+        ended, coverage = scores.isinf(), torch.zeros(count, self.beam, 1, device=device)
+        while len(sentences):
+            choices, attention = advance(tokens[..., -1], parents, remaining)
+            coverage = coverage + attention * ~ended[..., None]
+            _restrict(choices, ended, at_limit=tokens.shape[2] > limits[sentences])
+            scores, best = (scores[..., None] + choices).flatten(1).topk(self.beam)
+            beams, chosen = best // choices.shape[2], best % choices.shape[2]
+            rows = torch.arange(len(sentences), device=device)[:, None]
+            tokens = torch.cat([tokens[rows, beams], chosen[..., None]], 2)
+            ended = ended[rows, beams] | (chosen == EOS) | ~scores.isfinite()
+            coverage, parents = coverage[rows, beams], rows * self.beam + beams
+
+            done = ended.all(1)
+            final = self.final_score(scores[done], (tokens[done] != PAD).sum(2), coverage[done])
+            winners = tokens[done][rows[: len(final), 0], final.argmax(1)]
+            for sentence, winner in zip(sentences[done].tolist(), winners.tolist(), strict=True):
+                results[sentence] = [token for token in winner if token not in (BOS, EOS, PAD)]
+            remaining = (~done).nonzero()[:, 0]
+            state = (sentences, tokens, scores, ended, coverage, parents)
+            sentences, tokens, scores, ended, coverage, parents = (
+                each[remaining] for each in state
+            )
+            parents = parents.flatten()
+        return results
+
+
+def _restrict(choices: Tensor, ended: Tensor, at_limit: Tensor) -> None:
+    """An ended hypothesis stays in the beam at no cost, and one at its limit must end."""
+    ending = choices[..., EOS].masked_fill(ended, -torch.inf)
+    choices.masked_fill_((ended | at_limit[:, None])[..., None], -torch.inf)
+    choices[..., EOS], choices[..., BOS] = ending, -torch.inf
+    choices[..., PAD] = torch.where(ended, 0, -torch.inf)

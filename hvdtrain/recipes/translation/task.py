@@ -1,0 +1,132 @@
+"""GNMT as a task: its loss, its translations and their BLEU score."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hvdtrain import Task, UsageError
+from hvdtrain.recipes.extras import optional
+from hvdtrain.recipes.translation.corpus import Sentences
+from hvdtrain.recipes.translation.network import Decoder, Encoder, Memory
+from hvdtrain.recipes.translation.search import Search
+from hvdtrain.recipes.translation.tokenizer import PAD, Tokenizer
+
+
+class GNMT(Task):
+    """The loss is summed over target tokens, and its count is sentences.
+
+    `init` is mlperf, uniform on ±0.1, or small, with which narrow models learn far sooner.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Mapping[str, Any],
+        width: int = 1024,
+        layers: int = 4,
+        dropout: float = 0.2,
+        label_smoothing: float = 0.1,
+        init: str = "mlperf",
+        beam: int = 5,
+        length_penalty: float = 0.6,
+        coverage_penalty: float = 0.1,
+        bleu_tokenizer: str = "13a",
+        bleu_lowercase: bool = True,
+    ) -> None:
+        super().__init__()
+        if layers < 2 or beam < 1 or init not in ("mlperf", "small"):
+            raise UsageError(
+                "GNMT needs model.layers>=2, model.beam>=1, and model.init=mlperf or small."
+            )
+        self.tokenizer, self.label_smoothing = Tokenizer(tokenizer), label_smoothing
+        self.search = Search(beam, length_penalty, coverage_penalty)
+        try:
+            metric = optional("sacrebleu", "translation").BLEU
+            self._bleu = metric(bleu_lowercase, force=True, tokenize=bleu_tokenizer)
+        except KeyError:
+            raise UsageError(
+                f"sacrebleu has no tokenizer {bleu_tokenizer}. Use 13a, intl or zh."
+            ) from None
+        self.embedding = nn.Embedding(len(self.tokenizer), width)
+        self.encoder, self.decoder = (
+            Encoder(width, layers, dropout),
+            Decoder(width, layers, dropout),
+        )
+        self.classifier = nn.Linear(width, len(self.tokenizer))
+        if init == "small":
+            # At 1/sqrt(width), attention starts so flat that it takes epochs to find the source.
+            nn.init.constant_(self.decoder.attention.gain, 4)
+            return
+        for name, parameter in self.named_parameters():
+            if "bias_hh" in name:
+                nn.init.zeros_(parameter)
+            elif not name.endswith(("attention.bias", "attention.gain")):
+                nn.init.uniform_(parameter, -0.1, 0.1)
+
+    def encode(self, source: Tensor) -> Memory:
+        padding = source == PAD
+        return self.decoder.attention.remember(
+            self.encoder(self.embedding(source), padding), padding
+        )
+
+    def loss(self, batch: Any) -> tuple[Tensor, int]:
+        return self._loss(self.encode(batch["source"]), batch["target"]), len(batch["target"])
+
+    def _loss(self, memory: Memory, target: Tensor) -> Tensor:
+        outputs, wanted = self.decoder(self.embedding(target[:, :-1]), memory)[0], target[:, 1:]
+        loss = functional.cross_entropy(
+            self.classifier(outputs.flatten(0, 1)),
+            wanted.flatten(),
+            ignore_index=PAD,
+            reduction="sum",
+            label_smoothing=self.label_smoothing,
+        )
+        self.log("token_loss", loss, (wanted != PAD).sum())
+        return loss
+
+    def statistics(self, batch: Any) -> Mapping[str, Any]:
+        memory = self.encode(batch["source"])
+        score = self._bleu.corpus_score(self._translate(memory), [batch["reference"]])
+        sums = {"ngrams": np.array([*score.counts, *score.totals, score.sys_len, score.ref_len])}
+        return {**sums, "loss": self._loss(memory, batch["target"])} if "target" in batch else sums
+
+    def scores(self, totals: Mapping[str, Any]) -> Mapping[str, Any]:
+        *grams, ours, theirs = totals["ngrams"].tolist()
+        bleu = self._bleu.compute_bleu(grams[:4], grams[4:], ours, theirs, smooth_method="exp")
+        self._bleu.num_refs = 1  # unset on a rank that had no work
+        loss = {"loss": totals["loss"] / totals["examples"]} if "loss" in totals else {}
+        return {**loss, "bleu": bleu.score, "signature": str(self._bleu.get_signature())}
+
+    def inputs(self, files: list[str]) -> Sentences:
+        return Sentences(files, self.tokenizer)
+
+    def predict(self, batch: Any) -> list[str]:
+        return self._translate(self.encode(batch["source"]))
+
+    def export(self, folder: Path) -> Sequence[str]:
+        self.tokenizer.export(folder)
+        return []
+
+    def _translate(self, memory: Memory) -> list[str]:
+        tokens = (~memory.padding).sum(1) - 2
+        limits = torch.where(tokens > 0, 2 * tokens + 10, 0)
+        return [self.tokenizer.decode(ids) for ids in self.best_tokens(memory, limits)]
+
+    def best_tokens(self, memory: Memory, limits: Tensor) -> list[list[int]]:
+        states: list[Any] = []
+
+        def advance(tokens: Tensor, parents: Tensor, remaining: Tensor) -> tuple[Tensor, Tensor]:
+            nonlocal memory, states
+            if len(remaining) < len(memory.keys):
+                memory = Memory(*(part[remaining] for part in memory))
+            states = [(hidden[:, parents], cell[:, parents]) for hidden, cell in states]
+            outputs, weights, states = self.decoder(
+                self.embedding(tokens.reshape(-1, 1)), memory, states
+            )
+            return self.classifier(outputs).float().log_softmax(2).view(*tokens.shape, -1), weights
+
+        return self.search.run(advance, limits)

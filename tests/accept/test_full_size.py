@@ -1,0 +1,97 @@
+"""The full-size recipes take real steps, and load published weights."""
+
+import math
+import re
+import shutil
+
+import pytest
+import shard_writers as write
+import torch
+from harness import train
+
+from hvdtrain.config.schema import Train
+from hvdtrain.recipes.image import ResNet
+from hvdtrain.recipes.image.pixels import Pixels
+from hvdtrain.training.starting_weights import load_starting_weights
+
+pytestmark = [pytest.mark.accept, pytest.mark.timeout(1800), pytest.mark.usefixtures("cache")]
+
+STEPS = ["train.max_steps=3", "log.every_steps=1", "checkpoint.every_steps=9", "eval.every_steps=9"]
+
+
+@pytest.fixture
+def photographs(shared):
+    return [
+        f.read_bytes() for f in shared("images/jpeg-variety.tar.gz").glob("jpeg-variety/*/*.jp*g")
+    ]
+
+
+def took_steps(run, parameters):
+    assert f"{parameters:,} parameters" in run.result.stdout
+    assert len(run.steps) == 3 and all(0 < line["grad_norm"] < math.inf for line in run.steps)
+    assert run.summary["skipped_steps"] == 0
+
+
+@pytest.mark.parametrize(("depth", "parameters"), [(34, 21_797_672), (50, 25_557_032)])
+def test_imagenet_recipe_takes_steps_on_two_ranks(photographs, tmp_path, depth, parameters):
+    examples = [(image, 999 - number) for number, image in enumerate(photographs)]
+    for name in ("train-00000-of-00001", "validation-00000-of-00001"):
+        (tmp_path / name).write_bytes(write.tfrecord(examples, first_label=1))
+    settings = [f"experiment=imagenet_resnet{depth}", f"data.root={tmp_path}", "batch.size=2"]
+    run = train(tmp_path / "run", *settings, *STEPS, ranks=2, timeout=900)
+    took_steps(run, parameters)
+    assert {"accuracy", "top5"} < set(run.summary["val"])
+
+
+def test_gnmt_takes_steps_on_two_ranks(tmp_path):
+    (tmp_path / "vocab.bpe.32000").write_text(
+        "".join(f"w{n}{'@@' * (n % 2)}\n" for n in range(32_313))
+    )
+    for stem in (
+        "train.tok.clean.bpe.32000",
+        "newstest_dev.tok.clean.bpe.32000",
+        "newstest2014.tok.bpe.32000",
+    ):
+        (tmp_path / f"{stem}.en").write_text("w1@@ w2 w4\nw6 w8\n")
+        (tmp_path / f"{stem}.de").write_text("w10 w3@@ w12\nw14\n")
+    (tmp_path / "newstest2014.de").write_text("w10 w3w12\nw14\n")
+    settings = ["experiment=gnmt", f"data.root={tmp_path}", "batch.size=1"]
+    run = train(tmp_path / "run", *settings, *STEPS, ranks=2, timeout=900)
+    took_steps(run, 160_665_150)
+    assert run.steps[0]["token_loss"] == pytest.approx(10.6, abs=1)
+    assert run.steps[-1]["loss"] < run.steps[0]["loss"]
+    assert "tok:intl" in run.summary["val"]["test/signature"] and "dev/loss" in run.summary["val"]
+    shutil.rmtree(run.path)
+
+
+def test_timms_resnet50_gives_the_logits_of_an_independent_implementation(photographs):
+    import transformers
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    file = hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")
+    ours = ResNet(1000, depth=50).eval()
+    load_starting_weights(ours, Train(init_from=file))
+    assert ours.state_dict().keys() == load_file(file).keys()
+
+    def their_name(name):
+        for pattern, replacement in (
+            (r"^(conv|bn)1", r"resnet.embedder.embedder.\1"),
+            (r"^layer(\d)\.", lambda m: f"resnet.encoder.stages.{int(m[1]) - 1}.layers."),
+            (r"\.(conv|bn)(\d)", lambda m: f".layer.{int(m[2]) - 1}.{m[1]}"),
+            (r"downsample\.(\d)", lambda m: f"shortcut.{('conv', 'bn')[int(m[1])]}"),
+            (r"\.conv\.", ".convolution."),
+            (r"\.bn\.", ".normalization."),
+            (r"^fc", "classifier.1"),
+        ):
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    theirs = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+    theirs.load_state_dict({their_name(name): value for name, value in load_file(file).items()})
+    images = torch.stack(list(map(Pixels(224), photographs)))
+    with torch.no_grad():
+        logits, reference = ours(images), theirs.eval()(images.contiguous()).logits
+    print(f"largest difference {(logits - reference).abs().max():.1e}")
+    torch.testing.assert_close(logits, reference, atol=1e-3, rtol=0)
+    assert 652 in logits.argmax(1)  # Grace Hopper's military uniform
