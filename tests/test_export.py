@@ -87,5 +87,5 @@ def test_export_overwrites_nothing_and_notices_damage(run, tmp_path, capsys):
     assert main(arguments) == 0
     assert main(arguments) == 2 and "is not empty" in capsys.readouterr().err
     (tmp_path / "model.safetensors").write_bytes(b"cut")
-    with pytest.raises(UsageError, match="model.safetensors does not match"):
+    with pytest.raises(UsageError, match=r"model\.safetensors does not match"):
         read_trained(str(tmp_path))

@@ -22,8 +22,10 @@ os.environ["HF_HUB_OFFLINE"], sys.modules["hvdtrain"] = "1", None
 import safetensors.torch, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
 assert model.lm_head.weight is model.transformer.wte.weight
-tokens = transformers.AutoTokenizer.from_pretrained(sys.argv[1])("Friday: clear", return_tensors="pt")
-safetensors.torch.save_file({"logits": model(**tokens).logits, "ids": tokens.input_ids}, sys.argv[2])
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+tokens = tokenizer("Friday: clear", return_tensors="pt")
+results = {"logits": model(**tokens).logits, "ids": tokens.input_ids}
+safetensors.torch.save_file(results, sys.argv[2])
 """
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import json
 import shutil
 import sys
@@ -84,7 +85,8 @@ def test_logged_values_and_named_sets_are_summed_over_ranks(tmp_path):
             for i in entry["ids"]
         ]
         even = [i for i in ids if i % 2 == 0]
-        assert line["mean_id"] == sum(ids) / 6 and line["mean_even_id"] == sum(even) / len(even)
+        assert line["mean_id"] == sum(ids) / 6
+        assert line["mean_even_id"] == (sum(even) / len(even) if even else None)
     val = run.summary["val"]
     assert [val[key] for key in ("a/examples", "a/mean_id", "b/mean_even_id")] == [5, 2, 4]
     assert run.summary["best"] == {"step": 3, "b/accuracy": val["b/accuracy"]}
@@ -223,9 +225,7 @@ def test_moving_average_follows_its_formula_and_is_what_is_evaluated(tmp_path):
     run = fit(tmp_path, "train.ema_decay=0.3", "checkpoint.keep_every=1", **val)
     states = [layout.read(path).unpack() for path in run.checkpoints]
     name = "layers.5.weight"
-    for step, ((_, before), (weights, after)) in enumerate(
-        zip(states, states[1:], strict=False), 2
-    ):
+    for step, ((_, before), (weights, after)) in enumerate(itertools.pairwise(states), 2):
         decay = min(0.3, step / (step + 9))
         expected = decay * before["average"][name] + (1 - decay) * weights[name]
         torch.testing.assert_close(after["average"][name], expected)

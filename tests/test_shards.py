@@ -183,7 +183,7 @@ def test_sample_shards_train(shared, tmp_path, archive, data, train_path, val_pa
 def test_every_kind_of_sample_jpeg_decodes_close_to_a_plain_decode(shared):
     from PIL import Image, ImageOps
 
-    files = [f for f in (shared("images/jpeg-variety.tar.gz") / "jpeg-variety").rglob("*.jp*g")]
+    files = list((shared("images/jpeg-variety.tar.gz") / "jpeg-variety").rglob("*.jp*g"))
     assert len(files) == 12
     for file in files:
         ours = Pixels(224, as_bytes=True)(file.read_bytes()).permute(1, 2, 0).float().numpy()

@@ -19,7 +19,10 @@ pytestmark = pytest.mark.usefixtures("cache")
 
 PAIRS = [("Go, now.", "Geh jetzt!"), ('Say "hi"', "Grüß\u00a0ihn\u2028mal"), ('"Stop"', '"Halt"')]
 TSV = "".join(f"{source}\t{target}\n" for source, target in PAIRS)
-NUMBERS = {"one": "eins", "two": "zwei", "three": "drei", "four": "vier", "five": "fünf"}
+NUMBERS = (
+    ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"],
+    ["null", "eins", "zwei", "drei", "vier", "fünf", "sechs", "sieben", "acht", "neun"],
+)
 
 
 def vocabulary(size):
@@ -150,8 +153,9 @@ def test_translation_does_not_depend_on_its_batch():
 
 def test_small_recipe_learns_and_scores_as_the_sacrebleu_command_does(tmp_path, cache):
     chance = random.Random(0)
-    rows = [chance.choices(list(NUMBERS), k=chance.randint(4, 6)) for _ in range(1040)]
-    english, german = ([" ".join(map(side, row)) for row in rows] for side in (str, NUMBERS.get))
+    # Rising numbers, so that a few hundred steps are enough.
+    rows = [sorted(chance.sample(range(10), chance.randint(4, 6))) for _ in range(1040)]
+    english, german = ([" ".join(side[n] for n in row) for row in rows] for side in NUMBERS)
     lines = [f"{a}\t{b}" for a, b in zip(english[40:], german[40:], strict=True)]
     (tmp_path / "train.tsv").write_text("\n".join([*lines, "alone\t", "one " * 200 + "\teins"]))
     (tmp_path / "val.en").write_text("\n".join(english[:40]))

@@ -166,9 +166,9 @@ class Plan:
             order = order[np.lexsort((-costs[order], windows[order]))]
             cuts = _even_cuts(len(order), per_step)
             counts = np.diff(cuts)
-            turn = np.argsort(
-                np.lexsort((random.permutation(len(counts)), windows[order[cuts[:-1]]]))
-            )
+            # A step that straddles two windows of shards comes between them.
+            places = windows[order[cuts[:-1]]] + windows[order[cuts[1:] - 1]]
+            turn = np.argsort(np.lexsort((random.permutation(len(counts)), places)))
             order = order[np.argsort(np.repeat(turn, counts), kind="stable")]
             edges = np.concatenate([[0], np.cumsum(counts[np.argsort(turn)])])
             order = order[edges[taken] :]

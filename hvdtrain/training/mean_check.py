@@ -26,17 +26,18 @@ def warn_of_mean(task: Task, loss: Tensor, count: float | Tensor, examples: int)
 
 def is_mean(loss: Tensor, count: float) -> bool:
     """Does every term of `loss` weigh each of `count` things by about 1/count, and not by 1?"""
-    weights = list(_weights(loss.grad_fn, 1.0, depth=0))
+    weights = list(_weights(loss.grad_fn, 1.0, count, depth=0))
     return count >= 2 and bool(weights) and all(_like_mean(*term, count) for term in weights)
 
 
 def _like_mean(kind: str, factor: float, count: float) -> bool:
     if kind == "mean":
         return factor < count**0.5
-    return kind == "sum" and abs(factor * count - 1) < 1e-3
+    # Label smoothing divides a sum by the count and then weighs it.
+    return kind == "divided" or (kind == "sum" and abs(factor * count - 1) < 1e-3)
 
 
-def _weights(node: Any, factor: float, depth: int) -> Iterator[tuple[str, float]]:
+def _weights(node: Any, factor: float, count: float, depth: int) -> Iterator[tuple[str, float]]:
     """Yield the reductions that the loss adds up, each with its constant factor."""
     if node is None:
         return
@@ -48,9 +49,11 @@ def _weights(node: Any, factor: float, depth: int) -> Iterator[tuple[str, float]
         yield "sum", factor
     elif depth < 12 and name in _LINEAR:
         for source in inputs:
-            yield from _weights(source, factor, depth + 1)
+            yield from _weights(source, factor, count, depth + 1)
     elif depth < 12 and name in ("Mul", "Div") and (scale := _constant(node, name, inputs)):
-        yield from _weights(inputs[0] or inputs[1], factor * scale, depth + 1)
+        divided = factor <= 1 and abs(scale * count - 1) < 1e-3
+        for kind, weight in _weights(inputs[0] or inputs[1], factor * scale, count, depth + 1):
+            yield "divided" if divided and kind == "sum" else kind, weight
     else:
         yield "unknown", factor
 

@@ -23,7 +23,7 @@ class Rate:
 
     @property
     def microbatch(self) -> float:
-        """A microbatch's size in `unit`: its limit, or the mean where the limit has another unit."""
+        """A microbatch's size in `unit`: its limit, or the mean where that has another unit."""
         if self.unit == self.config.batch.unit:
             return self.config.batch.limit
         return round(self.examples_per_epoch / self.microbatches_per_epoch, 1)

@@ -118,7 +118,7 @@ class Shard:
             return 0
         with self.path.open("rb") as file:
             is_gzip, size = file.read(2) == b"\x1f\x8b", file.seek(-4, os.SEEK_END) + 4
-            # gzip states the size modulo 4 GiB. A cut file states nonsense, so trust it only so far.
+            # gzip states the size modulo 4 GiB. A cut file states nonsense, so trust has a limit.
             stated = int.from_bytes(file.read(4), "little") if is_gzip else 0
         return max(size, min(stated, 20 * size))
 

@@ -1,4 +1,4 @@
-"""WebDataset shards: tar files in which neighbours with one name and several suffixes are a sample."""
+"""WebDataset shards: tar files in which neighbours that differ in suffix alone are a sample."""
 
 import itertools
 import os

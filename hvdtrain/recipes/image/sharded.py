@@ -76,7 +76,7 @@ class _Sharded(ImageDataset):
 
 
 class TFRecordImages(_Sharded):
-    """Labels count from `first_label`. `classes` is their names or number, else the files decide."""
+    """Labels count from `first_label`. `classes` is their names or number, else as labelled."""
 
     def __init__(
         self,
@@ -164,7 +164,7 @@ def _scan_tar(file: BinaryIO, label_key: str) -> tuple[list[Any], Any]:
             raise LookupError(
                 f"the sample {key} at offset {min(parts.values())[0]} has {some(parts)}, but needs "
                 f"an image and a whole number in .{label_key} or under that key in .json. Set "
-                "data.label_key, or write the files of a sample one after another (tar --sort=name)."
+                "data.label_key, or write a sample's files one after another (tar --sort=name)."
             )
         rows.append((*image, label, google_crc32c.value(read(image))))
     return rows, {}

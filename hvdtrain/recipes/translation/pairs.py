@@ -49,8 +49,8 @@ class Pairs:
         for number, fields in itertools.chain(start, rows):
             if len(fields) <= max(source, target) and any(fields):
                 raise UsageError(
-                    f"{self.files[0]}, line {number}, has {len(fields)} of {max(source, target) + 1} "
-                    "columns. Put a tab between source and target, or mend the line."
+                    f"{self.files[0]}, line {number}, has {len(fields)} of "
+                    f"{max(source, target) + 1} columns. Put a tab between source and target."
                 )
             if fields != names and (any(fields) or len(self.files) == 2):
                 yield number, fields[source], fields[target]
@@ -73,8 +73,8 @@ class Pairs:
                     return  # blank lines at the end of one file
                 counts = [number - 1 + len(rest) * (text is not None) for text in pair]
                 raise UsageError(
-                    f"{self.files[0]} has {counts[0]:,} lines and {self.files[1]} has {counts[1]:,}. "
-                    "They must be aligned line by line."
+                    f"{self.files[0]} has {counts[0]:,} lines and {self.files[1]} has "
+                    f"{counts[1]:,}. They must be aligned line by line."
                 )
             yield number, [text.strip() for text in pair]
 
