@@ -1,6 +1,7 @@
 """Writing files so that a crash leaves the old content or the new, and where caches go."""
 
 import contextlib
+import hashlib
 import json
 import math
 import os
@@ -15,6 +16,11 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("HVDTRAIN_CACHE"):
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hvdtrain"
+
+
+def short_hash(*facts: Any) -> str:
+    """Return a name for plain values, the same in every process."""
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:24]
 
 
 def sync(path: Path) -> None:
@@ -44,6 +50,12 @@ def replace_file(path: Path, content: str | bytes) -> None:
         file.write(
             content.encode(errors="surrogateescape") if isinstance(content, str) else content
         )
+
+
+def write_texts(folder: Path, texts: dict[str, str]) -> None:
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        replace_file(folder / name, text)
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

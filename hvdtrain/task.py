@@ -44,9 +44,17 @@ class Task(torch.nn.Module):
             if name not in ("count", "examples")
         }
 
+    def reports(self, totals: Mapping[str, Any]) -> Mapping[str, str]:
+        """Turn the same sums into text files for people, by file name."""
+        return {}
+
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Return the optimizer's groups. A group's `lr` is scaled and scheduled like `optim.lr`."""
         return [{"params": list(self.parameters())}]
+
+    def noisy_parameters(self) -> list[torch.nn.Parameter]:
+        """Return the parameters that `train.weight_noise` disturbs: by default, all matrices."""
+        return [parameter for parameter in self.parameters() if parameter.dim() > 1]
 
     def inputs(self, files: list[str]) -> Any:
         """Return a dataset of the files given to `hvdtrain predict`."""

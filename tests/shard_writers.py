@@ -22,11 +22,13 @@ def _field(tag, content):
 
 
 def record(features, packed=True):
-    """Return a framed Example. A value is bytes or a whole number."""
+    """Return a framed Example. A value is bytes, a list of floats or a whole number."""
     entries = b""
     for key, value in features.items():
         if isinstance(value, bytes):
             feature = _field(0x0A, _field(0x0A, value))
+        elif isinstance(value, list):
+            feature = _field(0x12, _field(0x0A, struct.pack(f"<{len(value)}f", *value)))
         else:
             number = _varint(value)
             feature = _field(0x1A, _field(0x0A, number) if packed else b"\x08" + number)

@@ -264,3 +264,20 @@ def test_starting_weights_may_hold_tied_ones_once_but_may_not_be_a_pickle(tmp_pa
     torch.save(state, tmp_path / "model.pt")
     with pytest.raises(UsageError, match="Pickles are never loaded"):
         load_starting_weights(model, Train(init_from=str(tmp_path / "model.pt")))
+
+
+def test_weight_noise_moves_the_gradient_and_leaves_no_trace_in_the_weights(tmp_path):
+    still = ["train.max_steps=3", "optim.lr=0", "log.every_steps=1", "data.val=null"]
+    noise = ["train.weight_noise=0.5", "train.weight_noise_from=2"]
+    plain, noisy = (
+        train(tmp_path / name, *toy("sentences", *still, *more))
+        for name, more in (("plain", []), ("noisy", noise))
+    )
+    same = [a["loss"] == b["loss"] for a, b in zip(plain.steps, noisy.steps, strict=True)]
+    assert same == [True, True, False] and plain.sha == noisy.sha
+
+
+def test_a_gradient_over_skip_norm_is_skipped_until_there_are_too_many(tmp_path):
+    settings = toy("pictures", "optim.skip_norm=1e-6", "train.max_bad_steps=2")
+    result = hvdtrain(*settings, f"run.dir={tmp_path}")
+    result.refused("2 steps in a row had a gradient norm over optim.skip_norm", status=1)

@@ -93,3 +93,13 @@ def test_example_over_the_limit_is_refused_with_the_limit_that_fits():
     plan = Plan(3, np.array([[5], [70], [9]], np.float32), Batch(max_tokens=50), 0)
     with pytest.raises(UsageError, match=r"number 1\).*batch.max_tokens=70"):
         plan.check_fits("data.train")
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=200))
+def test_a_microbatch_keeps_the_limit_of_its_longest_examples_bucket(lengths):
+    sizes = np.array(lengths, np.float32)[:, None]
+    epoch = Plan(len(sizes), sizes, Batch(bucket_bounds=[10, 20], bucket_sizes=[8, 3]), 0).epoch(0)
+    groups = [epoch[number].examples for number in range(len(epoch))]
+    assert sorted(itertools.chain(*groups)) == list(range(len(sizes)))
+    assert all(len(group) <= (8 if sizes[group].max() <= 10 else 3) for group in groups)
+    assert max(lengths) > 10 or len(groups) == -(-len(sizes) // 8)

@@ -49,3 +49,18 @@ def test_gnmt_follows_mlperfs_schedule():
 def test_gnmt_batched_by_tokens_still_scales_by_sentences():
     recipe = rate("gnmt", 8, WMT, "batch.size=null", "batch.max_tokens=3500", per_microbatch=64)
     assert recipe.peak == pytest.approx(0.5**0.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "per_microbatch", "on_24"),
+    [("grapheme", 52, 1.225e-3), ("wpm", 52, 1.225e-3), ("mmi", 31, 4.899e-3)],
+)
+def test_speech_peak_rates_are_the_documented_ones(name, per_microbatch, on_24):
+    recipe = rate(f"librispeech_{name}", 24, 281_241, per_microbatch=per_microbatch)
+    assert recipe.config.optim.lr * recipe.peak == pytest.approx(on_24, rel=1e-3)
+
+
+def test_listen_attend_and_spell_follows_lingvos_schedule():
+    recipe = rate("librispeech_grapheme", 1, 281_241, per_microbatch=48)
+    expected = {0: 1, 50_000: 1, 150_000: 0.5, 250_000: 0.25, 850_000: 0.01}
+    assert {s: recipe.factor(s, 48 * s, s) for s in expected} == pytest.approx(expected)

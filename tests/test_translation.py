@@ -10,9 +10,9 @@ import torch
 from harness import execute, hvdtrain, train
 
 from hvdtrain import UsageError
+from hvdtrain.recipes.search import Search
 from hvdtrain.recipes.translation import GNMT, ParallelText
 from hvdtrain.recipes.translation.pairs import Pairs
-from hvdtrain.recipes.translation.search import Search
 from hvdtrain.recipes.translation.tokenizer import BOS, EOS, PAD, UNK
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -124,7 +124,9 @@ def test_wide_beam_equals_exhaustive_search():
     candidates = [c for n in range(limit + 1) for c in itertools.product(words, repeat=n)]
     for seed in range(12):
         model = toy_model(6, seed)
-        model.search = Search(beam=len(candidates), length_penalty=2.0, coverage_penalty=0.5)
+        model.search = Search(
+            BOS, EOS, beam=len(candidates), length_penalty=2.0, coverage_penalty=0.5
+        )
         memory = model.encode(torch.tensor([[BOS, 4, 5, 4, EOS]]))
 
         def score(tokens, model=model, memory=memory):

@@ -13,10 +13,10 @@ data:
   train:
     pieces: 4000
 batch:
-  size: 64
+  size: 32
 optim:
-  lr: 4.0e-3
-  reference_batch: 128
+  lr: 5.0e-3
+  reference_batch: 64
   reference_unit: examples
   clip_norm: 5.0
 schedule:
@@ -24,6 +24,6 @@ schedule:
   warmup_from: 0.1
   final: 0.02
 train:
-  epochs: 10
+  epochs: 8
 eval:
   metric: bleu

@@ -18,6 +18,7 @@ from hvdtrain.text import some
 VERSION = 1
 IDENTITY, SUMMARY, ENVIRONMENT = "run.json", "summary.json", "environment.json"
 CONFIG, LOG, METRICS, STOP = "config.yaml", "train.log", "metrics.jsonl", "stop"
+REPORTS = "eval"
 _OURS = (SUMMARY, ENVIRONMENT, CONFIG, METRICS, "checkpoints")
 
 

@@ -1,10 +1,12 @@
 """`hvdtrain eval RUN`: score a trained model, on one rank or many."""
 
 import logging
+from pathlib import Path
 
 from hvdtrain.cli.arguments import Parser
 from hvdtrain.cli.trained import add_model_arguments, in_use
-from hvdtrain.files import to_json
+from hvdtrain.errors import UsageError
+from hvdtrain.files import to_json, write_texts
 from hvdtrain.monitor.console import format_scores
 from hvdtrain.training.evaluation import Evaluator
 
@@ -15,12 +17,28 @@ def main(argv: list[str]) -> int:
     parser = Parser("eval", "Score a trained model on data.val. The scores are printed as JSON.")
     add_model_arguments(parser)
     parser.add_config()
-    with in_use(parser.read(argv)) as model:
+    parser.add_argument("--output", "-o", metavar="DIR", help="write the model's reports there")
+    args = parser.read(argv)
+    with in_use(args) as model:
         world, sources = model.job.world, model.open_val()
         with world.together():
             evaluator = Evaluator(sources, world, model.loading, model.config)
-        scores = evaluator.run(model.task)
+        scores, reports = evaluator.run(model.task)
         log.info(f"val: {format_scores(scores)}")
         if model.job.console:
             print(to_json(scores), end="", flush=True)
+        if args.output:
+            with world.together():
+                _write(Path(args.output), reports)
+        elif reports:
+            log.info(f"Add --output DIR to get {', '.join(reports)}.")
     return 0
+
+
+def _write(folder: Path, reports: dict[str, str]) -> None:
+    try:
+        write_texts(folder, reports)
+    except OSError as error:
+        raise UsageError(
+            f"{folder} cannot be written: {error.strerror}. Change --output."
+        ) from error

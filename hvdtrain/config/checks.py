@@ -118,6 +118,15 @@ def _conflicts(config: Config) -> list[str]:
         problems.append(f"{' and '.join(ways)} each set the step's size. Keep one.")
     if batch.max_tokens and batch.max_seconds:
         problems.append("batch.max_tokens and batch.max_seconds are both set. Set one to null.")
+    bounds = batch.bucket_bounds
+    if len(bounds) != len(batch.bucket_sizes) or bounds != sorted(set(bounds)):
+        problems.append(
+            f"batch.bucket_bounds={bounds} must rise, and have one of batch.bucket_sizes each."
+        )
+    if schedule.half_life_steps and schedule.shape != "exponential":
+        problems.append(
+            "schedule.half_life_steps needs schedule.shape=exponential. Set it to null."
+        )
     if batch.total:
         count = batch.total / batch.limit
         if not math.isclose(count, round(count)):

@@ -4,6 +4,7 @@ Hydra picks and merges the files and parses the overrides. Values are applied he
 stops at the first unknown key and all problems should be reported together.
 """
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -202,6 +203,10 @@ def _apply(files: dict[str, Any], values: list[Override], problems: list[str]) -
         refuse([*problems, _interpolation_problem(error)])
     unset: list[str] = []
     resolved = _resolve(root, "", unset)
+    # A variable such as data.root needs no value once nothing refers to it.
+    if unset and all(re.match(r"data\.(?!train |val )\w+ has no value", line) for line in unset):
+        resolved["data"].update({line.split()[0][5:]: None for line in unset})
+        unset = []
     # A key that only refers to an unset one is no second problem.
     problems.extend([line for line in unset if "has no value" in line] or unset)
     return cast(dict[str, Any], resolved)
@@ -226,6 +231,10 @@ def _set(tree: dict[str, Any], item: Override, problems: list[str]) -> None:
             hint = suggestion(first, known) or f" It has {', '.join(data)}."
             problems.append(f"data.{first} is not a key of this data config.{hint}")
             return
+    sets = _node(tree, "data", "val")
+    if item.key_or_group == "data.val.path" and sets and "_target_" not in sets:
+        # One path stands in for all the named sets.
+        tree["data"]["val"] = next(filter(None, sets.values()), {})
     node: Any = tree
     for part in parents:
         if isinstance(node, list) and part.isdigit() and int(part) < len(node):

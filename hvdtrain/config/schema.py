@@ -29,6 +29,10 @@ class Batch:
     size: int | None = key(None, "Most examples in a microbatch; 32 if no limit is set", least=1)
     max_tokens: int | None = key(None, "Most tokens in a microbatch, padding included", least=1)
     max_seconds: float | None = key(None, "Most seconds in a microbatch, padding included", above=0)
+    bucket_bounds: list[float] = key(
+        [], "Rising lengths, each the longest of a bucket; the last takes all longer too", above=0
+    )
+    bucket_sizes: list[int] = key([], "Most examples in a microbatch of each bucket", least=1)
     per_rank: int | None = key(None, "Step size in microbatches per rank; 1 by default", least=1)
     per_step: int | None = key(None, "Step size in microbatches", least=1)
     total: float | None = key(None, "Step size as the global batch, in the limit's unit", above=0)
@@ -43,7 +47,8 @@ class Batch:
     @property
     def limit(self) -> float:
         """The size of a full microbatch, in `unit`."""
-        return self.max_seconds or self.max_tokens or self.size or DEFAULT_BATCH_SIZE
+        counts = [count for count in (self.size, *self.bucket_sizes) if count]
+        return self.max_seconds or self.max_tokens or min(counts, default=DEFAULT_BATCH_SIZE)
 
     def step_size(self, ranks: int) -> int:
         """Return the microbatches in a step of a run that starts on `ranks` ranks."""
@@ -74,6 +79,7 @@ class Optim:
     decay_norms_and_biases: bool = key(True, "Apply weight decay to 0-D and 1-D parameters too")
     clip_norm: float | None = key(None, "Largest norm of the step's gradient", above=0)
     clip_value: float | None = key(None, "Largest size of any one gradient value", above=0)
+    skip_norm: float | None = key(None, "Skip a step whose gradient has a larger norm", above=0)
 
     def __post_init__(self) -> None:
         self.arguments: dict[str, Any] = {}
@@ -105,6 +111,10 @@ class Schedule:
         least=0,
         most=1,
     )
+    half_life_steps: float | None = key(
+        None, "`exponential`: halve in this many reference steps, down to `final`", above=0
+    )
+    hold_steps: float = key(0.0, "Reference steps before `half_life_steps` start", least=0)
 
 
 @dataclass
@@ -122,6 +132,10 @@ class Train:
     ema_decay: float | None = key(
         None, "Keep a moving average of the weights, to evaluate and export", above=0, most=1
     )
+    weight_noise: float | None = key(
+        None, "Deviation of the noise that is added to the weights during each step", above=0
+    )
+    weight_noise_from: float = key(0.0, "Steps of the reference batch before it starts", least=0)
     max_bad_steps: int = key(10, "Non-finite steps in a row that end the run", least=1)
 
 
@@ -214,6 +228,7 @@ class Loader:
 @dataclass
 class Log:
     every_steps: int = key(10, "How often metrics are written", least=1)
+    weight_norm: bool = key(False, "Write the norm of all parameters too")
     tensorboard: bool = key(True, "Write TensorBoard events too")
 
 

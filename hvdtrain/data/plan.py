@@ -117,7 +117,8 @@ class Plan:
         # Seconds are in the first column; tokens are in all of them.
         self.sizes = sizes[:, :1] if sizes is not None and batch.max_seconds else sizes
         self.budget = batch.max_seconds or batch.max_tokens
-        self.most = batch.size or (length if self.budget else DEFAULT_BATCH_SIZE)
+        unlimited = length if self.budget else DEFAULT_BATCH_SIZE
+        self.most = batch.size or max(batch.bucket_sizes, default=unlimited)
         # The loader is an epoch ahead of the loop at most.
         self.epoch = lru_cache(maxsize=2)(self._epoch)
 
@@ -193,12 +194,19 @@ class Plan:
             order = order[np.argsort(windows[order], kind="stable")]
 
         sizes = np.ones((self.length, 1), np.float32) if self.sizes is None else self.sizes[order]
-        if self.budget:
-            bounds = _budget_cuts(sizes, self.budget, self.most)
+        if self.budget or self.batch.bucket_bounds:
+            bounds = _budget_cuts(sizes, self.budget or math.inf, self.most, self._caps(sizes))
         else:
             bounds = _even_cuts(self.length, self.most)
         longest = np.maximum.reduceat(sizes, bounds[:-1]).sum(axis=1, dtype=np.float64)
         return Epoch(number, order, bounds, longest * np.diff(bounds), windows[order[bounds[:-1]]])
+
+    def _caps(self, sizes: Sizes) -> Indices | None:
+        """Return the size of each row's bucket, if there are buckets."""
+        if not self.batch.bucket_bounds:
+            return None
+        bounds = np.array(self.batch.bucket_bounds[:-1], np.float32)
+        return np.array(self.batch.bucket_sizes)[np.searchsorted(bounds, sizes[:, 0])]
 
 
 def _even_cuts(count: int, most: int) -> Indices:
@@ -223,13 +231,16 @@ def _length_keys(sizes: Sizes, random: np.random.Generator) -> Indices:
     return keys
 
 
-def _budget_cuts(sizes: Sizes, budget: float, most: int) -> Indices:
-    """Cut rows into the largest groups whose padded size is within `budget`."""
+def _budget_cuts(sizes: Sizes, budget: float, most: int, caps: Indices | None) -> Indices:
+    """Cut rows into the largest groups within `budget`, padded, and within each row's cap."""
     alone = sizes.sum(axis=1)
     counts = np.arange(1, min(most, len(sizes)) + 1)
 
     def fitting(start: int) -> int:
-        room = min(most, int(budget / max(float(alone[start]), 1e-9)) + 1)
+        room = int(min(most, budget / max(float(alone[start]), 1e-9) + 1))
+        if caps is not None:
+            least = np.minimum.accumulate(caps[start : start + room])
+            room = int((least >= counts[: len(least)]).sum())
         longest = np.maximum.accumulate(sizes[start : start + room]).sum(axis=1)
         return max(1, int(np.searchsorted(longest * counts[: len(longest)], budget, "right")))
 

@@ -75,9 +75,10 @@ class Source:
         return f"{self.length:,} examples, {digest.hexdigest()[:16]}"
 
     def plan(self, batch: Batch, seed: int) -> Plan:
-        if batch.unit != "examples" and self.sizes is None:
+        if (batch.unit != "examples" or batch.bucket_bounds) and self.sizes is None:
+            limit = "bucket_bounds" if batch.bucket_bounds else f"max_{batch.unit}"
             raise UsageError(
-                f"batch.max_{batch.unit} needs each example's length, but {self.where} has no "
+                f"batch.{limit} needs each example's length, but {self.where} has no "
                 "`sizes`. Add that attribute, or limit microbatches by batch.size alone."
             )
         shards = getattr(self.dataset, "shards", None) if batch.shard_window else None

@@ -33,8 +33,7 @@ def read_lines(path: str | Path, encoding: str = "utf-8") -> Iterator[str]:
     number = 0
     try:
         with _open_bytes(Path(path).expanduser()) as raw:
-            start = raw.peek(4)  # type: ignore[attr-defined]
-            encoding = next((name for mark, name in _MARKS if start.startswith(mark)), encoding)
+            encoding = _marked(raw.peek(4), encoding)  # type: ignore[attr-defined]
             text = io.TextIOWrapper(raw, encoding, errors="surrogateescape", newline="\n")  # type: ignore[type-var]
             while line := text.readline(LONGEST_LINE):
                 number += 1
@@ -48,6 +47,22 @@ def read_lines(path: str | Path, encoding: str = "utf-8") -> Iterator[str]:
         ) from error
     except LookupError as error:
         raise UsageError(f"encoding={encoding} is not known. Try utf-8 or cp1252.") from error
+
+
+def read_text(path: str | Path, encoding: str = "utf-8") -> str:
+    """Return a whole file, for formats such as JSON whose lines may be of any length."""
+    try:
+        with _open_bytes(Path(path).expanduser()) as raw:
+            content = raw.read()
+        return content.decode(_marked(content, encoding))
+    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError, LookupError) as error:
+        raise UsageError(
+            f"{path} is not whole {encoding} text ({error}). Save it again."
+        ) from error
+
+
+def _marked(start: bytes, otherwise: str) -> str:
+    return next((name for mark, name in _MARKS if start.startswith(mark)), otherwise)
 
 
 def _open_bytes(path: Path) -> IO[bytes]:

@@ -17,7 +17,7 @@ from hvdtrain.cluster.watchdog.pulse import Failure
 from hvdtrain.config.schema import Config
 from hvdtrain.config.trees import to_yaml
 from hvdtrain.errors import JobError, UsageError
-from hvdtrain.files import replace_file
+from hvdtrain.files import replace_file, write_texts
 from hvdtrain.monitor.console import Console, ProgressDisplay, format_scores
 from hvdtrain.monitor.writers import JsonLines, TensorBoard
 from hvdtrain.text import plural
@@ -39,7 +39,9 @@ class Recorder:
     def step(self, line: dict[str, Any], total: int, write: bool) -> None:
         pass
 
-    def evaluation(self, step: int, val: dict[str, Any], is_best: bool) -> None:
+    def evaluation(
+        self, step: int, val: dict[str, Any], is_best: bool, reports: dict[str, str]
+    ) -> None:
         pass
 
     def save(self, step: int, take: Callable[[], Snapshot], score: float | None) -> None:
@@ -106,9 +108,12 @@ class FolderRecorder(Recorder):
         if write:
             self._write(line)
 
-    def evaluation(self, step: int, val: dict[str, Any], is_best: bool) -> None:
+    def evaluation(
+        self, step: int, val: dict[str, Any], is_best: bool, reports: dict[str, str]
+    ) -> None:
         log.info(f"step {step:,}  val: {format_scores(val)}{'  (best)' if is_best else ''}")
         self._write({"step": step, "val": val})
+        self._try("The task's reports", write_texts, self._folder.path / names.REPORTS, reports)
 
     def save(self, step: int, take: Callable[[], Snapshot], score: float | None) -> None:
         self._checkpoints.save(step, take, score)

@@ -10,6 +10,7 @@ def optional(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        package = module.partition(".")[0].replace("_", "-")
         raise UsageError(
-            f"This needs {module}, which is in hvdtrain's {extra} extra. Run: pip install {module}"
+            f"This needs {package}, of hvdtrain's {extra} extra. Run: pip install {package}"
         ) from error

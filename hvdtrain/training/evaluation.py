@@ -34,17 +34,23 @@ class Evaluator:
             for name, source in sources.items()
         }
 
-    def run(self, task: Task) -> Scores:
-        """Return the scores, the same on every rank. A named set's are called NAME/SCORE."""
+    def run(self, task: Task) -> tuple[Scores, dict[str, str]]:
+        """Return the scores, the same on every rank, and on rank 0 the task's reports.
+
+        A named set's are called NAME/SCORE and NAME/FILE.
+        """
         scores: Scores = {}
+        reports: dict[str, str] = {}
         for name in self.sources:
             results = self._each_microbatch(task, name, functools.partial(_statistics, task))
             with activity.patiently("scoring"), self._world.together():
                 totals = _added([sums for sums, _ in results])
                 logged = ratios([{n: as_numbers(*entry) for n, (_, entry) in enumerate(results)}])
                 own = {**task.scores(totals), **logged, "examples": totals["examples"]}
+                texts = task.reports(totals) if self._world.rank == 0 else {}
+            reports |= {f"{name}/{file}".lstrip("/"): text for file, text in texts.items()}
             scores |= {f"{name}/{key}".lstrip("/"): _plain(value) for key, value in own.items()}
-        return self._world.share(scores)
+        return self._world.share(scores), reports
 
     def predict(self, task: Task, name: str) -> list[Any]:
         """Return a result for each example of a set, in the set's order."""

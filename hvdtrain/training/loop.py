@@ -56,7 +56,7 @@ class Loop:
                 owners = deal(len(step.microbatches), self.world.size)
                 factor = self.rate.factor(progress.step, progress.examples, progress.microbatches)
                 outcome = self.state.stepper.run(
-                    activity.step, owners, batches, factor, self._requests()
+                    activity.step, owners, batches, factor, self._noise(), self._requests()
                 )
                 progress.advance(step)
                 note_mishaps(outcome, step, owners, progress, self.source, self.world, config)
@@ -105,6 +105,10 @@ class Loop:
             if rank == self.world.rank
         )
 
+    def _noise(self) -> float | None:
+        train, done = self.config.train, self.rate.reference_steps(self.progress.microbatches)
+        return train.weight_noise if done >= train.weight_noise_from else None
+
     def _requests(self) -> list[bool]:
         """Return this rank's wishes: to stop, for each of `_STOP_REASONS`, and to save."""
         now = time.monotonic()
@@ -139,6 +143,8 @@ class Loop:
             self._total = total_steps(config, progress, self.plan)
         due = _divides(config.log.every_steps, progress.step) or progress.step in (1, self._total)
         logged = self.state.stepper.logged_values() if due else {}
+        if due and config.log.weight_norm:
+            logged["weight_norm"] = self.state.weight_norm()
         self.recorder.step({**line, **logged}, self._total, write=due or bool(outcome.skipped))
         return line
 
@@ -150,7 +156,7 @@ class Loop:
     def _evaluate(self) -> None:
         progress, metric = self.progress, self.config.eval.metric
         with self.state.for_evaluation() as task:
-            val = self.evaluator.run(task)
+            val, reports = self.evaluator.run(task)
         first_set = next(iter(self.evaluator.sources))
         score = val.get(metric, val.get(f"{first_set}/{metric}"))
         if not isinstance(score, int | float):
@@ -162,7 +168,7 @@ class Loop:
             )
         progress.note_score(val, score)
         is_best = progress.ranking(self.config)[:1] == [progress.step]
-        self.recorder.evaluation(progress.step, val, is_best)
+        self.recorder.evaluation(progress.step, val, is_best, reports)
         self.state.hooks.call("on_evaluation", progress, dict(val))
 
     def _save_due(self, step: Step) -> bool:

@@ -45,10 +45,16 @@ def note_mishaps(
         log.warning(_bad_step(outcome, step, owners, progress.step, source, world, config))
         if progress.bad_in_a_row >= config.train.max_bad_steps:
             raise SharedError(
-                f"{plural(progress.bad_in_a_row, 'step')} in a row had a non-finite "
-                f"{outcome.skipped}, up to step {progress.step} (train.max_bad_steps). Check the "
-                "examples named above, lower optim.lr, or set optim.clip_norm."
+                f"{plural(progress.bad_in_a_row, 'step')} in a row had a "
+                f"{_fault(outcome, config)}, up to step {progress.step} (train.max_bad_steps). "
+                "Check the examples named above, lower optim.lr, or set optim.clip_norm."
             )
+
+
+def _fault(outcome: Outcome, config: Config) -> str:
+    if outcome.skipped == "norm":
+        return f"gradient norm over optim.skip_norm={config.optim.skip_norm:g}"
+    return f"non-finite {outcome.skipped}"
 
 
 def _bad_step(
@@ -60,8 +66,8 @@ def _bad_step(
     world: World,
     config: Config,
 ) -> str:
-    fault = f"non-finite {outcome.skipped}"
-    if config.train.exact and outcome.skipped != "loss":
+    fault = _fault(outcome, config)
+    if config.train.exact and outcome.skipped not in ("loss", "norm"):
         fault += f", or a value over {largest_term(len(owners)):.1e}, the limit of train.exact"
     places = [
         f"{world.name(owners[slot])}, examples {source.names(step.microbatches[slot].examples)}"

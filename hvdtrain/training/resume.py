@@ -13,18 +13,14 @@ from hvdtrain.training.progress import Progress
 log = logging.getLogger(__name__)
 
 # Keys that change the result. The step's size and the run's length may grow, and are seen to apart.
-_DECISIVE = (
-    *("seed", "model", "data", "optim", "schedule", "eval.metric", "eval.mode"),
-    *("hooks", "train.ema_decay", "batch.shard_window"),
-    *("batch.size", "batch.max_tokens", "batch.max_seconds", "train.exact", "train.precision"),
-)
 _SHAPE_THE_PLAN = (
-    "seed",
-    "data.train",
-    "batch.size",
-    "batch.max_tokens",
-    "batch.max_seconds",
-    "batch.shard_window",
+    *("seed", "data.train", "batch.size", "batch.max_tokens", "batch.max_seconds"),
+    *("batch.bucket_bounds", "batch.bucket_sizes", "batch.shard_window"),
+)
+_DECISIVE = (
+    *_SHAPE_THE_PLAN,
+    *("model", "data", "optim", "schedule", "eval.metric", "eval.mode", "hooks", "train.exact"),
+    *("train.precision", "train.ema_decay", "train.weight_noise", "train.weight_noise_from"),
 )
 
 
@@ -90,7 +86,7 @@ def _settings(config: Config) -> dict[str, Any]:
     tree["data"] = {name: tree["data"].get(name) for name in ("train", "val")}
     tree["eval"]["mode"] = metric_mode(config)
     tree["cluster"]["threads"] = config.cluster.threads or 1
-    if config.batch.unit == "examples":
+    if config.batch.unit == "examples" and not config.batch.bucket_sizes:
         tree["batch"]["size"] = config.batch.limit
     return flatten(tree)
 

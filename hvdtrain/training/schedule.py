@@ -70,12 +70,14 @@ class Rate:
             return steps / train.max_steps
         return examples / (train.epochs * self.examples_per_epoch)
 
+    def reference_steps(self, microbatches: int) -> float:
+        return microbatches * self.microbatch / self.reference_batch
+
     def factor(self, steps: int, examples: int, microbatches: int) -> float:
         """Return the multiple for the next step, given what has been done."""
         schedule, progress = self.config.schedule, self.progress(steps, examples)
         if schedule.warmup_steps is not None:
-            done = microbatches * self.microbatch / self.reference_batch
-            length = schedule.warmup_steps
+            done, length = self.reference_steps(microbatches), schedule.warmup_steps
         elif schedule.warmup_epochs is not None:
             done, length = examples / self.examples_per_epoch, schedule.warmup_epochs
         else:
@@ -84,6 +86,10 @@ class Rate:
             return self.peak * self._start ** (1 - done / length)
         if done < length:
             return self.peak * (self._start + (1 - self._start) * done / length)
+        if schedule.half_life_steps:
+            falling = max(0, self.reference_steps(microbatches) - schedule.hold_steps)
+            halved = 0.5 ** (falling / schedule.half_life_steps)
+            return self.peak * max(schedule.final or 0.01, halved)
         return self.peak * self._decay(progress, self._warmup_share())
 
     def _warmup_share(self) -> float:

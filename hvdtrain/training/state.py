@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import torch
+
 from hvdtrain.checkpoint.format import Snapshot, weights_sha256
 from hvdtrain.checkpoint.replicas import copy_from_first, strays
 from hvdtrain.cluster.world import SharedError, World
@@ -77,6 +79,10 @@ class TrainingState:
 
     def weights_sha256(self) -> str:
         return weights_sha256(self.task.state_dict())
+
+    def weight_norm(self) -> float:
+        norms = torch._foreach_norm([parameter.detach() for parameter in self.task.parameters()])
+        return torch.stack([norm.float() for norm in norms]).norm().item()
 
     @contextlib.contextmanager
     def for_evaluation(self) -> Iterator[Task]:

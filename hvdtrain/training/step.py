@@ -1,5 +1,6 @@
 """One training step: this rank's microbatches, the sums over all ranks, one shared decision."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from hvdtrain.training.logged import as_numbers, ratios
 from hvdtrain.training.mean_check import warn_of_mean
 from hvdtrain.training.optimizer import Optimization
 from hvdtrain.training.precision import LossScale, autocast
+from hvdtrain.training.weight_noise import disturbed
 
 # Rows of the step's table. Each microbatch has a column that one rank writes, so sums are exact.
 LOSS, COUNT, SPOILT_BUFFERS, UNFIT_GRADIENT, UNREADABLE = ROWS = range(5)
@@ -31,8 +33,8 @@ LOSS, COUNT, SPOILT_BUFFERS, UNFIT_GRADIENT, UNREADABLE = ROWS = range(5)
 class Outcome:
     """What a step came to; the same on every rank.
 
-    `skipped` is None, or why: 'empty', 'overflow' (the loss scale absorbs it), or what was not
-    finite. `culprits` are the microbatches at fault, by their place in the step.
+    `skipped` is None, or why: 'empty', 'overflow' (the loss scale absorbs it), 'norm' (over
+    `optim.skip_norm`), or what was not finite. `culprits` are the microbatches at fault, by place.
     """
 
     loss: float
@@ -62,6 +64,7 @@ class Stepper:
         owners: list[int],
         batches: Iterator[Loaded],
         rate: float,
+        noise: float | None,
         requests: list[bool],
     ) -> Outcome:
         """Take step `number`, whose microbatches were dealt to the ranks in `owners`.
@@ -75,16 +78,17 @@ class Stepper:
         self._logged.clear()
         self.gradients.begin_step(len(owners), self.loss_scale.value if self.loss_scale else 1.0)
         self.buffers.remember()
-        for slot in mine:
-            if slot != mine[0]:
-                self.buffers.restore()
-            activity.enter("loading data")
-            loaded = next(batches)
-            if loaded.unreadable:
-                unreadable |= loaded.unreadable
-                table[UNREADABLE, slot] = 1
-            if len(loaded.unreadable) < len(loaded.microbatch.examples):
-                self._microbatch(loaded, table, slot, last=slot == mine[-1])
+        with self._noisy(noise, number):
+            for slot in mine:
+                if slot != mine[0]:
+                    self.buffers.restore()
+                activity.enter("loading data")
+                loaded = next(batches)
+                if loaded.unreadable:
+                    unreadable |= loaded.unreadable
+                    table[UNREADABLE, slot] = 1
+                if len(loaded.unreadable) < len(loaded.microbatch.examples):
+                    self._microbatch(loaded, table, slot, last=slot == mine[-1])
         activity.examples = None
 
         activity.enter("the gradient exchange")
@@ -112,6 +116,11 @@ class Stepper:
             return {}
         mine = {slot: as_numbers(*entry) for slot, entry in self._logged.items()}
         return ratios(self._world.gather(mine))
+
+    def _noisy(self, noise: float | None, step: int) -> contextlib.AbstractContextManager[None]:
+        if not noise:
+            return contextlib.nullcontext()
+        return disturbed(self._task, noise, derive(self._config.seed, "weight noise", step))
 
     def _follow_freezing(self) -> None:
         """Make the buckets, and again whenever a hook has frozen or unfrozen parameters."""
@@ -193,6 +202,8 @@ class Stepper:
             outcome.culprits = [slot for slot, flag in enumerate(faults[outcome.skipped]) if flag]
             if outcome.skipped == "gradient" and self.loss_scale and self.loss_scale.absorb():
                 outcome.skipped = "overflow"
+        elif outcome.grad_norm > (self._config.optim.skip_norm or math.inf):
+            outcome.skipped = "norm"
         elif self.loss_scale:
             self.loss_scale.after_good_step()
         return outcome

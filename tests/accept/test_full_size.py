@@ -95,3 +95,27 @@ def test_timms_resnet50_gives_the_logits_of_an_independent_implementation(photog
     print(f"largest difference {(logits - reference).abs().max():.1e}")
     torch.testing.assert_close(logits, reference, atol=1e-3, rtol=0)
     assert 652 in logits.argmax(1)  # Grace Hopper's military uniform
+
+
+@pytest.mark.parametrize(
+    ("experiment", "parameters"),
+    [("grapheme", 132_119_804), ("wpm", 183_705_832), ("mmi", 11_641_500 + 501 * 87 + 86 * 88)],
+)
+def test_speech_recipe_takes_steps_on_two_ranks(shared, tmp_path, experiment, parameters):
+    root, units = shared("speech/librispeech-sample.tar.gz") / "LibriSpeech", tmp_path / "units"
+    settings = [f"experiment=librispeech_{experiment}", f"data.train.path={root}", "batch.size=1"]
+    settings += [f"data.val.path={root}/dev-clean", "train.weight_noise_from=0"]
+    if experiment == "wpm":
+        letters = ["<unk>", "<s>", "</s>", *"▁abcdefghijklmnopqrstuvwxyz'"]
+        units.write_text("\n".join([*letters, *map(str, range(16_328 - len(letters)))]))
+    elif experiment == "mmi":
+        texts = "".join(file.read_text() for file in root.rglob("*.txt"))
+        entries = [
+            [word, *(str(ord(c) % 84) for c in word)] for word in re.findall("[A-Z']+", texts)
+        ]
+        units.write_text("\n".join(map(" ".join, [*entries, ["ALL", *map(str, range(84))]])))
+    settings += [f"model.units.path={units}"] * units.exists()
+    run = train(tmp_path / "run", *settings, *STEPS, ranks=2, timeout=900)
+    took_steps(run, parameters)
+    assert run.summary["val"]["words"] > 10
+    shutil.rmtree(run.path)

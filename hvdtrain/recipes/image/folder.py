@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from hvdtrain import UsageError
+from hvdtrain.data.folders import entries, walk
 from hvdtrain.files import cache_folder, replace_file
 from hvdtrain.recipes.image.dataset import ImageDataset
-from hvdtrain.recipes.image.files import SUFFIXES, entries, walk
+from hvdtrain.recipes.image.files import SUFFIXES
 from hvdtrain.text import plural, some
 
 log = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from hvdtrain import UsageError
 from hvdtrain.data.text_files import read_lines
-from hvdtrain.files import cache_folder, replace_file, replacing
+from hvdtrain.files import cache_folder, replace_file, replacing, short_hash
 from hvdtrain.recipes.translation.pairs import Pairs
 from hvdtrain.recipes.translation.tokenizer import (
     UNK,
@@ -64,7 +64,7 @@ class ParallelText:
         if vocabulary and not tokenizer:
             self._given = from_vocabulary(vocabulary, language, encoding)
         stamps = [(s.st_size, s.st_mtime_ns) for s in map(os.stat, self._pairs.files)]
-        self._stamp = _hash(
+        self._stamp = short_hash(
             _VERSION,
             list(map(os.path.realpath, self._pairs.files)),
             stamps,
@@ -83,7 +83,7 @@ class ParallelText:
     def tokenizer(self) -> Tokenizer:
         if self._given:
             return self._given
-        file = cache_folder() / "text" / f"{_hash(self._stamp, self._pieces)}.model"
+        file = cache_folder() / "text" / f"{short_hash(self._stamp, self._pieces)}.model"
         if not file.exists():
             stride = -(-sum(1 for _ in self._pairs) // _TOKENIZER_PAIRS)
             if not stride:
@@ -98,7 +98,7 @@ class ParallelText:
     @cached_property
     def _place(self) -> Path:
         settings = (self._training, self._longest, self._raw_target)
-        return cache_folder() / "text" / _hash(self._stamp, self.tokenizer.saved, settings)
+        return cache_folder() / "text" / short_hash(self._stamp, self.tokenizer.saved, settings)
 
     def prepare(self) -> None:
         if not self._place.with_suffix(".json").exists():
@@ -196,7 +196,7 @@ class ParallelText:
         return f"{os.path.basename(self._pairs.files[0])}:{self._rows[index, 3]}"
 
     def fingerprint(self) -> str:
-        return _hash(self._facts["sha256"], self._raw_target and self._references)
+        return short_hash(self._facts["sha256"], self._raw_target and self._references)
 
     def metadata(self) -> dict[str, Any]:
         return {"tokenizer": self.tokenizer.saved}
@@ -239,7 +239,3 @@ def _padded(examples: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _too_long(file: str, line: int) -> str:
     return f"{file}, line {line}, is over the limit of {LONGEST_SENTENCE:,} tokens. Split it."
-
-
-def _hash(*facts: Any) -> str:
-    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:24]

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hvdtrain.recipes.recurrent import TwoWayLSTM, lstm
+
 
 class Memory(NamedTuple):
     """The encoded source. `padding` is true where there is no token."""
@@ -17,18 +19,12 @@ class Memory(NamedTuple):
 class Encoder(nn.Module):
     def __init__(self, width: int, layers: int, dropout: float) -> None:
         super().__init__()
-        # Two LSTMs in place of one on packed sequences, which needs the lengths on the host and
-        # has no fused CPU kernel.
-        self.forwards, self.backwards = _lstm(width, width), _lstm(width, width)
-        self.layers = nn.ModuleList(_lstm(width * (1 + (n == 0)), width) for n in range(layers - 1))
+        self.first = TwoWayLSTM(width, width)
+        self.layers = nn.ModuleList(lstm(width * (1 + (n == 0)), width) for n in range(layers - 1))
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, padding: Tensor) -> Tensor:
-        steps, lengths = torch.arange(x.shape[1], device=x.device), (~padding).sum(1, keepdim=True)
-        mirror = torch.where(padding, steps, lengths - 1 - steps)[..., None].expand_as(x)
-        x = self.dropout(x)
-        backwards = self.backwards(x.gather(1, mirror))[0].gather(1, mirror)
-        x = torch.cat([self.forwards(x)[0], backwards], 2)
+        x = self.first(self.dropout(x), padding)
         for number, layer in enumerate(self.layers):
             output = layer(self.dropout(x))[0]
             x = output + x if number else output
@@ -62,7 +58,7 @@ class Decoder(nn.Module):
 
     def __init__(self, width: int, layers: int, dropout: float) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(_lstm(width * (1 + (n > 0)), width) for n in range(layers))
+        self.layers = nn.ModuleList(lstm(width * (1 + (n > 0)), width) for n in range(layers))
         self.attention, self.dropout = Attention(width), nn.Dropout(dropout)
 
     def forward(
@@ -80,7 +76,3 @@ class Decoder(nn.Module):
             output, states[number] = layer(self.dropout(torch.cat([x, context], 2)), states[number])
             x = output + x if number > 1 else output
         return x, weights, states
-
-
-def _lstm(inputs: int, width: int) -> nn.LSTM:
-    return nn.LSTM(inputs, width, batch_first=True)

@@ -11,10 +11,10 @@ from torch.nn import functional
 
 from hvdtrain import Task, UsageError
 from hvdtrain.recipes.extras import optional
+from hvdtrain.recipes.search import Search
 from hvdtrain.recipes.translation.corpus import Sentences
 from hvdtrain.recipes.translation.network import Decoder, Encoder, Memory
-from hvdtrain.recipes.translation.search import Search
-from hvdtrain.recipes.translation.tokenizer import PAD, Tokenizer
+from hvdtrain.recipes.translation.tokenizer import BOS, EOS, PAD, Tokenizer
 
 
 class GNMT(Task):
@@ -43,7 +43,7 @@ class GNMT(Task):
                 "GNMT needs model.layers>=2, model.beam>=1, and model.init=mlperf or small."
             )
         self.tokenizer, self.label_smoothing = Tokenizer(tokenizer), label_smoothing
-        self.search = Search(beam, length_penalty, coverage_penalty)
+        self.search = Search(BOS, EOS, beam, length_penalty, coverage_penalty)
         try:
             metric = optional("sacrebleu", "translation").BLEU
             self._bleu = metric(bleu_lowercase, force=True, tokenize=bleu_tokenizer)
@@ -58,14 +58,27 @@ class GNMT(Task):
         )
         self.classifier = nn.Linear(width, len(self.tokenizer))
         if init == "small":
-            # At 1/sqrt(width), attention starts so flat that it takes epochs to find the source.
-            nn.init.constant_(self.decoder.attention.gain, 4)
+            self._start_small()
             return
         for name, parameter in self.named_parameters():
             if "bias_hh" in name:
                 nn.init.zeros_(parameter)
             elif not name.endswith(("attention.bias", "attention.gain")):
                 nn.init.uniform_(parameter, -0.1, 0.1)
+
+    @torch.no_grad()
+    def _start_small(self) -> None:
+        """Let each word through at full strength, or attention takes epochs to find the source."""
+        attention = self.decoder.attention
+        attention.gain.fill_(2)
+        for linear in (attention.query, attention.key, self.classifier):
+            linear.weight *= 2
+        for layer in self.modules():
+            if isinstance(layer, nn.LSTM):
+                weights, _, biases, _ = layer.parameters()
+                weights *= 2
+                # The input, forget, cell and output gates: open, and forgetful.
+                biases.view(4, -1).add_(torch.tensor([[1], [-2], [0], [1]]))
 
     def encode(self, source: Tensor) -> Memory:
         padding = source == PAD

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hvdtrain.recipes.translation.tokenizer import BOS, EOS, PAD
+# What follows a hypothesis's end. It is never chosen before that.
+PAD = 0
 
 # Takes each hypothesis's last token (sentences, beam), the row of the last call that it goes on
 # from, and which of that call's sentences remain. Returns log-probabilities and attention weights.
@@ -15,12 +16,16 @@ Advance = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 @dataclass(frozen=True)
 class Search:
+    """`start` and `end` are the tokens that open and close a sentence."""
+
+    start: int
+    end: int
     beam: int = 5
     length_penalty: float = 0.6
     coverage_penalty: float = 0.1
 
     def final_score(self, log_probability: Tensor, length: Tensor, coverage: Tensor) -> Tensor:
-        """`length` counts BOS and EOS; `coverage` is the total attention on each source token."""
+        """`length` counts both of those; `coverage` is the total attention on each source token."""
         covered = torch.where(coverage > 0, coverage.clamp(max=1), 1).log().sum(-1)
         normalised = log_probability / ((5 + length) / 6) ** self.length_penalty
         return normalised + self.coverage_penalty * covered
@@ -30,7 +35,7 @@ class Search:
         count, device = len(limits), limits.device
         results: list[list[int]] = [[] for _ in range(count)]
         sentences = remaining = torch.arange(count, device=device)
-        tokens = torch.full((count, self.beam, 1), BOS, device=device)
+        tokens = torch.full((count, self.beam, 1), self.start, device=device)
         parents = torch.arange(count * self.beam, device=device)
         # All start alike, so all but one start dead.
         scores = torch.full((count, self.beam), -torch.inf, device=device)
@@ -39,19 +44,19 @@ class Search:
         while len(sentences):
             choices, attention = advance(tokens[..., -1], parents, remaining)
             coverage = coverage + attention * ~ended[..., None]
-            _restrict(choices, ended, at_limit=tokens.shape[2] > limits[sentences])
+            self._restrict(choices, ended, at_limit=tokens.shape[2] > limits[sentences])
             scores, best = (scores[..., None] + choices).flatten(1).topk(self.beam)
             beams, chosen = best // choices.shape[2], best % choices.shape[2]
             rows = torch.arange(len(sentences), device=device)[:, None]
             tokens = torch.cat([tokens[rows, beams], chosen[..., None]], 2)
-            ended = ended[rows, beams] | (chosen == EOS) | ~scores.isfinite()
+            ended = ended[rows, beams] | (chosen == self.end) | ~scores.isfinite()
             coverage, parents = coverage[rows, beams], rows * self.beam + beams
 
             done = ended.all(1)
             final = self.final_score(scores[done], (tokens[done] != PAD).sum(2), coverage[done])
             winners = tokens[done][rows[: len(final), 0], final.argmax(1)]
             for sentence, winner in zip(sentences[done].tolist(), winners.tolist(), strict=True):
-                results[sentence] = [token for token in winner if token not in (BOS, EOS, PAD)]
+                results[sentence] = [token for token in winner[1:] if token not in (self.end, PAD)]
             remaining = (~done).nonzero()[:, 0]
             state = (sentences, tokens, scores, ended, coverage, parents)
             sentences, tokens, scores, ended, coverage, parents = (
@@ -60,10 +65,9 @@ class Search:
             parents = parents.flatten()
         return results
 
-
-def _restrict(choices: Tensor, ended: Tensor, at_limit: Tensor) -> None:
-    """An ended hypothesis stays in the beam at no cost, and one at its limit must end."""
-    ending = choices[..., EOS].masked_fill(ended, -torch.inf)
-    choices.masked_fill_((ended | at_limit[:, None])[..., None], -torch.inf)
-    choices[..., EOS], choices[..., BOS] = ending, -torch.inf
-    choices[..., PAD] = torch.where(ended, 0, -torch.inf)
+    def _restrict(self, choices: Tensor, ended: Tensor, at_limit: Tensor) -> None:
+        """An ended hypothesis stays in the beam at no cost, and one at its limit must end."""
+        ending = choices[..., self.end].masked_fill(ended, -torch.inf)
+        choices.masked_fill_((ended | at_limit[:, None])[..., None], -torch.inf)
+        choices[..., self.end], choices[..., self.start] = ending, -torch.inf
+        choices[..., PAD] = torch.where(ended, 0, -torch.inf)

@@ -1,0 +1,18 @@
+# Each path is a Kaldi data folder, or a list of them.
+encoding: utf-8
+skip_bad: false # leave out utterances that lack audio or a transcript, with a warning
+allow_commands: false # run the shell commands that the files name as audio
+train:
+  _target_: hvdtrain.recipes.speech.KaldiFolder
+  path: ???
+  training: true
+  units: ${oc.select:model.units,null}
+  skip_bad: ${data.skip_bad}
+  encoding: ${data.encoding}
+  allow_commands: ${data.allow_commands}
+val:
+  _target_: hvdtrain.recipes.speech.KaldiFolder
+  path: ???
+  skip_bad: ${data.skip_bad}
+  encoding: ${data.encoding}
+  allow_commands: ${data.allow_commands}

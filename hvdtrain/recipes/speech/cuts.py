@@ -1,0 +1,135 @@
+"""lhotse's cut manifests. lhotse reads the cuts, once their sources have been vetted here."""
+
+import copy
+import functools
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from hvdtrain import UsageError
+from hvdtrain.data.text_files import read_lines, read_text, suffix
+from hvdtrain.recipes.extras import optional
+from hvdtrain.recipes.speech import audio
+from hvdtrain.recipes.speech.dataset import SLACK_SECONDS, Speech
+from hvdtrain.recipes.speech.features import Features
+from hvdtrain.recipes.speech.index import Utterance
+
+# lhotse's other kinds of storage unpickle, run commands or reach the network.
+_STORAGE = (
+    *("numpy_files", "numpy_hdf5"),
+    *("lilcom_files", "lilcom_chunky", "lilcom_hdf5", "chunked_lilcom_hdf5"),
+)
+
+
+class LhotseCuts(Speech):
+    """`path` is a .jsonl or .json manifest, plain or gzip, or a list of them."""
+
+    def utterances(self) -> Iterator[Utterance]:
+        found = []
+        for path in self.paths:
+            find = functools.lru_cache(4096)(audio.Finder(path))
+            found += [self._utterance(entry, where, find) for where, entry in self._entries(path)]
+        lengths = iter(self.lengths(origin for _, origins in found for origin in origins))
+        for utterance, origins in found:
+            faults = [fault for fault in [next(lengths) for _ in origins] if isinstance(fault, str)]
+            utterance.fault = utterance.fault or next(iter(faults), None)
+            yield utterance
+
+    def _entries(self, path: str) -> Iterator[tuple[str, Any]]:
+        where = path
+        try:
+            if suffix(path) == ".json":
+                entries = json.loads(read_text(path, self.encoding))
+                entries = entries if isinstance(entries, list) else [entries]
+                yield from ((f"{path}, entry {n},", entry) for n, entry in enumerate(entries, 1))
+                return
+            for number, line in enumerate(read_lines(path, self.encoding), 1):
+                if line.strip():
+                    where = f"{path}, line {number},"
+                    yield where, json.loads(line)
+        except ValueError as error:
+            raise UsageError(f"{where} is not JSON ({error}). Name a manifest of cuts.") from error
+
+    def _utterance(self, entry: Any, where: str, find: Any) -> tuple[Utterance, list[audio.Origin]]:
+        if not isinstance(entry, dict) or not str(entry.get("type")).endswith("Cut"):
+            raise UsageError(
+                f"{where} is not a cut. Make cuts of recordings and supervisions with: "
+                "lhotse cut simple -r RECORDINGS -s SUPERVISIONS CUTS.jsonl.gz"
+            )
+        origins: list[audio.Origin] = []
+        lacks: dict[str, str] = {}
+        try:
+            self._vet(entry, where, find, origins, lacks)
+            cut = _cut(entry)
+            said = sorted(
+                (s for s in cut.supervisions if s.text is not None), key=lambda s: s.start
+            )
+            stored = _stored(cut) if cut.has_features and "features" not in lacks else None
+        except (AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
+            raise UsageError(f"{where} is no cut that lhotse can read ({error!r}).") from error
+        # A supervision that reaches out of its cut has words that cannot be heard there.
+        whole = all(s.start > -SLACK_SECONDS and s.end < cut.duration + SLACK_SECONDS for s in said)
+        text = " ".join(str(s.text) for s in said) if said and whole else None
+        fault = lacks.get("audio") if cut.has_recording else "it has no recording"
+        if fault and "features" in lacks:
+            fault += f", and {lacks['features']}"
+        return Utterance(str(cut.id), text, cut.duration, entry, fault, stored), origins
+
+    def _vet(
+        self, node: Any, where: str, find: Any, origins: list[audio.Origin], lacks: dict[str, str]
+    ) -> None:
+        """Make a cut's paths absolute, and note its audio and what it lacks."""
+        if isinstance(node, dict):
+            for unused in ("custom", "alignment"):
+                node.pop(unused, None)
+            for source in node.get("sources", []):
+                if source["type"] == "file":
+                    origins.append(path := find(source["source"]))
+                    source["source"] = path
+                elif source["type"] != "command":
+                    lacks["audio"] = f"its audio is of the type {source['type']}, not a file"
+                elif self.allow_commands:
+                    origins.append({"command": source["source"]})
+                else:
+                    raise UsageError(
+                        f"{where} has a shell command: {source['source'][:200]!r}. "
+                        "If you trust all of the file, set data.allow_commands=true."
+                    )
+            if (storage := node.get("storage_type")) in _STORAGE:
+                node["storage_path"] = path = find(node["storage_path"])
+                file = os.path.join(path, node["storage_key"]) if "files" in storage else path
+                if not os.path.exists(file):
+                    lacks["features"] = f"{file} does not exist"
+            elif storage:
+                lacks["features"] = f"features stored as {storage} are not read"
+        for child in node.values() if isinstance(node, dict) else node:
+            if isinstance(child, dict | list):
+                self._vet(child, where, find, origins, lacks)
+
+    def read_audio(self, utterance: Utterance) -> tuple[np.ndarray, int]:
+        cut = _cut(utterance.source)
+        return cut.load_audio().mean(0, dtype=np.float32), cut.sampling_rate
+
+    def read_stored(self, utterance: Utterance) -> torch.Tensor:
+        frames = torch.tensor(_cut(utterance.source).load_features(), dtype=torch.float32)
+        return frames.mean(0) if frames.dim() == 3 else frames
+
+
+def _stored(cut: Any) -> Features:
+    return Features("kaldi", cut.sampling_rate, cut.num_features, cut.frame_shift)
+
+
+def _cut(entry: dict[str, Any]) -> Any:
+    return _lhotse().cut.set.deserialize_cut(copy.deepcopy(entry))
+
+
+@functools.cache
+def _lhotse() -> Any:
+    library = optional("lhotse", "speech")
+    # Its default falls back on ffmpeg and sph2pipe, by a shell line with the file's name in it.
+    library.set_current_audio_backend("LibsndfileBackend")
+    return library

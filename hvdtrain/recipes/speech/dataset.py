@@ -1,0 +1,286 @@
+"""What all speech data sets share. A reader only lists its utterances and reads one."""
+
+import logging
+import os
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from hvdtrain import UsageError
+from hvdtrain.files import cache_folder, short_hash
+from hvdtrain.recipes.speech import audio
+from hvdtrain.recipes.speech.augment import Noise, SpecAugment
+from hvdtrain.recipes.speech.batches import LEAST_FRAMES, LONGEST_SECONDS, padded
+from hvdtrain.recipes.speech.feature_cache import FeatureCache
+from hvdtrain.recipes.speech.features import Features
+from hvdtrain.recipes.speech.index import FRAMES, SPEED, Findings, Index, Utterance
+from hvdtrain.recipes.speech.settings import settings
+from hvdtrain.recipes.speech.vocabulary import Units, Vocabulary, restored, words_of
+from hvdtrain.text import some
+
+log = logging.getLogger(__name__)
+
+_VERSION = 1
+# By how much audio may be shorter than its manifest says.
+SLACK_SECONDS = 0.5
+
+
+class Speech(ABC):
+    """An example is an utterance at one of `speeds`.
+
+    A `training` set makes the vocabulary, and leaves out what cannot be learnt from. Any other
+    gets `features` and `vocabulary` from it, and keeps every utterance for its score.
+    """
+
+    def __init__(
+        self,
+        path: str | Sequence[str],
+        training: bool = False,
+        units: Mapping[str, Any] | None = None,
+        features: Mapping[str, Any] | None = None,
+        speeds: Sequence[float] = (1.0,),
+        noise: Mapping[str, Any] | None = None,
+        spec_augment: Mapping[str, Any] | None = None,
+        max_seconds: float | None = None,
+        cache_features: bool = False,
+        stored_features: bool = True,
+        skip_bad: bool = False,
+        allow_commands: bool = False,
+        encoding: str = "utf-8",
+        vocabulary: Mapping[str, Any] | None = None,
+    ) -> None:
+        paths = [path] if isinstance(path, str | Path) else path
+        self.paths = [os.path.abspath(os.path.expanduser(each)) for each in paths]
+        self.allow_commands, self.encoding = allow_commands, encoding
+        self._units, self._asked = (
+            settings(Units, units, "units"),
+            settings(Features, features, "features"),
+        )
+        self._noise = settings(Noise, noise, "noise")
+        self._masks = settings(SpecAugment, spec_augment, "spec_augment")
+        numbers = isinstance(speeds, list | tuple) and all(
+            isinstance(s, int | float) for s in speeds
+        )
+        if not (numbers and speeds and min(speeds) >= 0.5 and max(speeds) <= 2):
+            raise UsageError(f"speeds={speeds} must list numbers from 0.5 to 2, as in [0.9,1,1.1].")
+        self._training, self._speeds, self._given = training, list(speeds), vocabulary
+        self._longest = min(max_seconds or LONGEST_SECONDS, LONGEST_SECONDS)
+        self._caching, self._skip_bad, self._may_use_stored = (
+            cache_features,
+            skip_bad,
+            stored_features,
+        )
+        self._name = short_hash(_VERSION, type(self).__name__, self.paths, os.getcwd())
+        choices = (training, self._units, self._asked, speeds, self._noise, max_seconds, vocabulary)
+        key = short_hash(self._name, choices, stored_features, skip_bad, allow_commands, encoding)
+        self._place = cache_folder() / "speech" / f"{key}.json"
+
+    @abstractmethod
+    def utterances(self) -> Iterable[Utterance]: ...
+
+    def read_audio(self, utterance: Utterance) -> tuple[np.ndarray, int]:
+        """By default a source is an origin and a start."""
+        return audio.read(*utterance.source, utterance.seconds)
+
+    def read_stored(self, utterance: Utterance) -> Tensor:
+        raise NotImplementedError
+
+    def lengths(self, origins: Iterable[audio.Origin]) -> list[float | str]:
+        return audio.lengths(origins, self._place.with_name(f"{self._name}.lengths"))
+
+    def prepare(self) -> None:
+        self._place.parent.mkdir(parents=True, exist_ok=True)
+        found = sorted(self.utterances(), key=lambda utterance: utterance.id)
+        if not found:
+            raise UsageError(f"{some(self.paths, 3)} holds no utterances. Check the path.")
+        if twice := [name for name, count in Counter(u.id for u in found).items() if count > 1]:
+            raise UsageError(
+                f"{some(self.paths, 3)} has ids twice: {some(twice)}. Keep one of each."
+            )
+        features = self._choose_features(found)
+        found = self._complete(found, features)
+        texts = [utterance.text or "" for utterance in found]
+        vocabulary = restored(self._given) if self._given else self._units.vocabulary(texts)
+        self._warn_of_unknown_words(texts, vocabulary)
+        index = vars(self)["_index"] = Index(self._place)
+        index.write(self._examples(found, features, vocabulary), asdict(features), vocabulary.saved)
+        self._noise.files  # noqa: B018 - an empty folder should fail now
+        if self._cache:
+            self._cache.fill(self._computed)
+
+    def _choose_features(self, found: list[Utterance]) -> Features:
+        """Use stored features, unless there is audio and a reason to prefer it."""
+        asked, kinds = self._asked, Counter(u.stored for u in found if u.stored)
+        has_audio = sum(not u.fault for u in found)
+        stored, count = (kinds.most_common(1) or [(None, 0)])[0]
+        if not stored or not self._may_use_stored or count < has_audio:
+            return replace(asked, stored=False)
+        if self._given and not self._training:
+            same = (stored.bins, stored.shift) == (asked.bins, asked.shift)
+            if not same and not has_audio:
+                raise UsageError(
+                    f"{some(self.paths, 3)} has no audio, and its features have {stored.bins} bins "
+                    f"every {stored.shift} s. The model takes {asked.bins} every {asked.shift} s."
+                )
+            use = same and (asked.stored or count > has_audio)
+            return replace(asked, stored=use)
+        if self._speeds != [1] or self._noise.path:
+            if has_audio >= count:
+                return replace(asked, stored=False)
+            log.warning(f"{some(self.paths, 3)} has features without audio: no speeds or noise.")
+        return replace(stored, normalize=asked.normalize, stored=True)
+
+    def _complete(self, found: list[Utterance], features: Features) -> list[Utterance]:
+        """Return those with both sound and a transcript. Others are refused, unless skip_bad."""
+        bad, good = Findings(), []
+        for utterance in found:
+            stored = utterance.stored
+            if features.stored and not (
+                stored and (stored.bins, stored.shift) == (features.bins, features.shift)
+            ):
+                bad.add(f"no stored features of {features.bins} bins", utterance.id)
+            elif utterance.fault and not features.stored:
+                bad.add("no audio", f"{utterance.id} ({utterance.fault})")
+            elif utterance.text is None:
+                bad.add("no transcript", utterance.id)
+            elif utterance.seconds > LONGEST_SECONDS and not self._training:
+                bad.add(f"over {LONGEST_SECONDS} s of audio", utterance.id)
+            else:
+                good.append(utterance)
+        if bad.listed:
+            report = f"{some(self.paths, 3)} has{bad.describe(self._place.with_suffix('.bad'))}"
+            if not (self._skip_bad and good):
+                remedy = ", or leave them out with data.skip_bad=true" if good else ""
+                raise UsageError(f"{report}\nMend them{remedy}.")
+            log.warning(f"{report} They are left out, as skip_bad allows.")
+        return good
+
+    def _examples(
+        self, found: list[Utterance], features: Features, vocabulary: Vocabulary
+    ) -> list[tuple[Utterance, int, int]]:
+        examples, unfit = [], Findings()
+        for utterance in found:
+            words = words_of(utterance.text or "")
+            for number, speed in enumerate([1.0] if features.stored else self._speeds):
+                frames = _frames(utterance, speed, features)
+                if not self._training:
+                    reason = None
+                elif not words:
+                    reason = "an empty transcript"
+                elif frames * features.shift > self._longest + 1e-6:
+                    reason = f"over max_seconds={self._longest:g}"
+                elif frames < LEAST_FRAMES or not vocabulary.fits(words, frames):
+                    reason = "a transcript too long for its frames or for units.max_length"
+                else:
+                    reason = None
+                if reason:
+                    unfit.add(reason, _named(utterance.id, speed))
+                else:
+                    examples.append((utterance, number, frames))
+        if unfit.listed:
+            report = f"{some(self.paths, 3)}:{unfit.describe(self._place.with_suffix('.unfit'))}"
+            if not examples:
+                raise UsageError(f"Nothing can be learnt from {report}")
+            log.warning(f"Left out of {report}")
+        return examples
+
+    def _warn_of_unknown_words(self, texts: list[str], vocabulary: Vocabulary) -> None:
+        words = Counter(word for text in texts for word in words_of(text))
+        unknown = Counter({word: n for word, n in words.items() if not vocabulary.knows(word)})
+        if unknown:
+            log.warning(
+                f"{unknown.total() / words.total():.2%} of the words of {some(self.paths, 3)} are "
+                f"unknown to the model: {some((word for word, _ in unknown.most_common()), 5)}."
+            )
+
+    @cached_property
+    def _index(self) -> Index:
+        if not self._place.exists():
+            self.prepare()
+        return Index(self._place)
+
+    @cached_property
+    def _features(self) -> Features:
+        return Features(**self._index.facts["features"])
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return restored(self._index.vocabulary())
+
+    @cached_property
+    def _cache(self) -> FeatureCache | None:
+        if not self._caching or self._features.stored:
+            return None
+        # The lengths' notes hold each audio file's size and time.
+        notes = self._place.with_name(f"{self._name}.lengths")
+        stamp = short_hash(
+            self._features, self._speeds, notes.exists() and notes.stat().st_mtime_ns
+        )
+        file = self._index.file(f".{stamp}.features")
+        return FeatureCache(file, self._index.table[:, FRAMES], self._features.bins)
+
+    def __len__(self) -> int:
+        return len(self._index.table)
+
+    def sizes(self) -> np.ndarray:
+        return self._index.table[:, FRAMES] * self._features.shift
+
+    def fingerprint(self) -> str:
+        return f"{self._index.facts['fingerprint']} {len(self._noise.files)}"
+
+    def metadata(self) -> dict[str, Any]:
+        return {"features": asdict(self._features), "vocabulary": self._vocabulary.saved}
+
+    def example_name(self, index: int) -> str:
+        return _named(self._index[index].id, self._speed(index))
+
+    def _speed(self, index: int) -> float:
+        return 1 if self._features.stored else self._speeds[self._index.table[index, SPEED]]
+
+    def __getitem__(self, index: int) -> tuple[Tensor, str, str]:
+        utterance = self._index[index]
+        if self._features.stored:
+            frames = self.read_stored(utterance)
+        elif (noisy := self._noise.is_due()) or not self._cache:
+            frames = self._computed(index, noisy)
+        else:
+            frames = self._cache[index]
+        frames = self._features.normalised(frames)
+        self._masks.apply(frames)
+        return frames, utterance.id, " ".join(words_of(utterance.text or ""))
+
+    def _computed(self, index: int, noisy: bool = False) -> Tensor:
+        utterance, speed, rate = self._index[index], self._speed(index), self._features.sample_rate
+        try:
+            samples, own_rate = self.read_audio(utterance)
+            if len(samples) / own_rate < utterance.seconds - SLACK_SECONDS:
+                raise OSError("it is cut short")
+        except OSError as error:
+            raise UsageError(f"The audio of {utterance.id} cannot be read: {error}") from error
+        count = round(utterance.seconds / speed * rate)
+        samples = audio.resampled(samples, own_rate * speed, rate)[:count]
+        if len(samples) < count:
+            samples = np.pad(samples, (0, count - len(samples)))
+        return self._features.of(self._noise.mixed_into(samples, rate) if noisy else samples)
+
+    def collate(self, examples: list[tuple[Tensor, str, str]]) -> dict[str, Any]:
+        features, ids, texts = map(list, zip(*examples, strict=True))
+        targets = self._vocabulary.targets([text.split() for text in texts])
+        return {**padded(features), "ids": ids, "texts": texts, "targets": targets}
+
+
+def _frames(utterance: Utterance, speed: float, features: Features) -> int:
+    if features.stored:
+        return round(utterance.seconds / features.shift)
+    return features.frames(round(utterance.seconds / speed * features.sample_rate))
+
+
+def _named(name: str, speed: float) -> str:
+    return name if speed == 1 else f"{name}@{speed:g}"

@@ -1,0 +1,55 @@
+"""Lingvo's TFRecords of features: uttid, transcript and frames."""
+
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+
+from hvdtrain.data.shards import tfrecord
+from hvdtrain.data.shards.index import CorruptError, Format, ShardSet
+from hvdtrain.recipes.speech.dataset import Speech
+from hvdtrain.recipes.speech.features import Features
+from hvdtrain.recipes.speech.index import Utterance, read_at
+
+_STORED = Features("lingvo")
+
+
+class LingvoRecords(Speech):
+    """`path` is a folder, a glob or a brace range."""
+
+    def utterances(self) -> Iterator[Utterance]:
+        shards = ShardSet(self.paths, Format(_scan, tfrecord.has_header))
+        notes = (note for each in shards.notes for note in each)
+        for number, (name, text) in enumerate(notes):
+            offset, length, frames = shards.rows[number].tolist()
+            source = [str(shards.shard_of(number).plain), offset, length]
+            yield Utterance(name, text, frames * _STORED.shift, source, "features only", _STORED)
+
+    def read_stored(self, utterance: Utterance) -> torch.Tensor:
+        file, offset, length = utterance.source
+        try:
+            values = tfrecord.features(read_at(file, offset, length), offset)["frames"]
+        except CorruptError as error:
+            raise error.about(file) from None
+        return torch.from_numpy(np.array(values, np.float32)).view(-1, _STORED.bins)
+
+
+def _scan(file: BinaryIO) -> tuple[list[Any], list[Any]]:
+    rows, notes = [], []
+    for offset, length, record in tfrecord.records(file):
+        if (
+            not record.get("uttid")
+            or "frames" not in record
+            or len(record["frames"]) % _STORED.bins
+        ):
+            raise LookupError(
+                f"the record at offset {offset} is not Lingvo's: it needs uttid, and frames of "
+                f"{_STORED.bins} values. It has {', '.join(sorted(record))}."
+            )
+        name, *texts = (
+            v.decode(errors="replace") for v in (record["uttid"][0], *record.get("transcript", []))
+        )
+        rows.append((offset, length, len(record["frames"]) // _STORED.bins))
+        notes.append((name, " ".join(texts) if "transcript" in record else None))
+    return rows, notes
