@@ -35,7 +35,7 @@ lint: $(PACKAGES)
 	$(BIN)/mypy hvdtrain
 
 bench: install
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(BENCH)
 
 accept: install
 	$(BIN)/python -m pytest tests/accept

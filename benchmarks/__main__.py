@@ -1,56 +1,66 @@
-"""Time a ResNet-20 step on 2 ranks, in turn with a stock Horovod script; and overheads."""
+"""Time hvdtrain beside its peers, and measure its other speed claims. See docs/performance.md."""
 
 import argparse
+import json
+import os
+import platform
 import tempfile
 from pathlib import Path
 
-import numpy as np
-from PIL import Image
+import torch
 
-from benchmarks import overheads, planning
-from benchmarks.measure import spread, time_hvdtrain, time_script
+from benchmarks import insight, links, overheads, peers, planning, speech
+from benchmarks.measure import ROOT, Bench
+from benchmarks.workloads import unpack
+from tests.testbed import why_unavailable
 
-
-def write_images(root: Path, count: int) -> None:
-    """Write 32x32 JPEGs in ten class folders. A step's time does not depend on what they show."""
-    random = np.random.default_rng(0)
-    for number in range(count):
-        folder = root / "train" / str(number % 10)
-        folder.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(random.integers(0, 256, (32, 32, 3), np.uint8)).save(
-            folder / f"{number}.jpg"
-        )
-
-
-def against_stock_horovod(repeats: int, steps: int) -> None:
-    with tempfile.TemporaryDirectory() as root:
-        write_images(Path(root), 64 * steps)
-        settings = ["experiment=cifar10", f"data.root={root}", f"train.max_steps={steps}"]
-        settings += ["cluster.threads=1", "loader.workers=0"]
-        pairs = [
-            (time_script("benchmarks.stock_horovod", root, steps), time_hvdtrain(*settings))
-            for _ in range(repeats)
-        ]
-    print("ResNet-20, 2 ranks, 32 images each; median (least to most)")
-    print(f"  stock Horovod  {spread([1000 * stock for stock, _ in pairs])} ms a step")
-    print(f"  hvdtrain       {spread([1000 * ours for _, ours in pairs])} ms a step")
-    print(f"  speed-up       {spread([stock / ours for stock, ours in pairs])}")
+PARTS = {
+    "host": peers.on_one_host,
+    "deal": peers.uneven_ranks,
+    "memory": peers.memory,
+    "engine": overheads.engine,
+    "saving": overheads.saving,
+    "watchdog": overheads.watchdog,
+    "plan": planning.main,
+    "mmi": speech.loss_beside_network,
+}
+ON_THE_TEST_CLUSTER = {
+    "1gbit": lambda bench: links.peers_at(bench, 1000),
+    "200mbit": lambda bench: links.peers_at(bench, 200),
+    "wire": links.wire,
+    "local": links.local_steps,
+    "verdicts": insight.verdicts,
+    "forecast": insight.forecast,
+}
 
 
 def main() -> None:
+    parts = PARTS | ON_THE_TEST_CLUSTER
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=60)
-    parser.add_argument("--only", choices=("step", "saving", "watchdog", "plan"))
+    parser.add_argument(
+        "--contenders", nargs="+", choices=peers.CONTENDERS, default=peers.CONTENDERS
+    )
+    parser.add_argument("--data", type=Path, default=ROOT.parent / "shared/data")
+    parser.add_argument("--output", type=Path, default=Path("bench.json"))
     args = parser.parse_args()
-    parts = {
-        "step": lambda: against_stock_horovod(args.repeats, args.steps),
-        "saving": overheads.saving,
-        "watchdog": overheads.watchdog,
-        "plan": planning.main,
-    }
-    for name in [args.only] if args.only else parts:
-        parts[name]()
+    if not args.data.is_dir():
+        parser.error(f"the sample data is not at {args.data}; give its folder with --data")
+    gpus = [torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())]
+    machine = {"cores": os.cpu_count(), "gpus": gpus, "torch": torch.__version__}
+    results: dict[str, object] = {"machine": {**machine, "platform": platform.platform()}}
+    with tempfile.TemporaryDirectory(prefix="hvdtrain-bench-") as scratch:
+        os.environ["HVDTRAIN_CACHE"] = f"{scratch}/cache"
+        bench = Bench(Path(scratch), args.repeats, args.contenders)
+        unpack(args.data, bench.folder)
+        for name in args.only:
+            if name in ON_THE_TEST_CLUSTER and (reason := why_unavailable()):
+                print(f"\n{name} has not run: {reason}.")
+                continue
+            print(f"\n== {name}", flush=True)
+            results[name] = parts[name](bench)
+            args.output.write_text(json.dumps(results, indent=1) + "\n")
 
 
 main()

@@ -1,49 +1,99 @@
-"""Run a contender and read its time per step."""
+"""Start jobs, on this host or on the test cluster, and summarise repeats."""
 
+import contextlib
 import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-WARM_UP_STEPS = 10
+import torch
 
+from tests.testbed import Cluster
 
-def run(command: list[object]) -> str:
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    done = subprocess.run(
-        list(map(str, command)),
-        env={**os.environ, "PATH": path},
-        cwd=Path(__file__).parents[1],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        timeout=900,
-    )
-    if done.returncode:
-        sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stdout}{done.stderr}")
-    return done.stdout
+ROOT = Path(__file__).resolve().parents[1]
+# With one GPU, two ranks cannot each have their own.
+ON_GPUS = torch.cuda.device_count() > 1
+QUIET = ["cluster.threads=1", f"checkpoint.every_steps={10**9}"]
 
 
-def step_seconds(times: list[float]) -> float:
-    """Return the mean time of a step, given when each ended."""
-    return (times[-1] - times[WARM_UP_STEPS]) / (len(times) - 1 - WARM_UP_STEPS)
+@dataclass(frozen=True)
+class Bench:
+    """`folder` holds the data and the runs. On a `cluster`, each rank has a host of its own."""
+
+    folder: Path
+    repeats: int
+    contenders: Sequence[str]
+    cluster: Any = None
+
+    @contextlib.contextmanager
+    def linked(self, megabits: int | None) -> Iterator["Bench"]:
+        with Cluster() as cluster:
+            for host in cluster.servers:
+                cluster.limit(host, megabits)
+            yield replace(self, cluster=cluster)
+
+    def run(self, words: Sequence[object], ranks: int | None = 2) -> str:
+        """Run `python -m WORDS`, under horovodrun unless `ranks` is None. Returns its output."""
+        command, hosts = [sys.executable, "-m", *words], self.cluster and self.cluster.servers
+        if ranks:
+            places = ["-H", ",".join(f"{host}:1" for host in hosts[:ranks])] if hosts else []
+            command = ["horovodrun", "-np", ranks, *places, *command]
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        env = {
+            "PATH": path,
+            "OMP_NUM_THREADS": "1",
+            "MASTER_ADDR": hosts[0] if hosts else "127.0.0.1",
+        }
+        # Test hosts share this machine's GPUs, and would all take the first.
+        env |= {} if ON_GPUS and not hosts else {"CUDA_VISIBLE_DEVICES": ""}
+        with subprocess.Popen(
+            self.cluster.command(command, cwd=ROOT) if hosts else list(map(str, command)),
+            env={**os.environ, **env},
+            cwd=ROOT,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        ) as job:
+            try:
+                output = job.communicate(timeout=1800)[0]
+            finally:
+                job.terminate()
+        if job.returncode:
+            sys.exit(f"{' '.join(map(str, command))} failed:\n{output}")
+        return output
+
+    def train(self, *overrides: str, ranks: int | None = 2) -> "Finished":
+        folder = Path(tempfile.mkdtemp(dir=self.folder))
+        device = ["cluster.device=cpu"] * bool(self.cluster or not ON_GPUS)
+        self.run(["hvdtrain", *QUIET, *device, *overrides, f"run.dir={folder}"], ranks)
+        return Finished(folder)
 
 
-def time_script(module: str, *arguments: object) -> float:
-    output = run(["horovodrun", "-np", 2, sys.executable, "-m", module, *arguments])
-    return step_seconds(json.loads(output.split("times", 1)[1].splitlines()[0]))
+@dataclass(frozen=True)
+class Finished:
+    folder: Path
+
+    @property
+    def summary(self) -> Any:
+        return json.loads((self.folder / "summary.json").read_text())
+
+    @property
+    def lines(self) -> list[Any]:
+        return list(map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines()))
+
+    def per_step(self, phase: str = "seconds") -> float:
+        steady = self.summary["timing"]["steady"]
+        return steady[phase] / steady["steps"]
 
 
-def time_hvdtrain(*overrides: str) -> float:
-    with tempfile.TemporaryDirectory() as folder:
-        settings = [f"run.dir={folder}", "log.every_steps=1", "data.val=null", *overrides]
-        run(["horovodrun", "-np", 2, sys.executable, "-m", "hvdtrain", *settings])
-        lines = Path(folder, "metrics.jsonl").read_text().splitlines()
-    return step_seconds([json.loads(line)["time"] for line in lines])
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+def spread(values: Sequence[float], digits: int = 2) -> str:
+    """Return the median, with the least and the most."""
+    middle, least, most = (f"{f(values):.{digits}f}" for f in (statistics.median, min, max))
+    return f"{middle} ({least}-{most})" if len(values) > 1 else middle

@@ -1,4 +1,4 @@
-"""What saving and the watchdog cost a running job."""
+"""What the engine, its timing, saving and the watchdog cost a running job."""
 
 import itertools
 import json
@@ -10,12 +10,21 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 import hvdtrain
-from benchmarks.measure import run, spread
+from benchmarks.measure import Bench, spread
+from hvdtrain.cluster.world import World
+from hvdtrain.config.schema import Config
+from hvdtrain.data.plan import Microbatch, Position, Step
+from hvdtrain.monitor.clock import Clock
+from hvdtrain.monitor.diagnosis import Diagnostician
+from hvdtrain.monitor.meter import Measured, Meter
+from hvdtrain.monitor.timings import Column
 
 SAVE_EVERY, SAVES = 400, 4
+_UNUSED = ["~model.depth", "~data.train.split", "cluster.threads=1"]
 
 
 class Numbers:
@@ -55,15 +64,70 @@ def _watchdog_seconds() -> float:
 def _job(folder: str, megabytes: int, *overrides: str) -> list[object]:
     model = ["model._target_=benchmarks.overheads.Ballast", f"model.megabytes={megabytes}"]
     data = ["data.train._target_=benchmarks.overheads.Numbers", "data.val=null"]
-    unused = ["~model.depth", "~data.train.split", "cluster.threads=1", f"run.dir={folder}"]
-    return [sys.executable, "-m", "hvdtrain", *model, *data, *unused, *overrides]
+    return ["hvdtrain", *model, *data, *_UNUSED, f"run.dir={folder}", *overrides]
 
 
-def saving() -> None:
+class Tiny(hvdtrain.Task):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = torch.nn.Sequential(*(torch.nn.Linear(1, 1) for _ in range(10)))
+
+    def loss(self, batch: Any) -> tuple[torch.Tensor, int]:
+        return self.layers(batch.float()[:, None]).square().sum(), len(batch)
+
+
+def engine(bench: Bench) -> Any:
+    """Compare a step of almost no work, on one rank, with a plain loop's."""
+    steps = 3000
+    settings = [
+        "model._target_=benchmarks.overheads.Tiny",
+        "batch.size=8",
+        "data.val=null",
+        *_UNUSED,
+    ]
+    settings += ["data.train._target_=benchmarks.overheads.Numbers", f"train.max_steps={steps}"]
+    torch.set_num_threads(1)
+    extra = []
+    for _ in range(bench.repeats):
+        task, loader = Tiny(), torch.utils.data.DataLoader(Numbers(), 8)  # type: ignore[arg-type]
+        optimizer = torch.optim.SGD(task.parameters(), 0.01, 0.9, fused=True)
+        start = time.perf_counter()
+        for batch in itertools.islice(loader, steps):
+            optimizer.zero_grad()
+            loss, count = task.loss(batch)
+            (loss / count).backward()
+            optimizer.step()
+        plain = (time.perf_counter() - start) / steps
+        extra.append(
+            1000 * (bench.train(*settings, "cluster.device=cpu", ranks=None).per_step() - plain)
+        )
+    timing = _timing_milliseconds(steps)
+    print(f"The engine's own work: {spread(extra)} ms a step, of which timing is {timing:.3f} ms")
+    return {"engine_ms": extra, "timing_ms": timing}
+
+
+def _timing_milliseconds(steps: int) -> float:
+    """Return what the clock and the meter cost rank 0 in a step."""
+    clock, step = Clock(torch.device("cpu"), World()), Step([Microbatch(0, 0, [0])], Position(1))
+    meter = Meter(Diagnostician(Config(), [{"host": "here"}], 1), "tokens")
+    start = time.perf_counter()
+    for _ in range(steps):
+        for phase in range(9):
+            clock.lap(Column(phase % Column.READING))
+        clock.count_microbatch(0, 0)
+        clock.end_cycle()
+        meter.add(Measured(step, 1, 1, np.array([clock.last]), []))
+        meter.for_line()
+    return 1000 * (time.perf_counter() - start) / steps
+
+
+def saving(bench: Bench) -> Any:
     """Compare the time that training loses to a save with the time until the save is on disk."""
     rules = [f"checkpoint.every_steps={SAVE_EVERY}", "checkpoint.keep_last=9", "log.every_steps=1"]
     with tempfile.TemporaryDirectory(dir=Path.home()) as folder:
-        run(_job(folder, 1000, *rules, f"train.max_steps={SAVE_EVERY * (SAVES + 1) - 1}"))
+        bench.run(
+            _job(folder, 1000, *rules, f"train.max_steps={SAVE_EVERY * (SAVES + 1) - 1}"), None
+        )
         lines = Path(folder, "metrics.jsonl").read_text().splitlines()
         ends = [0.0, *(json.loads(line)["time"] for line in lines)]
         saves = range(SAVE_EVERY, SAVE_EVERY * SAVES + 1, SAVE_EVERY)
@@ -79,10 +143,12 @@ def saving() -> None:
     print(f"  writing takes     {spread(written)} s")
     print(f"  training loses    {spread(held)} s")
     print(f"  share             {spread([a / b for a, b in zip(held, written, strict=True)])}")
+    return {"writing": written, "lost": held}
 
 
-def watchdog() -> None:
+def watchdog(bench: Bench) -> Any:
     with tempfile.TemporaryDirectory() as folder:
-        output = run(["horovodrun", "-np", 2, *_job(folder, 0, "train.max_steps=2000")])
+        output = bench.run(_job(folder, 0, "train.max_steps=2000"))
     shares = [float(line.split()[-1]) for line in output.splitlines() if "watchdog " in line]
     print(f"The watchdog's thread, 2 ranks: at most {max(shares):.3%} of the training time")
+    return shares

@@ -24,7 +24,8 @@ def first_step(sizes: np.ndarray, batch: Batch, step: int = 0) -> tuple[float, P
     return time.process_time() - started, plan
 
 
-def main() -> None:
+def main(_: object) -> dict[str, list[float]]:
+    results = {}
     sizes = lengths(PAIRS).astype(np.float32)
     print(f"An epoch's plan for {PAIRS:,} pairs, in processor time")
     for name, batch in (
@@ -39,7 +40,9 @@ def main() -> None:
         first_step(sizes, batch)
         peak = tracemalloc.get_traced_memory()[1] + sizes.nbytes
         tracemalloc.stop()
+        results[name] = [seconds, peak, padding, resumed, tenth]
         print(
             f"  {name}: {seconds:.2f} s, {peak / 1e6:.0f} MB at most, {padding:.1%} padding; "
             f"{resumed:.2f} s to the last step; {seconds / tenth:.1f} times a tenth's time"
         )
+    return results

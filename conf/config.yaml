@@ -4,5 +4,6 @@ defaults:
   - model: resnet8
   - data: digits
   - optim: sgd
+  - sync: ring
   - cluster: local
   - experiment@_global_: null

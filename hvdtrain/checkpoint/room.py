@@ -10,10 +10,14 @@ from hvdtrain.errors import UsageError
 from hvdtrain.text import byte_size
 
 
-def check_room(folder: RunFolder, rules: Checkpoint, steps: int, size: int, scored: bool) -> None:
-    """Refuse a disk that cannot hold what retention keeps, and one more being written."""
+def most_kept(rules: Checkpoint, steps: int, scored: bool) -> int:
+    """Return the checkpoints that retention keeps at most, and one more being written."""
     periodic = steps // rules.keep_every if rules.keep_every else 0
-    most = min(steps, rules.keep_last + rules.keep_best * scored + periodic + 1)
+    return min(steps, rules.keep_last + rules.keep_best * scored + periodic + 1)
+
+
+def check_room(folder: RunFolder, rules: Checkpoint, steps: int, size: int, scored: bool) -> None:
+    most = most_kept(rules, steps, scored)
     needed = size * max(1, most - len(Store(folder.path).steps()))
     if (free := shutil.disk_usage(folder.path).free) < needed:
         raise UsageError(

@@ -18,8 +18,8 @@ from hvdtrain.text import some
 VERSION = 1
 IDENTITY, SUMMARY, ENVIRONMENT = "run.json", "summary.json", "environment.json"
 CONFIG, LOG, METRICS, STOP = "config.yaml", "train.log", "metrics.jsonl", "stop"
-REPORTS = "eval"
-_OURS = (SUMMARY, ENVIRONMENT, CONFIG, METRICS, "checkpoints")
+EVENTS, REPORTS, PROFILE = "events.jsonl", "eval", "profile"
+_OURS = (SUMMARY, ENVIRONMENT, CONFIG, METRICS, EVENTS, "checkpoints")
 
 
 def new_run_dir() -> str:
@@ -62,6 +62,12 @@ class RunFolder:
     def write(self, name: str, content: dict[str, Any]) -> None:
         replace_file(self.path / name, to_json(content, indent=2))
 
+    def note_event(self, event: str, step: int, **facts: Any) -> None:
+        """Add to the run's history, which a resume does not cut back as it does the metrics."""
+        line = to_json({"event": event, "step": step, "time": round(time.time(), 3), **facts})
+        with (self.path / EVENTS).open("a", encoding="utf-8") as file:
+            file.write(line)
+
     def claim(self) -> None:
         """Take the folder for this job. The lock dies with the process."""
         clash = [name for name in _OURS if os.path.exists(self.path / name)]
@@ -99,6 +105,7 @@ class RunFolder:
         """Record a failure from outside the job's rank 0, unless that has recorded its own."""
         if (summary := self.read(SUMMARY)).get("status") == "running":
             self.write(SUMMARY, {**summary, "status": "failed", "error": facts})
+            self.note_event("failed", summary.get("step", 0), reason=report.partition("\n")[0])
             with (self.path / LOG).open("a", encoding="utf-8") as file:
                 file.write(f"Error: {report}\n")
 

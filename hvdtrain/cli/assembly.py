@@ -12,7 +12,7 @@ import torch
 from hvdtrain.activity import activity
 from hvdtrain.checkpoint.replicas import copy_from_first, share_snapshot
 from hvdtrain.checkpoint.room import check_room, check_whereabouts
-from hvdtrain.checkpoint.run_folder import RunFolder
+from hvdtrain.checkpoint.run_folder import PROFILE, RunFolder
 from hvdtrain.cli.job import Job
 from hvdtrain.cluster import preflight
 from hvdtrain.cluster.device import take_seats
@@ -26,8 +26,10 @@ from hvdtrain.data.plan import Position
 from hvdtrain.data.source import Source
 from hvdtrain.errors import LESS_MEMORY, UsageError, is_out_of_memory
 from hvdtrain.monitor import first_screen
+from hvdtrain.monitor.profiling import Profiler
 from hvdtrain.monitor.recorder import FolderRecorder, Recorder
 from hvdtrain.training.average import Average
+from hvdtrain.training.dealer import Dealer
 from hvdtrain.training.evaluation import Evaluator
 from hvdtrain.training.hooks import Hooks
 from hvdtrain.training.loop import Loop
@@ -37,7 +39,7 @@ from hvdtrain.training.progress import Progress
 from hvdtrain.training.resume import continued, total_steps
 from hvdtrain.training.schedule import Rate
 from hvdtrain.training.starting_weights import load_starting_weights
-from hvdtrain.training.state import TrainingState
+from hvdtrain.training.state import TrainingState, checkpoint_bytes
 from hvdtrain.training.step import Stepper
 
 log = logging.getLogger(__name__)
@@ -131,7 +133,16 @@ def _assemble(job: Job, config: Config, recorder: Recorder, folder: RunFolder) -
         sizes = ", ".join(f"{s.where} {s.length:,}" for s in (source, *val.values()))
         log.info(f"Examples: {sizes}\n{describe_task(task, config)}\n{rate.describe()}")
     state.start(saved)
-    loop = Loop(config, world, source, plan, loading, rate, state, evaluator, recorder, job.signals)
+    on_gpu = loading.device.type == "cuda"
+    if on_gpu and plan.sizes is None and not config.train.exact:
+        torch.backends.cudnn.benchmark = True  # shapes repeat, so the search pays
+    reach = max(seat.workers for seat in seats) * config.loader.prefetch + 2
+    dealer = Dealer(world.size, config.batch.deal == "speed", reach)
+    profiler = Profiler(
+        config.profile, world, on_gpu, folder.path / PROFILE if job.console else None
+    )
+    parts = (rate, dealer, state, evaluator, recorder, profiler, job.signals)
+    loop = Loop(config, world, source, plan, loading, *parts)
     _begin(job, loop, folder, seats)
     return loop
 
@@ -143,10 +154,12 @@ def _begin(job: Job, loop: Loop, folder: RunFolder, seats: list[Seat]) -> None:
         loop.rehearse()
     with world.together():
         if job.console:
-            steps, size = total_steps(config, progress, loop.plan), loop.state.checkpoint_bytes()
+            steps = total_steps(config, progress, loop.plan)
+            size = checkpoint_bytes(loop.state.task, loop.state.stepper.optimization, config)
             check_room(folder, config.checkpoint, steps, size, bool(loop.evaluator.sources))
         environment = first_screen.environment(world, seats)
-        run_id = loop.recorder.begin(config, environment, progress.step, loop.rate.per_step)
+        unit = loop.source.size_unit(config.batch)
+        run_id = loop.recorder.begin(config, environment, progress.step, loop.rate.per_step, unit)
         start = f"resumes after step {progress.step:,}" if progress.step else "new"
         log.info(f"Run folder: {folder} ({start})")
     run_id = world.share(run_id)

@@ -9,6 +9,7 @@ from hvdtrain.checkpoint.run_folder import new_run_dir
 from hvdtrain.cli import assembly
 from hvdtrain.cli.arguments import load_config
 from hvdtrain.cli.job import joined
+from hvdtrain.cluster import tuning
 from hvdtrain.cluster.launcher import detect
 from hvdtrain.config.compose import Sources
 from hvdtrain.config.schema import Cluster
@@ -42,6 +43,8 @@ def train(
         settings = load_config(sources, [*choices, *overrides], given=escape(tree))
     except Exception as error:
         problem = error
+    if settings and settings.profile.steps:
+        tuning.allow_timeline()
     try:
         with joined(settings.cluster if settings else Cluster(), stay=True) as job:
             with job.world.together():

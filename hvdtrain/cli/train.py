@@ -6,7 +6,7 @@ import logging
 from hvdtrain.cli import COMMANDS
 from hvdtrain.cli.arguments import Parser, load_config, sources_of
 from hvdtrain.cli.job import import_torch, joined
-from hvdtrain.cluster import signals
+from hvdtrain.cluster import signals, tuning
 from hvdtrain.cluster.launcher import detect
 from hvdtrain.config.compose import expand_sweep
 from hvdtrain.config.reference import key_lines
@@ -33,6 +33,8 @@ def main(argv: list[str]) -> int:
     except Exception as error:
         problem = error  # kept until the ranks can compare theirs, and show it once
 
+    if any(config.profile.steps for _, config in jobs):
+        tuning.allow_timeline()
     with joined(jobs[0][1].cluster if jobs else Cluster()) as job:
         with job.world.together():
             if problem:

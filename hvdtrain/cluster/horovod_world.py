@@ -2,6 +2,7 @@
 
 import socket
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from hvdtrain.errors import UsageError
 
 # MPI counts elements in 32 bits.
 _BROADCAST_BYTES = 2**30
+_POLL_SECONDS = 5e-5
 
 
 def _import_horovod() -> Any:
@@ -44,10 +46,14 @@ class GlooWorld(World):
         self.has_nccl = bool(hvd.nccl_built())
 
     def start_sum(self, tensor: Tensor, name: str) -> object:
+        self.bytes_sent += tensor.nbytes * 2 * (self.size - 1) / self.size
         return self._hvd.allreduce_async_(tensor, name=name, op=self._hvd.Sum)
 
     def wait(self, handle: object) -> None:
         with activity.waiting_for_others():
+            # synchronize() would spin, on a core that the thread which does the sums may need.
+            while not self._hvd.poll(handle):
+                time.sleep(_POLL_SECONDS)
             self._hvd.synchronize(handle)
 
     def broadcast(self, tensor: Tensor, name: str) -> None:
@@ -59,6 +65,9 @@ class GlooWorld(World):
     def gather(self, value: T) -> list[T]:
         with activity.waiting_for_others():
             return self._hvd.allgather_object(value, name="gather")
+
+    def record_timeline(self, file: Path | None) -> None:
+        self._hvd.start_timeline(str(file)) if file else self._hvd.stop_timeline()
 
     def close(self) -> None:
         self._hvd.shutdown()

@@ -21,11 +21,18 @@ def tune_horovod() -> None:
     os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
 
 
+def allow_timeline() -> None:
+    """Call this before Horovod starts, and only if needed: its writer's thread never sleeps."""
+    os.environ.setdefault("HOROVOD_TIMELINE", "DYNAMIC")
+
+
 @contextlib.contextmanager
 def tuned_mpi() -> Iterator[None]:
     """Start MPI inside this block."""
     # Otherwise Horovod's background thread spins, and takes a third of the rank's core.
     os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+    # See build/edits.py. Not under Gloo, whose collectives time out while they wait for a rank.
+    os.environ.setdefault("HVDTRAIN_WAKE_ON_WORK", "1")
     if any(name.startswith("OMPI_MCA_coll_tuned_") for name in os.environ):
         yield
         return

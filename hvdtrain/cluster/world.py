@@ -4,6 +4,7 @@ import contextlib
 import socket
 import traceback
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from hvdtrain.errors import JobError
@@ -27,6 +28,8 @@ class World:
     local_rank = 0
     transport = "none"
     has_nccl = False
+    # What a ring makes this rank send, for all its sums so far.
+    bytes_sent = 0.0
 
     def __init__(self) -> None:
         self.hosts = self.gather(socket.gethostname())
@@ -51,6 +54,9 @@ class World:
     def share(self, value: T) -> T:
         """Return rank 0's value."""
         return self.gather(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
+
+    def record_timeline(self, file: Path | None) -> None:
+        """On rank 0, start writing Horovod's timeline to a file, or with None stop."""
 
     def close(self) -> None:
         pass

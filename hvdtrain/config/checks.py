@@ -144,6 +144,14 @@ def _conflicts(config: Config) -> list[str]:
         problems.append(f"optim.reference_unit={unit} needs a limit in them. Set batch.max_{unit}.")
     if schedule.shape == "exponential" and schedule.final == 0:
         problems.append("An exponential schedule never reaches schedule.final=0. Try 0.01.")
+    if config.train.exact and config.sync.method != "ring":
+        problems.append(f"train.exact needs sync=ring, not {config.sync.method}. Change either.")
+    if config.train.ema_decay and config.sync.method == "local":
+        problems.append(
+            "train.ema_decay needs one set of weights, which sync=local lacks. Unset it."
+        )
+    if (steps := config.profile.steps) and (len(steps) != 2 or steps[0] > steps[1]):
+        problems.append(f"profile.steps={steps} must be a first and a last step, as in [10,12].")
     if metric_mode(config) is None:
         problems.append(
             f"Is a higher eval.metric ({config.eval.metric}) better? "

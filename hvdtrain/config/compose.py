@@ -24,14 +24,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from hvdtrain.config.checks import refuse
-from hvdtrain.config.schema import STEP_SIZE_KEYS, Config
+from hvdtrain.config.schema import STEP_SIZE_KEYS, SYNC_METHODS, Config
 from hvdtrain.config.trees import escape, repointed
 from hvdtrain.errors import UsageError
 from hvdtrain.text import suggestion
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 SHIPPED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-_SHIPPED_GROUPS = ("model", "data", "optim", "cluster", "experiment")
+_SHIPPED_GROUPS = ("model", "data", "optim", "sync", "cluster", "experiment")
 _ABSENT = object()
 
 
@@ -125,7 +125,9 @@ def _split(
     choices, values = [], []
     for override in _parse(overrides, problems):
         group, option = override.key_or_group, override.value()
-        if group not in groups or isinstance(option, dict):
+        if group == "sync" and str(option) in SYNC_METHODS and (sources.path or sources.name):
+            values += _parse([f"sync.method={option}"], problems)  # a run's config has no groups
+        elif group not in groups or isinstance(option, dict):
             values.append(override)
         elif option is None:
             if group != "experiment":

@@ -9,6 +9,7 @@ from typing import Any
 
 DEFAULT_BATCH_SIZE = 32
 STEP_SIZE_KEYS = ("per_rank", "per_step", "total")
+SYNC_METHODS = ("ring", "fp16", "local")
 _PATH_WORDS = ("path", "paths", "root", "dir", "folder", "file", "files", "cache")
 
 
@@ -36,6 +37,9 @@ class Batch:
     per_rank: int | None = key(None, "Step size in microbatches per rank; 1 by default", least=1)
     per_step: int | None = key(None, "Step size in microbatches", least=1)
     total: float | None = key(None, "Step size as the global batch, in the limit's unit", above=0)
+    deal: str = key(
+        "even", "`speed` gives slower ranks fewer microbatches", choices=("even", "speed")
+    )
     shard_window: int | None = key(
         None, "Read this many shards at a time, to keep reads local. Default: all", least=1
     )
@@ -125,6 +129,7 @@ class Train:
     max_minutes: float | None = key(None, "Save and pause after this long in one job", above=0)
     exact: bool = key(False, "Sum in integers, for bit-identical weights on any number of ranks")
     precision: str = key("fp32", "Precision of the forward pass", choices=("fp32", "bf16", "fp16"))
+    compile: bool = key(False, "Run the task's loss under torch.compile")
     overlap: bool = key(True, "Send gradients while backward still runs")
     bucket_mb: float | None = key(None, "Bucket size. Default: 25 on GPUs, 4 on CPUs", above=0)
     init_from: str | None = key(None, "Starting weights: a run, an export or a safetensors file")
@@ -137,6 +142,14 @@ class Train:
     )
     weight_noise_from: float = key(0.0, "Steps of the reference batch before it starts", least=0)
     max_bad_steps: int = key(10, "Non-finite steps in a row that end the run", least=1)
+
+
+@dataclass
+class Sync:
+    method: str = key("ring", "How replicas agree; `sync=` sets it", choices=SYNC_METHODS)
+    local_steps: int = key(16, "`local`: steps from one average to the next", least=1)
+    outer_lr: float = key(0.7, "`local`: the rate of the outer step", above=0)
+    outer_momentum: float = key(0.5, "`local`: its Nesterov momentum", least=0, most=0.99)
 
 
 @dataclass
@@ -230,6 +243,15 @@ class Log:
     every_steps: int = key(10, "How often metrics are written", least=1)
     weight_norm: bool = key(False, "Write the norm of all parameters too")
     tensorboard: bool = key(True, "Write TensorBoard events too")
+    writers: dict[str, Any] = key(
+        {}, "More metric writers by name, each a `_target_` and its arguments"
+    )
+
+
+@dataclass
+class Profile:
+    steps: list[int] = key([], "The first and the last step to trace, as in [10,12]", least=1)
+    ranks: list[int] = key([0], "The ranks to trace", least=0)
 
 
 @dataclass
@@ -243,12 +265,14 @@ class Config:
     optim: Optim = field(default_factory=Optim)
     schedule: Schedule = field(default_factory=Schedule)
     train: Train = field(default_factory=Train)
+    sync: Sync = field(default_factory=Sync)
     eval: Eval = field(default_factory=Eval)
     checkpoint: Checkpoint = field(default_factory=Checkpoint)
     cluster: Cluster = field(default_factory=Cluster)
     launch: Launch = field(default_factory=Launch)
     loader: Loader = field(default_factory=Loader)
     log: Log = field(default_factory=Log)
+    profile: Profile = field(default_factory=Profile)
 
     def to_dict(self) -> dict[str, Any]:
         tree = asdict(self)

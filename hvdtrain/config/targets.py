@@ -92,7 +92,8 @@ def target_problems(config: Config, within: tuple[str, ...] = ("",)) -> list[str
     elif val is not None:
         nodes["data.val"] = val
     nodes["optim"] = {"_target_": config.optim._target_, **config.optim.arguments}
-    nodes |= {f"hooks.{name}": node for name, node in config.hooks.items() if node is not None}
+    for group, named in (("hooks", config.hooks), ("log.writers", config.log.writers)):
+        nodes |= {f"{group}.{name}": node for name, node in named.items() if node is not None}
     problems = []
     for where, node in nodes.items():
         if not where.startswith(within):

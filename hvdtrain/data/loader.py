@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 import threading
+import time
 import traceback
 import warnings
 from collections.abc import Generator, Iterable
@@ -44,6 +45,8 @@ class Loaded:
     batch: Any = None
     unreadable: dict[int, str] = field(default_factory=dict)
     failure: str = ""
+    seconds: float = 0.0
+    processor_seconds: float = 0.0
 
     def pin_memory(self) -> "Loaded":
         self.batch = pinned(self.batch)
@@ -56,6 +59,7 @@ class _Reader(Dataset[Loaded]):
 
     def __getitem__(self, microbatch: Microbatch) -> Loaded:
         loaded, examples = Loaded(microbatch), []
+        started, used = time.perf_counter(), time.thread_time()
         for index in microbatch.examples:
             reseed(derive(self.seed, "example", microbatch.epoch, index))
             try:
@@ -69,6 +73,8 @@ class _Reader(Dataset[Loaded]):
         if examples:
             reseed(derive(self.seed, "collate", microbatch.epoch, microbatch.number))
             loaded.batch = self.source.collate(examples)
+        loaded.seconds = time.perf_counter() - started
+        loaded.processor_seconds = time.thread_time() - used
         return loaded
 
 

@@ -53,10 +53,15 @@ class Position:
 
 @dataclass(frozen=True)
 class Step:
-    """A step's microbatches, dearest first, and the position after it."""
+    """A step's microbatches, dearest first, and the position after it.
+
+    `size` adds up its examples' sizes, and `cost` does so with their padding.
+    """
 
     microbatches: list[Microbatch]
     after: Position
+    size: float = 0
+    cost: float = 0
 
     @property
     def epoch(self) -> int:
@@ -75,13 +80,15 @@ class Step:
 class Epoch:
     """Microbatch `i` is `order[bounds[i]:bounds[i + 1]]`, and `costs[i]` is its padded size.
 
-    `windows[i]` numbers the group of shards that it reads from, in the order of reading.
+    `sizes[i]` is its size without padding. `windows[i]` numbers the group of shards that it
+    reads from, in the order of reading.
     """
 
     number: int
     order: Indices
     bounds: Indices
     costs: NDArray[np.float64]
+    sizes: NDArray[np.float64]
     windows: Indices
 
     def __len__(self) -> int:
@@ -145,7 +152,8 @@ class Plan:
                 after = Position(position.per_step, position.epoch, index + 1, position.earlier)
                 members = order[edges[index] : edges[index + 1]]
                 last = index == len(edges) - 2
-                yield Step([epoch[member] for member in members], following if last else after)
+                sums = (float(each[members].sum()) for each in (epoch.sizes, epoch.costs))
+                yield Step([epoch[m] for m in members], following if last else after, *sums)
             position = following
 
     def steps_left(self, position: Position, epochs: int) -> int:
@@ -155,6 +163,15 @@ class Plan:
         whole = math.ceil(len(self.epoch(position.epoch)) / position.per_step)
         in_this = len(self._grouping(position)[1]) - 1 - position.step
         return in_this + whole * (epochs - position.epoch - 1)
+
+    def busiest(self, per_step: int, ranks: int) -> NDArray[np.float64]:
+        """Return the cost that falls to the busiest rank in each step of the first epoch."""
+        order, edges = self._grouping(Position(per_step))
+        steps = np.repeat(np.arange(len(edges) - 1), np.diff(edges))
+        owners = np.array(deal(per_step, ranks))[np.arange(len(order)) - edges[steps]]
+        loads = np.zeros((len(edges) - 1, ranks))
+        np.add.at(loads, (steps, owners), self.epoch(0).costs[order])
+        return loads.max(axis=1)
 
     def _grouping(self, position: Position) -> tuple[Indices, Indices]:
         """Return the epoch's remaining microbatches in step order, and where each step starts."""
@@ -199,7 +216,9 @@ class Plan:
         else:
             bounds = _even_cuts(self.length, self.most)
         longest = np.maximum.reduceat(sizes, bounds[:-1]).sum(axis=1, dtype=np.float64)
-        return Epoch(number, order, bounds, longest * np.diff(bounds), windows[order[bounds[:-1]]])
+        real = np.add.reduceat(sizes, bounds[:-1]).sum(axis=1, dtype=np.float64)
+        costs = longest * np.diff(bounds)
+        return Epoch(number, order, bounds, costs, real, windows[order[bounds[:-1]]])
 
     def _caps(self, sizes: Sizes) -> Indices | None:
         """Return the size of each row's bucket, if there are buckets."""

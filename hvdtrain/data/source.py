@@ -54,6 +54,12 @@ class Source:
             raise UsageError(f"{wanted}, finite and not negative; {bad[0]} has {sizes[bad[0]]}.")
         return sizes
 
+    def size_unit(self, batch: Batch) -> str | None:
+        """Return what `sizes` counts, if there are any."""
+        if self.sizes is None:
+            return None
+        return getattr(self.dataset, "size_unit", "seconds" if batch.max_seconds else "tokens")
+
     def collate(self, examples: list[Any]) -> Any:
         return (self.dataset.collate if self.offers("collate") else default_collate)(examples)
 

@@ -36,6 +36,7 @@ def environment(world: World, seats: list[Seat]) -> dict[str, Any]:
                 "host": seat.host,
                 "device": seat.device,
                 "gpu": seat.gpu and {"name": seat.gpu.name, "uuid": seat.gpu.uuid},
+                "cores": seat.cores,
                 "threads": seat.threads,
                 "loader_workers": seat.workers,
             }

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from typing import Any
 
 from hvdtrain.checkpoint.run_folder import STOP, SUMMARY, RunFolder
@@ -10,7 +11,7 @@ from hvdtrain.errors import UsageError
 
 
 def glance(host: str | None, path: str, port: int | None = None, stop: bool = False) -> Any:
-    """Return the folder's run id, whether a job holds it, and its summary.
+    """Return the folder's run id, whether a job holds it, its summary, and that one's age.
 
     With `stop`, a live job is also asked to save and pause.
     """
@@ -30,7 +31,18 @@ def glance(host: str | None, path: str, port: int | None = None, stop: bool = Fa
             raise UsageError(
                 f"{folder} cannot be written ({error}). Send the job SIGUSR1."
             ) from error
-    return {"id": folder.run_id, "live": live, "summary": folder.read(SUMMARY)}
+    summary = folder.read(SUMMARY)
+    # Worked out here, since the asking host's clock may differ.
+    age = time.time() - summary.get("updated", time.time())
+    return {"id": folder.run_id, "live": live, "summary": summary, "age": age}
+
+
+def state_of(live: bool, summary: dict[str, Any]) -> str:
+    """Return starting, running, paused, finished, failed, or dead: gone without a word."""
+    status = summary.get("status")
+    if live:
+        return "running" if status == "running" else "starting"
+    return "dead" if status in ("running", None) else str(status)
 
 
 if __name__ == "__main__":

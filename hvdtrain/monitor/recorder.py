@@ -6,7 +6,10 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from hvdtrain.checkpoint import run_folder as names
 from hvdtrain.checkpoint.format import Snapshot
@@ -19,10 +22,17 @@ from hvdtrain.config.trees import to_yaml
 from hvdtrain.errors import JobError, UsageError
 from hvdtrain.files import replace_file, write_texts
 from hvdtrain.monitor.console import Console, ProgressDisplay, format_scores
+from hvdtrain.monitor.diagnosis import Diagnostician
+from hvdtrain.monitor.meter import Measured, Meter
+from hvdtrain.monitor.relay import Relay
 from hvdtrain.monitor.writers import JsonLines, TensorBoard
 from hvdtrain.text import plural
 
 log = logging.getLogger(__name__)
+
+_SUMMARY_SECONDS = 5
+_CARRIED = ("total_steps", "val", "best", "diagnosis", "noise_scale", "speed", "timing")
+Facts = dict[str, Any]
 
 
 class Recorder:
@@ -31,16 +41,16 @@ class Recorder:
         return None
 
     def begin(
-        self, config: Config, environment: dict[str, Any], step: int, per_step: int
+        self, config: Config, environment: Facts, step: int, per_step: int, unit: str | None
     ) -> str | None:
         """Start writing, after every check has passed. Returns the run's id."""
         return None
 
-    def step(self, line: dict[str, Any], total: int, write: bool) -> None:
+    def step(self, line: Facts, measured: Measured, total: int, write: bool) -> None:
         pass
 
     def evaluation(
-        self, step: int, val: dict[str, Any], is_best: bool, reports: dict[str, str]
+        self, step: int, val: Facts, best: Facts | None, reports: dict[str, str]
     ) -> None:
         pass
 
@@ -50,8 +60,11 @@ class Recorder:
     def stop_requested(self) -> bool:
         return False
 
-    def finish(self, summary: dict[str, Any]) -> None:
+    def finish_saving(self) -> None:
         pass
+
+    def finish(self, summary: Facts, last: np.ndarray, closing: np.ndarray) -> None:
+        """`last` and `closing` are the timings of the last step and of what followed it."""
 
     def fail(self, failure: Failure) -> None:
         pass
@@ -63,11 +76,12 @@ class Recorder:
 class FolderRecorder(Recorder):
     def __init__(self, folder: RunFolder, console: Console) -> None:
         self._folder, self._console = folder, console
-        self._writers: list[Any] = []
+        self._files: list[JsonLines | TensorBoard] = []
+        self._relays: list[Relay] = []
         self._failing: set[str] = set()
-        self._summary: dict[str, Any] = {}
+        self._summary: Facts = {}
         self._summary_lock = threading.Lock()
-        self._next_look = 0.0
+        self._next_look = self._next_summary = 0.0
 
     def open(self) -> Snapshot | None:
         self._folder.claim()
@@ -81,38 +95,52 @@ class FolderRecorder(Recorder):
         return snapshot
 
     def begin(
-        self, config: Config, environment: dict[str, Any], step: int, per_step: int
+        self, config: Config, environment: Facts, step: int, per_step: int, unit: str | None
     ) -> str | None:
-        folder = self._folder
+        folder, tree, ranks = self._folder, config.to_dict(), environment["world_size"]
         run_id = folder.mark_as_run()
         self._checkpoints = Writer(Store(folder.path, run_id), config, self._note_saved)
         self._console.copy_to(folder.path / names.LOG)
-        replace_file(folder.path / names.CONFIG, to_yaml(config.to_dict()))
+        replace_file(folder.path / names.CONFIG, to_yaml(tree))
         folder.write(names.ENVIRONMENT, environment)
-        kinds = [JsonLines, TensorBoard] if config.log.tensorboard else [JsonLines]
-        self._writers = [kind(folder.path, step) for kind in kinds]
+        self._files = [JsonLines(folder.path, step)]
+        if config.log.tensorboard:
+            self._files.append(TensorBoard(folder.path, step))
+        chosen = (name for name, node in config.log.writers.items() if node is not None)
+        self._relays = [Relay(name, folder.path, run_id, tree) for name in chosen]
         self._display = ProgressDisplay(self._console.wants_bar, step)
+        self._meter = Meter(Diagnostician(config, environment["ranks"], per_step), unit)
+        earlier = folder.read(names.SUMMARY)
+        self._event("resumed" if step else "started", step, world_size=ranks)
         self._update(
             status="running",
             step=step,
-            world_size=environment["world_size"],
+            world_size=ranks,
             per_step=per_step,
             checkpoint=step or None,
             started=time.time(),
+            # What a job with no steps left, or no evaluation yet, would otherwise lose.
+            **{key: earlier[key] for key in _CARRIED if step and key in earlier},
         )
         return run_id
 
-    def step(self, line: dict[str, Any], total: int, write: bool) -> None:
-        self._summary["step"] = line["step"]
+    def step(self, line: Facts, measured: Measured, total: int, write: bool) -> None:
+        self._meter.add(measured)
         self._display.update(line, total)
+        self._summary.update(step=line["step"], total_steps=total)
         if write:
-            self._write(line)
+            self._write({**line, **self._meter.for_line()})
+        if (now := time.monotonic()) >= self._next_summary:
+            self._next_summary = now + _SUMMARY_SECONDS
+            self._update(loss=line["loss"], epoch=line["epoch"], **self._meter.summary())
 
     def evaluation(
-        self, step: int, val: dict[str, Any], is_best: bool, reports: dict[str, str]
+        self, step: int, val: Facts, best: Facts | None, reports: dict[str, str]
     ) -> None:
-        log.info(f"step {step:,}  val: {format_scores(val)}{'  (best)' if is_best else ''}")
+        mark = "  (best)" if best and best["step"] == step else ""
+        log.info(f"step {step:,}  val: {format_scores(val)}{mark}")
         self._write({"step": step, "val": val})
+        self._summary.update(val=val, best=best)
         self._try("The task's reports", write_texts, self._folder.path / names.REPORTS, reports)
 
     def save(self, step: int, take: Callable[[], Snapshot], score: float | None) -> None:
@@ -124,16 +152,21 @@ class FolderRecorder(Recorder):
         self._next_look = now + 0.5
         return (self._folder.path / names.STOP).exists()
 
-    def finish(self, summary: dict[str, Any]) -> None:
+    def finish_saving(self) -> None:
         self._display.close()
         self._checkpoints.wait()
+
+    def finish(self, summary: Facts, last: np.ndarray, closing: np.ndarray) -> None:
         if self._checkpoints.failure:
             raise JobError(
                 f"The run's last checkpoint is missing. {self._checkpoints.failure} "
                 "Free some space and run the job again; it goes on from the one before."
             )
-        self._update(**summary)
+        self._update(**summary, **self._meter.finish(last, closing))
+        self._event(summary["status"], summary["step"], reason=summary["reason"])
         (self._folder.path / names.STOP).unlink(missing_ok=True)
+        while self._relays:
+            self._relays.pop().close(summary["status"])
         if summary["unreadable"]:
             count = plural(len(summary["unreadable"]), "unreadable example")
             log.warning(f"{count} skipped; {names.SUMMARY} lists them.")
@@ -146,28 +179,34 @@ class FolderRecorder(Recorder):
     def fail(self, failure: Failure) -> None:
         if self._summary:
             self._update(status="failed", error=asdict(failure))
+            self._event("failed", self._summary["step"], reason=failure.report.partition("\n")[0])
             self._checkpoints.wait(5)
+            while self._relays:
+                self._relays.pop().close("failed", seconds=2)
 
     def close(self) -> None:
         if self._summary:
-            self._display.close()
-            self._checkpoints.wait()
-        for writer in self._writers:
+            self.finish_saving()
+        for file in self._files:
             with contextlib.suppress(Exception):
-                writer.close()
+                file.close()
         self._folder.release()
 
-    def _write(self, line: dict[str, Any]) -> None:
+    def _write(self, line: Facts) -> None:
         line = {**line, "time": round(time.time(), 4)}
-        for writer in self._writers:
-            self._try(f"{type(writer).__name__} metrics", writer.write, line)
+        for writer in (*self._files, *self._relays):
+            self._try(writer.name, writer.write, line)
 
     def _note_saved(self, step: int) -> None:
         self._update(checkpoint=step)
+        self._event("checkpoint", step)
+
+    def _event(self, event: str, step: int, **facts: Any) -> None:
+        self._try(names.EVENTS, partial(self._folder.note_event, event, step, **facts))
 
     def _update(self, **changes: Any) -> None:
         with self._summary_lock:
-            self._summary.update(changes)
+            self._summary.update(changes, updated=time.time())
             self._try(names.SUMMARY, self._folder.write, names.SUMMARY, dict(self._summary))
 
     def _try(self, what: str, write: Callable[..., None], *arguments: Any) -> None:

@@ -13,10 +13,10 @@ from hvdtrain.files import to_json
 
 
 def scalars(line: dict[str, Any]) -> dict[str, float]:
-    """Return a line's numbers under names such as train/loss and val/accuracy."""
+    """Return a line's numbers under names such as train/loss, speed/padding and val/accuracy."""
     group = "" if "val" in line else "train."
     return {
-        key.replace(".", "/", 1): value
+        key.replace("train.speed.", "speed.").replace(".", "/", 1): value
         for key, value in flatten(line, group).items()
         if isinstance(value, int | float)
         and key.removeprefix(group) not in ("step", "epoch", "time")
@@ -27,6 +27,7 @@ class _Appender:
     """Appends whole records or nothing, so that a full disk leaves no half of one."""
 
     def __init__(self, path: Path) -> None:
+        self.name = f"{type(self).__name__} metrics"
         self._file = path.open("ab", buffering=0)
 
     def append(self, record: bytes) -> None:

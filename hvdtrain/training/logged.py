@@ -6,7 +6,18 @@ from typing import Any
 from hvdtrain.errors import UsageError
 from hvdtrain.task import Logged
 
-_RESERVED = ("step", "epoch", "loss", "lr", "grad_norm", "examples", "time", "val", "skipped")
+_RESERVED = (
+    "step",
+    "epoch",
+    "loss",
+    "lr",
+    "grad_norm",
+    "examples",
+    "time",
+    "val",
+    "skipped",
+    "speed",
+)
 
 
 def as_numbers(logged: Logged, count: Any) -> list[tuple[str, float, float]]:

@@ -2,30 +2,37 @@
 
 import contextlib
 import itertools
-import logging
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from hvdtrain.activity import activity
 from hvdtrain.cluster.signals import Signals
 from hvdtrain.cluster.world import SharedError, World
 from hvdtrain.config.schema import Config
+from hvdtrain.data.feed import Feed
 from hvdtrain.data.loader import Loading, load
-from hvdtrain.data.plan import Microbatch, Plan, Step, deal
+from hvdtrain.data.plan import Microbatch, Plan, Step
 from hvdtrain.data.source import Source
+from hvdtrain.monitor.meter import Measured
+from hvdtrain.monitor.profiling import Profiler
 from hvdtrain.monitor.recorder import Recorder
+from hvdtrain.monitor.timings import Column
 from hvdtrain.text import suggestion
+from hvdtrain.training.collector import automatic_collection, collect_after
+from hvdtrain.training.dealer import Dealer
 from hvdtrain.training.evaluation import Evaluator
 from hvdtrain.training.mishaps import note_mishaps
+from hvdtrain.training.outcome import Outcome
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.resume import total_steps
 from hvdtrain.training.schedule import Rate
 from hvdtrain.training.state import TrainingState
-from hvdtrain.training.step import Outcome
 
-log = logging.getLogger(__name__)
+_STOP_REASONS = ("a signal", "hvdtrain stop", "train.max_minutes")
 
 
 @dataclass
@@ -36,33 +43,35 @@ class Loop:
     plan: Plan
     loading: Loading
     rate: Rate
+    dealer: Dealer
     state: TrainingState
     evaluator: Evaluator
     recorder: Recorder
+    profiler: Profiler
     signals: Signals
 
     def run(self) -> dict[str, Any]:
         """Train until the run finishes or pauses. Returns its summary."""
-        progress, config = self.progress, self.config
-        self._started = self._saved_time = time.monotonic()
-        self._saved_step = progress.step
-        tolerant = config.loader.max_unreadable > 0
-        with contextlib.closing(
-            load(self.source, self._share(), self.loading, tolerant)
-        ) as batches:
-            steps, pause = self.plan.steps(progress.position), self._planned_pause()
+        progress, config, stepper = self.progress, self.config, self.state.stepper
+        steps, deal = self.plan.steps(progress.position), self.dealer.turns(deciding=True)
+        pause = self._planned_pause()
+        with self._started() as batches:
             while not (pause or progress.why_finished(config)):
                 step, activity.step = next(steps), progress.step + 1
-                owners = deal(len(step.microbatches), self.world.size)
+                self.profiler.before(activity.step)
+                owners = deal(len(step.microbatches))
                 factor = self.rate.factor(progress.step, progress.examples, progress.microbatches)
-                outcome = self.state.stepper.run(
+                outcome = stepper.run(
                     activity.step, owners, batches, factor, self._noise(), self._requests()
                 )
                 progress.advance(step)
+                self.dealer.note(outcome.timings)
                 note_mishaps(outcome, step, owners, progress, self.source, self.world, config)
                 if self.state.average and not outcome.skipped:
                     self.state.average.update(progress.step - progress.skipped)
                 self.state.hooks.call("on_step", progress, self._record(step, outcome, factor))
+                self.profiler.after(progress.step)
+                collect_after(progress.step)
 
                 *stops, save_asked = outcome.requests
                 asked = next(itertools.compress(_STOP_REASONS, stops), None)
@@ -72,6 +81,25 @@ class Loop:
                 if save_asked or self._save_due(step):
                     self._save()
         return self._finish(pause)
+
+    @contextlib.contextmanager
+    def _started(self) -> Iterator[Feed]:
+        self._start_time = self._saved_time = time.monotonic()
+        self._saved_step = self.progress.step
+        self.state.stepper.clock.restart()
+        batches = load(
+            self.source, self._share(), self.loading, self.config.loader.max_unreadable > 0
+        )
+        with contextlib.closing(batches), automatic_collection(False):
+            yield Feed(batches, self.loading.device)
+        self.profiler.stop()
+
+    @contextlib.contextmanager
+    def _between_steps(self, phase: Column) -> Iterator[None]:
+        self.state.stepper.agree()
+        with automatic_collection(True):
+            yield
+        self.state.stepper.clock.lap(phase)
 
     def rehearse(self) -> None:
         """Try the largest and the longest microbatch now, not hours into the run."""
@@ -96,11 +124,12 @@ class Loop:
             steps = itertools.islice(steps, max(0, train.max_steps - self.progress.step))
         else:
             steps = itertools.takewhile(lambda step: step.epoch < train.epochs, steps)
+        deal = self.dealer.turns(deciding=False)
         return (
             microbatch
             for step in steps
             for microbatch, rank in zip(
-                step.microbatches, deal(len(step.microbatches), self.world.size), strict=True
+                step.microbatches, deal(len(step.microbatches)), strict=True
             )
             if rank == self.world.rank
         )
@@ -116,7 +145,7 @@ class Loop:
         return [
             self.signals.pause,
             self.recorder.stop_requested(),
-            limit is not None and now - self._started >= limit * 60,
+            limit is not None and now - self._start_time >= limit * 60,
             period is not None and now - self._saved_time >= period * 60,
         ]
 
@@ -145,7 +174,10 @@ class Loop:
         logged = self.state.stepper.logged_values() if due else {}
         if due and config.log.weight_norm:
             logged["weight_norm"] = self.state.weight_norm()
-        self.recorder.step({**line, **logged}, self._total, write=due or bool(outcome.skipped))
+        measured = Measured(
+            step, outcome.count, outcome.grad_norm, outcome.timings, outcome.squares
+        )
+        self.recorder.step({**line, **logged}, measured, self._total, due or bool(outcome.skipped))
         return line
 
     def _evaluation_due(self, step: Step) -> bool:
@@ -155,7 +187,7 @@ class Loop:
 
     def _evaluate(self) -> None:
         progress, metric = self.progress, self.config.eval.metric
-        with self.state.for_evaluation() as task:
+        with self._between_steps(Column.EVALUATION), self.state.for_evaluation() as task:
             val, reports = self.evaluator.run(task)
         first_set = next(iter(self.evaluator.sources))
         score = val.get(metric, val.get(f"{first_set}/{metric}"))
@@ -167,9 +199,12 @@ class Loop:
                 exit_status=2,
             )
         progress.note_score(val, score)
-        is_best = progress.ranking(self.config)[:1] == [progress.step]
-        self.recorder.evaluation(progress.step, val, is_best, reports)
+        self.recorder.evaluation(progress.step, val, self._best(), reports)
         self.state.hooks.call("on_evaluation", progress, dict(val))
+
+    def _best(self) -> dict[str, Any] | None:
+        best = next(iter(self.progress.ranking(self.config)), None)
+        return {"step": best, self.config.eval.metric: self.progress.scores[best]} if best else None
 
     def _save_due(self, step: Step) -> bool:
         rules, progress = self.config.checkpoint, self.progress
@@ -183,7 +218,7 @@ class Loop:
         )
 
     def _save(self) -> None:
-        with activity.patiently("saving"):
+        with activity.patiently("saving"), self._between_steps(Column.SAVING):
             self.state.hooks.call("on_checkpoint", self.progress)
             self.state.compare_replicas()
             step = self.progress.step
@@ -192,9 +227,15 @@ class Loop:
 
     def _finish(self, pause: str | None) -> dict[str, Any]:
         progress, finished = self.progress, self.progress.why_finished(self.config)
+        clock = self.state.stepper.clock
         if self._saved_step != progress.step:
             self._save()
-        best = next(iter(progress.ranking(self.config)), None)
+        last = clock.last
+        with activity.patiently("saving"), self._between_steps(Column.SAVING):
+            self.recorder.finish_saving()
+            self.world.gather(None)
+        clock.end_cycle()
+        timings = np.array(self.world.gather([last, clock.last]))
         with activity.patiently("saving"), self.world.together():
             summary = {
                 "status": "finished" if finished else "paused",
@@ -203,17 +244,14 @@ class Loop:
                 "epoch": progress.position.epoch,
                 "weights_sha256": self.state.weights_sha256(),
                 "val": progress.val,
-                "best": best and {"step": best, self.config.eval.metric: progress.scores[best]},
+                "best": self._best(),
                 "skipped_steps": progress.skipped,
                 "unreadable": progress.unreadable,
             }
-            self.recorder.finish(summary)
+            self.recorder.finish(summary, timings[:, 0], timings[:, 1])
         summary["world_size"] = self.world.size
         self.state.hooks.call("on_end", progress, dict(summary))
         return summary
-
-
-_STOP_REASONS = ("a signal", "hvdtrain stop", "train.max_minutes")
 
 
 def _divides(every: int | None, step: int) -> bool:

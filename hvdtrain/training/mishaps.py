@@ -8,8 +8,8 @@ from hvdtrain.data.plan import Step
 from hvdtrain.data.source import Source
 from hvdtrain.text import plural, some
 from hvdtrain.training.fixed_point import largest_term
+from hvdtrain.training.outcome import Outcome
 from hvdtrain.training.progress import Progress
-from hvdtrain.training.step import Outcome
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from hvdtrain.config.targets import build, locate
 from hvdtrain.errors import UsageError
 from hvdtrain.task import Task
 from hvdtrain.text import some
-from hvdtrain.training.gradients import dense_strides
+from hvdtrain.training.bucket import dense_strides
 
 
 def scaling_rule(optim: Optim) -> str:

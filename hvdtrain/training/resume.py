@@ -50,6 +50,8 @@ def continued(
         changes[f"train.{name}"] = (getattr(before.train, name), getattr(config.train, name))
 
     _refuse_unless_allowed(changes, config)
+    if config.sync != before.sync:
+        log.info(f"sync changes from {vars(before.sync)} to {vars(config.sync)}.")
     if per_step != old.per_step:
         log.info(f"The step goes from {old.per_step} to {per_step} microbatches.")
     if new_plan:

@@ -16,11 +16,18 @@ from hvdtrain.task import Task
 from hvdtrain.text import some
 from hvdtrain.training.average import Average
 from hvdtrain.training.hooks import Hooks
+from hvdtrain.training.optimizer import Optimization
 from hvdtrain.training.precision import LossScale
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.step import Stepper
 
 log = logging.getLogger(__name__)
+
+
+def checkpoint_bytes(task: Task, optimization: Optimization, config: Config) -> int:
+    tensors = (value for value in task.state_dict().values() if hasattr(value, "nbytes"))
+    copies = 2 if config.train.ema_decay or config.sync.method == "local" else 1
+    return copies * sum(tensor.nbytes for tensor in tensors) + optimization.state_bytes()
 
 
 @dataclass
@@ -48,6 +55,7 @@ class TrainingState:
             "optimizer": self.stepper.optimization.state_dict(),
             "loss_scale": scale and asdict(scale),
             "average": self.average and self.average.weights,
+            "sync": self.stepper.sync.state_dict(),
             "hooks": self.hooks.state_dict(),
             # Hooks may have changed these.
             "frozen": [name for name, p in self.task.named_parameters() if not p.requires_grad],
@@ -69,13 +77,9 @@ class TrainingState:
         if self.average and state["average"]:
             self.average.load(state["average"])
         self.stepper.optimization.load_state_dict(state["optimizer"])
+        self.stepper.sync.load_state_dict(state["sync"])
         if self.stepper.loss_scale and state["loss_scale"]:
             self.stepper.loss_scale = LossScale(**state["loss_scale"])
-
-    def checkpoint_bytes(self) -> int:
-        tensors = (value for value in self.task.state_dict().values() if hasattr(value, "nbytes"))
-        copies = 2 if self.average else 1
-        return copies * sum(t.nbytes for t in tensors) + self.stepper.optimization.state_bytes()
 
     def weights_sha256(self) -> str:
         return weights_sha256(self.task.state_dict())

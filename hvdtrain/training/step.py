@@ -3,53 +3,56 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hvdtrain.activity import activity
 from hvdtrain.cluster.world import World
 from hvdtrain.config.schema import Config
+from hvdtrain.data.feed import Feed
 from hvdtrain.data.loader import Loaded
 from hvdtrain.errors import UsageError
+from hvdtrain.monitor.clock import Clock
+from hvdtrain.monitor.timings import Column
 from hvdtrain.seeding import derive, reseed
 from hvdtrain.task import Logged, Task, start_logging
+from hvdtrain.training.bucket import default_megabytes, make_buckets
 from hvdtrain.training.buffers import Buffers
+from hvdtrain.training.compiling import compiled
 from hvdtrain.training.gradients import Gradients
 from hvdtrain.training.logged import as_numbers, ratios
 from hvdtrain.training.mean_check import warn_of_mean
 from hvdtrain.training.optimizer import Optimization
+from hvdtrain.training.outcome import (
+    COUNT,
+    LOSS,
+    ROWS,
+    SPOILT_BUFFERS,
+    SQUARE,
+    UNFIT_GRADIENT,
+    UNREADABLE,
+    Outcome,
+    judge,
+)
 from hvdtrain.training.precision import LossScale, autocast
+from hvdtrain.training.sync import METHODS
 from hvdtrain.training.weight_noise import disturbed
 
-# Rows of the step's table. Each microbatch has a column that one rank writes, so sums are exact.
-LOSS, COUNT, SPOILT_BUFFERS, UNFIT_GRADIENT, UNREADABLE = ROWS = range(5)
-
-
-@dataclass
-class Outcome:
-    """What a step came to; the same on every rank.
-
-    `skipped` is None, or why: 'empty', 'overflow' (the loss scale absorbs it), 'norm' (over
-    `optim.skip_norm`), or what was not finite. `culprits` are the microbatches at fault, by place.
-    """
-
-    loss: float
-    count: float
-    grad_norm: float
-    requests: list[bool]
-    skipped: str | None = None
-    culprits: list[int] = field(default_factory=list)
-    unreadable: dict[int, str] = field(default_factory=dict)
+# Measuring a microbatch's gradient, for the noise scale, costs a pass over it.
+_MEASURE_EVERY = 4
 
 
 class Stepper:
     def __init__(self, task: Task, world: World, device: torch.device, config: Config) -> None:
         self._task, self._world, self._device, self._config = task, world, device, config
         train = config.train
+        self.sync = METHODS[config.sync.method](world, config)
+        self.clock = Clock(device, world)
+        self._loss = compiled(task.loss, train.exact) if train.compile else task.loss
         self._parameters, self._trainable = list(task.parameters()), list[bool]()
         self._follow_freezing()
         self._logged: dict[int, tuple[Logged, Any]] = {}
@@ -62,7 +65,7 @@ class Stepper:
         self,
         number: int,
         owners: list[int],
-        batches: Iterator[Loaded],
+        batches: Feed,
         rate: float,
         noise: float | None,
         requests: list[bool],
@@ -73,42 +76,54 @@ class Stepper:
         """
         mine = [slot for slot, rank in enumerate(owners) if rank == self._world.rank]
         table = torch.zeros(len(ROWS), len(owners), dtype=torch.float64, device=self._device)
-        unreadable: dict[int, str] = {}
-        self._follow_freezing()
-        self._logged.clear()
-        self.gradients.begin_step(len(owners), self.loss_scale.value if self.loss_scale else 1.0)
-        self.buffers.remember()
+        measure = self.sync.shares_gradients and len(owners) > 1 and number % _MEASURE_EVERY == 0
+        self._begin(len(owners))
         with self._noisy(noise, number):
-            for slot in mine:
-                if slot != mine[0]:
-                    self.buffers.restore()
-                activity.enter("loading data")
-                loaded = next(batches)
-                if loaded.unreadable:
-                    unreadable |= loaded.unreadable
-                    table[UNREADABLE, slot] = 1
-                if len(loaded.unreadable) < len(loaded.microbatch.examples):
-                    self._microbatch(loaded, table, slot, last=slot == mine[-1])
-        activity.examples = None
-
+            unreadable = self._work(mine, batches, table, measure)
         activity.enter("the gradient exchange")
+        self.gradients.send_rest()
+        if mine and not self.sync.shares_gradients:
+            table[SQUARE, mine[0]] = self.gradients.squared_norm()
         flags = [*requests, any(logged for logged, _ in self._logged.values())]
-        rows, used, (*asked, self._any_logged), changed, norm, scale = self._exchange(table, flags)
-        outcome = self._judge(rows, norm, asked)
+        sums, square, scale = self._exchange(table, flags, batches if mine else None)
+        *rows, used, (*asked, self._any_logged), timings, changed = sums
+
+        if not self.sync.shares_gradients:  # as if all ranks' gradients pointed one way
+            square = sum(rows[SQUARE]) * len(set(owners))
+        outcome = judge(
+            rows, math.sqrt(square) / scale, self._config.optim.skip_norm, self.loss_scale
+        )
+        outcome.requests = list(map(bool, asked))
+        outcome.timings = np.reshape(timings, (self._world.size, -1))
+        if measure and not outcome.skipped:
+            outcome.squares = [
+                pair for pair in zip(rows[COUNT], rows[SQUARE], strict=True) if pair[1]
+            ]
         if any(rows[UNREADABLE]):
             for theirs in self._world.gather(unreadable):
                 outcome.unreadable |= theirs
-        if outcome.skipped:
-            self.buffers.restore()
-            return outcome
 
         activity.enter("the optimizer")
-        self.buffers.apply(len(owners), changed)
-        self._normalise(outcome, scale)
-        self.gradients.hand_over(used)
-        reseed(derive(self._config.seed, "optimizer", number), self._device)
-        self.optimization.step(rate)
+        if outcome.skipped:
+            self.buffers.restore()
+        else:
+            self.buffers.apply(len(owners), changed)
+            if self.sync.shares_gradients:
+                self._descend(number, rate, outcome.count * scale, outcome.grad_norm, used)
+            elif count := sum(rows[COUNT][slot] for slot in mine) * scale:
+                norm = math.sqrt(rows[SQUARE][mine[0]]) / count
+                self._descend(number, rate, count, norm, self.gradients.used)
+        self.clock.lap(Column.OPTIMIZER)
+        if not self.sync.shares_gradients:
+            self.sync.after_step(self.gradients.buckets)
+            self.clock.lap(Column.EXCHANGE)
         return outcome
+
+    def agree(self) -> None:
+        """Make the replicas equal, where `sync` lets them part."""
+        self.clock.lap(Column.OTHER)
+        self.sync.agree(self.gradients.buckets)
+        self.clock.lap(Column.EXCHANGE)
 
     def logged_values(self) -> dict[str, float]:
         """Return what the task logged in the last step, over all ranks. All must call this."""
@@ -116,6 +131,25 @@ class Stepper:
             return {}
         mine = {slot: as_numbers(*entry) for slot, entry in self._logged.items()}
         return ratios(self._world.gather(mine))
+
+    def rehearse(self, loaded: Loaded) -> None:
+        """Run a microbatch with the memory of a real step in use, and leave no trace."""
+        ballast = torch.zeros(
+            self.optimization.bytes_to_come(), dtype=torch.uint8, device=self._device
+        )
+        self._follow_freezing()
+        self.gradients.begin_step(1, 1.0)
+        self.buffers.remember()
+        self._microbatch(loaded, torch.zeros(len(ROWS), 1, device=self._device), 0, False, False)
+        self.buffers.restore()
+        del ballast
+
+    def _begin(self, microbatches: int) -> None:
+        self._follow_freezing()
+        self._logged.clear()
+        self.sync.before_step(self.gradients.buckets)
+        self.gradients.begin_step(microbatches, self.loss_scale.value if self.loss_scale else 1.0)
+        self.buffers.remember()
 
     def _noisy(self, noise: float | None, step: int) -> contextlib.AbstractContextManager[None]:
         if not noise:
@@ -127,96 +161,111 @@ class Stepper:
         trainable = [parameter.requires_grad for parameter in self._parameters]
         if trainable != self._trainable or not trainable:
             if self._trainable:
+                self.sync.agree(self.gradients.buckets)
                 self.gradients.close()
             train, self._trainable = self._config.train, trainable
-            size = (train.bucket_mb or (25 if self._device.type == "cuda" else 4)) * 2**20
-            named = self._task.named_parameters()
-            self.gradients: Gradients = Gradients(named, self._world, size, train.exact)
+            size = train.bucket_mb or default_megabytes(self._device.type == "cuda")
+            buckets = make_buckets(self._task.named_parameters(), size, train.exact)
+            self.gradients: Gradients = Gradients(buckets, self.sync.send)
 
-    def rehearse(self, loaded: Loaded) -> None:
-        """Run a microbatch with the memory of a real step in use, and leave no trace."""
-        ballast = torch.zeros(
-            self.optimization.bytes_to_come(), dtype=torch.uint8, device=self._device
-        )
-        self._follow_freezing()
-        self.gradients.begin_step(1, 1.0)
-        self.buffers.remember()
-        self._microbatch(loaded, torch.zeros(len(ROWS), 1, device=self._device), 0, last=False)
-        self.buffers.restore()
-        del ballast
+    def _work(self, mine: list[int], batches: Feed, table: Tensor, measure: bool) -> dict[int, str]:
+        """Run this rank's microbatches. Returns the examples that could not be read."""
+        unreadable: dict[int, str] = {}
+        self.clock.lap(Column.OTHER)
+        for slot in mine:
+            if slot != mine[0]:
+                self.buffers.restore()
+            activity.enter("loading data")
+            loaded = batches.take()
+            self.clock.lap(Column.DATA)
+            self.clock.count_microbatch(loaded.seconds, loaded.processor_seconds)
+            if loaded.unreadable:
+                unreadable |= loaded.unreadable
+                table[UNREADABLE, slot] = 1
+            if len(loaded.unreadable) < len(loaded.microbatch.examples):
+                self._microbatch(loaded, table, slot, slot == mine[-1], measure and slot == mine[0])
+        activity.examples = None
+        return unreadable
 
-    def _microbatch(self, loaded: Loaded, table: Tensor, slot: int, last: bool) -> None:
+    def _microbatch(
+        self, loaded: Loaded, table: Tensor, slot: int, last: bool, measure: bool
+    ) -> None:
         config, microbatch = self._config, loaded.microbatch
         activity.enter("the forward pass")
         reseed(derive(config.seed, "forward", microbatch.epoch, microbatch.number), self._device)
         logged = start_logging(self._task)
         with autocast(config.train.precision, self._device):
-            loss, count = _checked(self._task, self._task.loss(loaded.batch))
+            loss, count = _checked(self._task, self._loss(loaded.batch))
         # Activation checkpointing runs parts again in backward, which must not log twice.
         self._logged[slot] = (logged.copy(), count)
         if self._unchecked and len(microbatch.examples) > 1:
             self._unchecked = False
             warn_of_mean(self._task, loss, count, len(microbatch.examples))
+        self.clock.lap(Column.FORWARD)
         activity.enter("the backward pass")
         self.gradients.unfit.clear()
         if loss.requires_grad:
-            self.gradients.backward(loss, send=last and config.train.overlap)
+            square = self.gradients.backward(loss, last and config.train.overlap, measure)
+            if square is not None:
+                table[SQUARE, slot] = square
         table[LOSS, slot], table[COUNT, slot] = loss.detach(), count
         spoilt = self.buffers.collect(first=slot == 0, terms=table.shape[1])
         for row, flags in ((SPOILT_BUFFERS, spoilt), (UNFIT_GRADIENT, self.gradients.unfit)):
             if flags:
                 table[row, slot] = torch.stack(flags).any()
+        self.clock.lap(Column.BACKWARD)
 
-    def _exchange(self, table: Tensor, requests: list[bool]) -> tuple[Any, ...]:
-        """Finish all sums, with the step's only read from the device."""
-        self.gradients.send_rest()
-        used, on_gpu = self.gradients.used, self._device.type == "cuda"
-        flags = torch.tensor([*used, *requests], dtype=torch.float64, pin_memory=on_gpu)
+    def _exchange(
+        self, table: Tensor, requests: list[bool], batches: Feed | None
+    ) -> tuple[list[list[float]], float, float]:
+        """Finish all sums, with the step's only read from the device.
+
+        Returns the control tensor's parts, the gradient's squared norm, and its scale.
+        """
+        world, gradients = self._world, self.gradients
+        timings = np.zeros((world.size, len(Column)))
+        timings[world.rank] = self.clock.last
+        known = torch.from_numpy(np.concatenate([gradients.used, requests, timings.ravel()]))
+        if self._device.type == "cuda":
+            known = known.pin_memory().to(self._device, non_blocking=True)
         changed = [flag[None] for flag in self.buffers.send()]
-        control = torch.cat([table.view(-1), flags.to(self._device, non_blocking=True), *changed])
-        handle = self._world.start_sum(control, "control")
-        scale = self.gradients.receive()
+        control = torch.cat([table.view(-1), known, *changed])
+        handle = world.start_sum(control, "control")
+        self.clock.lap(Column.OTHER)
+        if batches:
+            batches.look_ahead()
+            self.clock.lap(Column.DATA)
+            activity.enter("the gradient exchange")
+        for_sync = self.sync.receive(gradients.buckets)
         self.buffers.receive()
-        self._world.wait(handle)
-        *values, square = torch.cat([control, self.gradients.squared_norm()[None]]).tolist()
-        lengths = [*(table.shape[1] for _ in ROWS), len(used), len(requests), len(changed)]
-        edges = [0, *itertools.accumulate(lengths)]
-        parts = [values[start:end] for start, end in itertools.pairwise(edges)]
-        return parts[: len(ROWS)], *parts[len(ROWS) :], math.sqrt(square) / scale, scale
+        world.wait(handle)
+        self.clock.lap(Column.EXCHANGE)
 
-    def _judge(self, rows: list[list[float]], norm: float, asked: list[float]) -> Outcome:
-        count = sum(rows[COUNT])
-        divisor = count or math.nan
-        outcome = Outcome(sum(rows[LOSS]) / divisor, count, norm / divisor, list(map(bool, asked)))
-        sums = zip(rows[LOSS], rows[COUNT], strict=True)
-        faults: dict[str, Any] = {
-            "loss": [not math.isfinite(loss + counted) for loss, counted in sums],
-            "buffers": rows[SPOILT_BUFFERS],
-            "gradient": rows[UNFIT_GRADIENT],
-        }
-        fault = next((name for name, flags in faults.items() if any(flags)), None)
-        if not count:
-            outcome.skipped = "empty"
-        elif fault or not math.isfinite(norm):
-            outcome.skipped, outcome.grad_norm = fault or "gradient", math.nan
-            outcome.culprits = [slot for slot, flag in enumerate(faults[outcome.skipped]) if flag]
-            if outcome.skipped == "gradient" and self.loss_scale and self.loss_scale.absorb():
-                outcome.skipped = "overflow"
-        elif outcome.grad_norm > (self._config.optim.skip_norm or math.inf):
-            outcome.skipped = "norm"
-        elif self.loss_scale:
-            self.loss_scale.after_good_step()
-        return outcome
+        scale = gradients.settle()
+        extras = torch.stack([gradients.squared_norm(), *for_sync])
+        values = torch.cat([control, extras]).tolist()
+        self.clock.end_cycle()
+        lengths = [*(table.shape[1] for _ in ROWS), len(gradients.used), len(requests)]
+        edges = [0, *itertools.accumulate([*lengths, timings.size, len(changed)])]
+        square, *numbers = values[edges[-1] :]
+        if self.sync.mend(gradients.buckets, numbers):
+            square = gradients.squared_norm().item()
+        return [values[start:end] for start, end in itertools.pairwise(edges)], square, scale
 
-    def _normalise(self, outcome: Outcome, scale: float) -> None:
-        """Turn the sums into the clipped mean gradient, in one pass."""
-        optim, factor = self._config.optim, 1 / (outcome.count * scale)
+    def _descend(
+        self, number: int, rate: float, divisor: float, norm: float, used: Iterable[float]
+    ) -> None:
+        """Turn the sums into the clipped mean gradient, in one pass, and follow it."""
+        optim, factor = self._config.optim, 1 / divisor
         if optim.clip_norm:
-            factor *= min(1.0, optim.clip_norm / (outcome.grad_norm + 1e-6))
+            factor *= min(1.0, optim.clip_norm / (norm + 1e-6))
         for bucket in self.gradients.buckets:
             bucket.flat.mul_(factor)
             if optim.clip_value:
                 bucket.flat.clamp_(-optim.clip_value, optim.clip_value)
+        self.gradients.hand_over(used)
+        reseed(derive(self._config.seed, "optimizer", number), self._device)
+        self.optimization.step(rate)
 
 
 def _checked(task: Task, result: Any) -> tuple[Tensor, Any]:

@@ -111,6 +111,59 @@ BUILD_EDITS = (
     ),
 )
 
+# Horovod's background thread negotiates every millisecond, work or none, and so takes time from
+# the rank's core. With HVDTRAIN_WAKE_ON_WORK=1 it sleeps until a tensor comes, and then starts at
+# once. That needs all ranks to send the same tensors, so Horovod's own join() must not be used.
+WAKING_EDITS = (
+    Edit(
+        "the headers for waiting",
+        "horovod/common/tensor_queue.h",
+        "#include <mutex>\n",
+        "#include <atomic>\n#include <chrono>\n#include <condition_variable>\n#include <mutex>\n",
+    ),
+    Edit(
+        "a way to wait for tensors",
+        "horovod/common/tensor_queue.h",
+        "protected:\n",
+        """  void AwaitWork(std::chrono::nanoseconds pause, const std::atomic_bool& stop) {
+    std::unique_lock<std::mutex> lock(mutex_);
+    arrival_.wait_for(lock, pause, [this] { return news_; });
+    while (tensor_table_.empty() && !stop) {
+      arrival_.wait_for(lock, std::chrono::milliseconds(20));
+    }
+    news_ = false;
+  }
+
+protected:
+  std::condition_variable arrival_;
+  bool news_ = false;
+""",
+    ),
+    Edit(
+        "a tensor's arrival ends the wait",
+        "horovod/common/tensor_queue.cc",
+        "  tensor_table_.emplace(e.tensor_name, std::move(e));\n",
+        "  tensor_table_.emplace(e.tensor_name, std::move(e));\n"
+        "  news_ = true;\n  arrival_.notify_one();\n",
+    ),
+    Edit(
+        "no pause after a cycle that got something done",
+        "horovod/common/tensor_queue.cc",
+        "    if (response.response_type() == Response::JOIN) {\n",
+        "    news_ = true;\n    if (response.response_type() == Response::JOIN) {\n",
+    ),
+    Edit(
+        "no idle cycles, when asked",
+        "horovod/common/operations.cc",
+        "  if (sleep_duration > std::chrono::steady_clock::duration::zero()) {\n",
+        '  static const bool on_work = GetIntEnvOrDefault("HVDTRAIN_WAKE_ON_WORK", 0);\n'
+        "  if (on_work) {\n"
+        "    state.process_set_table.Get(0).tensor_queue.AwaitWork(\n"
+        "        sleep_duration, state.shut_down);\n"
+        "  } else if (sleep_duration > std::chrono::steady_clock::duration::zero()) {\n",
+    ),
+)
+
 LAUNCHER_EDITS = (
     Edit(
         "flags that Open MPI 5.0.10 and later accept",
@@ -192,7 +245,7 @@ LAUNCHER_EDITS = (
     ),
 )
 
-EDITS = BUILD_EDITS + LAUNCHER_EDITS
+EDITS = BUILD_EDITS + WAKING_EDITS + LAUNCHER_EDITS
 
 
 def apply_edits(source: Path, edits: Iterable[Edit] = EDITS) -> None:

@@ -39,6 +39,8 @@ class Speech(ABC):
     gets `features` and `vocabulary` from it, and keeps every utterance for its score.
     """
 
+    size_unit = "seconds"
+
     def __init__(
         self,
         path: str | Sequence[str],

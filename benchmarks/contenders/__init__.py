@@ -1,0 +1,1 @@
+"""One rank of each contender. All train the same task on the same microbatches."""

@@ -1,0 +1,36 @@
+"""torch DDP as its tutorial teaches; with hvdtrain's one-process tuning; or that with no DDP."""
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from benchmarks.contenders.job import Job
+from hvdtrain.cluster.tuning import keep_freed_memory
+from hvdtrain.data.transfer import to_device
+from hvdtrain.training.bucket import default_megabytes
+from hvdtrain.training.collector import automatic_collection, collect_after
+
+
+def seconds_a_step(overrides: list[str], name: str) -> float:
+    job, tuned = Job(overrides), name != "ddp"
+    on_gpu = job.device.type == "cuda"
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group("nccl" if on_gpu else "gloo")
+    settings = {}
+    if tuned:
+        keep_freed_memory()
+        torch.backends.cudnn.benchmark = not hasattr(job.loader.dataset, "sizes")
+        settings = {"gradient_as_bucket_view": True, "bucket_cap_mb": default_megabytes(on_gpu)}
+    model = job.model if name == "ceiling" else DistributedDataParallel(job.model, **settings)
+    optimizer = job.optimizer(fused=True) if tuned else job.optimizer()
+    torch.distributed.barrier()
+    with automatic_collection(not tuned):
+        for step, batch in enumerate(job.loader, 1):
+            optimizer.zero_grad()
+            loss = model(to_device(batch, job.device))
+            loss.backward()
+            job.clip()
+            optimizer.step()
+            job.end_step(loss)
+            if tuned:
+                collect_after(step)
+    return job.seconds_a_step()

@@ -1,0 +1,59 @@
+"""What the benchmarks train: the recipes on the sample data, as overrides."""
+
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+from benchmarks.measure import ON_GPUS, ROOT
+
+# Steps to time on CPUs: some seconds of each.
+STEPS = {"resnet20": 60, "resnet34": 10, "gnmt_small": 24, "las_small": 100, "mmi_small": 100}
+MLP = ["model._target_=benchmarks.models.Mlp", "~model.depth", "data=image_folder"]
+
+
+def unpack(data: Path, folder: Path) -> None:
+    for name in (
+        "images/cifar10-subset",
+        "images/fashion-mnist-subset",
+        "images/jpeg-variety",
+        "speech/fsdd",
+    ):
+        with tarfile.open(data / f"{name}.tar.gz") as archive:
+            archive.extractall(folder, filter="data")
+    shutil.copytree(
+        data / "translation/multi30k", folder / "multi30k", copy_function=shutil.copyfile
+    )
+    (folder / "multi30k").chmod(0o755)
+    for number, photograph in enumerate(sorted(folder.glob("jpeg-variety/*/*.jp*g"))):
+        (place := folder / f"photographs/train/{number}").mkdir(parents=True)
+        for copy in range(100):
+            (place / f"{copy}.jpg").hardlink_to(photograph)
+    prepare = ROOT / "examples/digits/prepare.py"
+    subprocess.run(
+        [sys.executable, prepare, folder / "fsdd/recordings", folder / "digits"], check=True
+    )
+
+
+def overrides(name: str, folder: Path, steps: int) -> list[str]:
+    pairs = f"[{folder}/multi30k/train.en.gz,{folder}/multi30k/train.de.gz]"
+    chosen = {
+        "resnet20": ["experiment=cifar10", f"data.root={folder}/cifar10"],
+        "resnet34": [
+            *("model=resnet34", "data=image_folder", f"data.root={folder}/photographs"),
+            *("data.train.image_size=224", f"batch.size={32 if ON_GPUS else 4}", "optim.lr=0.001"),
+        ],
+        "gnmt_small": ["experiment=gnmt_small", f"data.train.path={pairs}"],
+        "las_small": ["experiment=las_small", f"data.train.path={folder}/digits/train"],
+        "mmi_small": ["experiment=mmi_small", f"data.train.path={folder}/digits/train"],
+        # 24.7 MB of weights, and little to compute.
+        "mlp": [
+            *MLP,
+            f"data.root={folder}/cifar10",
+            "model.width=2000",
+            "batch.size=8",
+            "optim.lr=0.001",
+        ],
+    }[name]
+    return [*chosen, "data.val=null", f"train.max_steps={steps}", "cluster.threads=1"]

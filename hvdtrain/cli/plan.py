@@ -1,0 +1,186 @@
+"""`hvdtrain plan [OVERRIDES]`: what a config would train, with no cluster."""
+
+import argparse
+import math
+from typing import Any
+
+import torch
+
+from hvdtrain.checkpoint.room import most_kept
+from hvdtrain.checkpoint.run_folder import ENVIRONMENT, SUMMARY, RunFolder
+from hvdtrain.cli.arguments import Parser, load_config, sources_of
+from hvdtrain.cluster.launcher import detect
+from hvdtrain.cluster.world import World
+from hvdtrain.config.schema import Config
+from hvdtrain.data.opening import open_source
+from hvdtrain.data.plan import Plan
+from hvdtrain.errors import UsageError
+from hvdtrain.files import to_json
+from hvdtrain.monitor.console import Console, showing
+from hvdtrain.monitor.forecast import Forecast, bits_per_second
+from hvdtrain.text import byte_size, duration, plural, table
+from hvdtrain.training.bucket import default_megabytes, make_buckets
+from hvdtrain.training.model import build_task, describe_task
+from hvdtrain.training.optimizer import Optimization, scaling_rule
+from hvdtrain.training.schedule import Rate
+from hvdtrain.training.state import checkpoint_bytes
+
+Facts = dict[str, Any]
+
+
+def main(argv: list[str]) -> int:
+    args = _arguments(argv)
+    if detect().rank:
+        return 0
+    with showing(Console(bar=False, to_stderr=True)):
+        config = load_config(sources_of(args), args.overrides)
+        measured = _measured(args.measured) if args.measured else None
+        source = open_source(World(), config.data["train"], "data.train", config.seed, {})
+        plan = source.plan(config.batch, config.seed)
+        plan.check_fits(source.where)
+        task = build_task(config, source.metadata(), torch.device("cpu"))
+    slots = _slots(config)
+    ranks = args.ranks or sum(slots) or 1
+    if (per_step := config.batch.step_size(ranks)) < ranks:
+        raise UsageError(
+            f"A step of {plural(per_step, 'microbatch')} cannot keep {ranks} ranks at work. "
+            f"Set batch.per_step={ranks}, or --ranks {per_step}."
+        )
+    facts = _shape(config, plan, ranks)
+    del facts["load"]
+    size = checkpoint_bytes(task, Optimization(task, config.optim), config)
+    kept = most_kept(config.checkpoint, facts["steps"], bool(config.val_nodes()))
+    facts |= {"examples": plan.length, "checkpoint_bytes": size, "disk_bytes": size * kept}
+    lines = [
+        f"For {plural(ranks, 'rank')}, {plan.length:,} examples",
+        describe_task(task, config),
+        _rate(config, plan, per_step).describe(),
+        f"Steps: {facts['steps']:,}, {facts['steps_per_epoch']:,} in the first epoch",
+        f"Padding: {facts['padding']:.1%}",
+        f"Balance: ranks are busy for {facts['balance']:.1%} of a step",
+        f"Checkpoints: {byte_size(size)} each, {byte_size(size * kept)} for up to {kept}",
+    ]
+    if measured:
+        megabytes = config.train.bucket_mb or default_megabytes(measured["on_gpu"])
+        buckets = [b.flat.nbytes for b in make_buckets(task.named_parameters(), megabytes, False)]
+        per_host = args.ranks_per_host or max(slots, default=1)
+        forecast = Forecast(config, measured["steady"], buckets, args.link, per_host)
+        counts = sorted({3, ranks, *(2**n for n in range(11))})
+        facts["predictions"] = _predictions(forecast, plan, counts)
+        lines += _describe_predictions(facts["predictions"], forecast, measured)
+    else:
+        lines.append(
+            "To predict times, add --measured RUN (a short run of this config) and --link."
+        )
+    print(to_json(facts, indent=2) if args.json else "\n".join(lines) + "\n", end="")
+    return 0
+
+
+def _arguments(argv: list[str]) -> argparse.Namespace:
+    parser = Parser("plan", "Show what a config would train, and predict its time on more ranks.")
+    parser.add_config()
+    parser.add_argument("--ranks", type=int, metavar="N", help="default: the cluster's slots, or 1")
+    parser.add_argument(
+        "--measured", metavar="RUN", help="a short run of this config, on any ranks"
+    )
+    parser.add_argument("--link", metavar="SPEED", help="between hosts, as in 200Mbit or 10Gbit")
+    parser.add_argument(
+        "--ranks-per-host", type=int, metavar="N", help="default: the cluster's, or 1"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    args = parser.read(argv)
+    if bool(args.measured) != bool(args.link):
+        parser.error("A prediction needs both --measured and --link")
+    if any(count is not None and count < 1 for count in (args.ranks, args.ranks_per_host)):
+        parser.error("--ranks and --ranks-per-host must be at least 1")
+    args.link = args.link and bits_per_second(args.link)
+    return args
+
+
+def _slots(config: Config) -> list[int]:
+    cluster = config.cluster
+    if cluster.scheduler == "slurm":
+        return [cluster.slurm.ranks_per_node] * cluster.slurm.nodes
+    return list(cluster.slots().values())
+
+
+def _measured(path: str) -> Facts:
+    folder = RunFolder.existing(path)
+    summary, seats = folder.read(SUMMARY), folder.read(ENVIRONMENT).get("ranks", [])
+    if not (steady := summary.get("timing", {}).get("steady", {})).get("steps"):
+        raise UsageError(
+            f"{path} has too few timed steps. Run it with train.stop_after=30 or more."
+        )
+    on_gpu = any(seat["gpu"] for seat in seats)
+    return {"name": path, "steady": steady, "noise": summary["noise_scale"], "on_gpu": on_gpu}
+
+
+def _rate(config: Config, plan: Plan, per_step: int) -> Rate:
+    return Rate(config, per_step, scaling_rule(config.optim), plan.length, len(plan.epoch(0)))
+
+
+def _shape(config: Config, plan: Plan, ranks: int) -> Facts:
+    epoch, per_step = plan.epoch(0), config.batch.step_size(ranks)
+    rate, loads = _rate(config, plan, per_step), plan.busiest(per_step, ranks)
+    return {
+        "ranks": ranks,
+        "per_step": per_step,
+        "global_batch": rate.global_batch,
+        "unit": rate.unit,
+        "lr": config.optim.lr * rate.peak,
+        "steps": config.train.max_steps or len(loads) * config.train.epochs,
+        "steps_per_epoch": len(loads),
+        "padding": float(1 - epoch.sizes.sum() / (epoch.costs.sum() or math.nan)),
+        "balance": float(epoch.costs.sum() / (loads.sum() * ranks or math.nan)),
+        "load": float(loads.mean()),
+    }
+
+
+def _predictions(forecast: Forecast, plan: Plan, counts: list[int]) -> list[Facts]:
+    """Efficiency is each rank's speed over a lone rank's."""
+    config, microbatch, rows = forecast.config, float(plan.epoch(0).costs.mean()), []
+    for ranks in (n for n in counts if n <= config.batch.step_size(n)):
+        row = _shape(config, plan, ranks)
+        seconds = forecast.step_seconds(ranks, row.pop("load"), microbatch)
+        examples = plan.length / row["steps_per_epoch"]
+        row |= {
+            "step_seconds": seconds,
+            "seconds": seconds * row["steps"],
+            "step_examples": examples,
+        }
+        rows.append({**row, "examples_per_second": examples / seconds})
+    alone = rows[0]["examples_per_second"]
+    return [
+        {**row, "efficiency": row["examples_per_second"] / row["ranks"] / alone} for row in rows
+    ]
+
+
+def _describe_predictions(rows: list[Facts], forecast: Forecast, measured: Facts) -> list[str]:
+    noise = measured["noise"]
+    limit = noise["examples"] if noise and not noise["at_least"] else math.inf
+    cells = [
+        [
+            f"{row['ranks']:,}",
+            f"{row['global_batch']:,.10g}",
+            f"{1000 * row['step_seconds']:,.1f} ms",
+            f"{row['efficiency']:.0%}",
+            duration(row["seconds"]),
+            "*" * (row["step_examples"] > limit),
+        ]
+        for row in rows
+    ]
+    lines = [
+        f"\nPrediction, not measurement: from {measured['name']}, with {forecast.link / 1e9:g} "
+        f"Gbit/s links and {plural(forecast.ranks_per_host, 'rank')} a host. Evaluation is left out.",
+        table([["ranks", "global batch", "step", "efficiency", "time to finish", ""], *cells]),
+    ]
+    if any(row[-1] for row in cells):
+        lines.append(
+            f"* The step is over that run's noise scale ({limit:,.0f} examples), so the same loss "
+            "may take more epochs. The scale grows as training goes on."
+        )
+    if rows[-1]["ranks"] < 1024:
+        lines.append(
+            f"The step's size is fixed, and has no work for over {rows[0]['per_step']} ranks."
+        )
+    return lines

@@ -1,0 +1,92 @@
+"""`hvdtrain status RUN`: say how a run is doing."""
+
+import contextlib
+import sys
+import time
+from typing import Any
+
+from hvdtrain.cli.arguments import Parser
+from hvdtrain.cluster.remote import split_place
+from hvdtrain.errors import UsageError
+from hvdtrain.files import to_json
+from hvdtrain.monitor.console import format_scores
+from hvdtrain.monitor.glance import glance, state_of
+from hvdtrain.text import duration, plural
+
+_WATCH_SECONDS = 2
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("status", "Show a run's state, progress, best checkpoint and verdict.")
+    parser.add_argument("run", metavar="RUN", help="a run folder, as PATH or HOST:PATH")
+    parser.add_argument("--watch", action="store_true", help="keep showing it until the job ends")
+    parser.add_argument("--json", action="store_true", help="print a line of JSON")
+    parser.add_argument("--ssh-port", type=int, help="the host's ssh port")
+    args = parser.read(argv)
+    host, path = split_place(args.run)
+    shown = None
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            facts = glance(host, path, args.ssh_port)
+            if not (facts["id"] or facts["live"]):
+                raise UsageError(f"{args.run} is not a run folder. Give it as the job printed it.")
+            status = _status(facts)
+            text = to_json(status) if args.json else _describe(args.run, status)
+            if text != shown:
+                clear = args.watch and not args.json and sys.stdout.isatty()
+                print("\033[H\033[J" * clear + text, end="", flush=True)
+            if not (args.watch and facts["live"]):
+                break
+            shown = text
+            time.sleep(_WATCH_SECONDS)
+    return 0
+
+
+def _status(facts: dict[str, Any]) -> dict[str, Any]:
+    summary, left = facts["summary"], None
+    state, timing = state_of(facts["live"], summary), summary.get("timing") or {}
+    if state in ("running", "paused") and (steady := timing.get("steady", {})).get("steps"):
+        pace = steady["seconds"] / steady["steps"]
+        left = max(0, summary["total_steps"] - summary["step"]) * pace
+    kept = {key: value for key, value in summary.items() if key != "timing"}
+    return {
+        **kept,
+        "status": state,
+        "seconds_left": left,
+        "seconds_since_news": round(facts["age"]),
+    }
+
+
+def _describe(name: str, status: dict[str, Any]) -> str:
+    state, lines = status["status"], {}
+    reason = f" ({status['reason']})" if state in ("paused", "finished") else ""
+    if "step" in status:
+        step, total = status["step"], status.get("total_steps")
+        share = f" of {total:,} ({step / total:.0%})" if total else ""
+        lines["Step"] = f"{step:,}{share}, on {plural(status['world_size'], 'rank')}"
+    if speed := status.get("speed"):
+        lines["Speed"] = (
+            f"{speed['steps_per_second']:,g} steps/s, {speed['examples_per_second']:,g} examples/s"
+        )
+    if status["seconds_left"] is not None:
+        lines["ETA"] = duration(status["seconds_left"]) + " after a resume" * (state == "paused")
+    if status.get("val"):
+        lines["Scores"] = format_scores(status["val"])
+    if status.get("best"):
+        lines["Best"] = format_scores(status["best"])
+    lines["Saved"] = f"step {status['checkpoint']:,}" if status.get("checkpoint") else "not yet"
+    for label, key in (("Verdict", "diagnosis"), ("Noise", "noise_scale")):
+        if status.get(key):
+            lines[label] = status[key]["text"]
+    since = duration(status["seconds_since_news"])
+    if state == "failed":
+        lines["Error"] = status["error"]["report"].replace("\n", "\n" + " " * 11)
+    elif state == "dead":
+        lines["Error"] = (
+            f"No job holds the folder, and none said why; the last news is {since} old."
+        )
+    elif state == "running" and status["seconds_since_news"] > 60:
+        lines["Note"] = f"No step for {since}: it is evaluating, saving or stuck."
+    if state in ("paused", "failed", "dead"):
+        lines["Resume"] = "run the same command again, with this run.dir"
+    return f"{name}: {state}{reason}\n" + "".join(f"  {k:9}{v}\n" for k, v in lines.items())

@@ -1,0 +1,53 @@
+"""Fetch the next microbatch while the rank would otherwise wait for its gradients' sums."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from hvdtrain.activity import activity
+from hvdtrain.data.loader import Loaded
+from hvdtrain.data.transfer import map_tensors
+
+
+class Feed:
+    """On a GPU, copies go on a stream of their own, and so overlap the backward pass."""
+
+    def __init__(self, batches: Iterator[Loaded], device: torch.device) -> None:
+        self._batches = batches
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._ahead: tuple[Loaded | Exception, Any] | None = None
+
+    def look_ahead(self) -> None:
+        """An error waits until the microbatch is taken, which a pause may prevent."""
+        if self._ahead:
+            return
+        activity.enter("loading data")
+        result: Loaded | Exception
+        try:
+            with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+                result = next(self._batches)
+        except Exception as error:
+            result = error
+        self._ahead, activity.examples = (result, activity.examples), None
+
+    def take(self) -> Loaded:
+        self.look_ahead()
+        assert self._ahead
+        (result, activity.examples), self._ahead = self._ahead, None
+        if isinstance(result, Exception):
+            raise result
+        if self._stream:
+            torch.cuda.current_stream().wait_stream(self._stream)
+            map_tensors(_keep_for_current_stream, result.batch)
+        return result
+
+
+def _keep_for_current_stream(item: Any) -> Any:
+    """Or the allocator could give its memory to the next copy while kernels still read it."""
+    parts = item if isinstance(item, tuple) else getattr(item, "__dict__", {}).values()
+    for part in (item, *parts):
+        if torch.is_tensor(part) and part.is_cuda and part.layout == torch.strided:
+            part.record_stream(torch.cuda.current_stream())
+    return item

@@ -1,0 +1,151 @@
+"""Why a job is as slow as it is, and what to try. Pure logic."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from hvdtrain.config.schema import Config
+from hvdtrain.monitor.timings import Column, Timings
+from hvdtrain.text import byte_size, name_ranks, plural
+
+# Shares of the training time from which each cause is named.
+_INPUT, _NETWORK, _STRAGGLER, _TAKING_TURNS = 0.25, 0.25, 0.15, 0.35
+_SLOWER = 1.25
+_MOST_WORKERS = 16
+
+
+@dataclass
+class Diagnosis:
+    """`verdict` is compute, input, network or straggler. `advice` holds the overrides to try."""
+
+    verdict: str
+    ranks: list[int]
+    text: str
+    advice: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Diagnostician:
+    """`seats` is the list of ranks in environment.json."""
+
+    config: Config
+    seats: list[dict[str, Any]]
+    per_step: int
+
+    def __call__(self, timings: Timings) -> Diagnosis:
+        shares = {n: s / timings.training_seconds for n, s in timings.phases().items()}
+        compute = shares["compute"]
+        usual = np.sort(compute)[(len(compute) - 1) // 2]
+        slow = np.flatnonzero((compute > _SLOWER * usual) & (compute - usual >= _STRAGGLER))
+        starved = np.flatnonzero(shares["data"] >= _INPUT)
+        causes = []
+        if len(starved):
+            causes.append((shares["data"].max(), self._input(timings, starved.tolist())))
+        if len(slow):
+            causes.append((compute.max() - usual, self._straggler(timings, slow.tolist())))
+        if (share := shares["communication"][0]) >= _NETWORK and len(self.seats) > 1:
+            causes.append((share, self._network(timings, share)))
+        found = max(causes, key=lambda cause: cause[0])[1] if causes else self._no_culprit(shares)
+        aside = (timings[Column.EVALUATION].mean(), timings[Column.SAVING].mean())
+        if max(aside) > timings.seconds / 4 and timings.seconds > 60:
+            what, key = ("Evaluation", "eval") if aside[0] > aside[1] else ("Saving", "checkpoint")
+            found.text += (
+                f" {what} takes {max(aside) / timings.seconds:.0%} of the job; "
+                f"{key}.every_steps makes it rarer."
+            )
+        return found
+
+    def _name(self, ranks: list[int]) -> str:
+        return name_ranks(ranks, [seat["host"] for seat in self.seats])
+
+    def _input(self, timings: Timings, ranks: list[int]) -> Diagnosis:
+        waited, reading, decoding = (
+            timings[column][ranks].mean()
+            for column in (Column.DATA, Column.READING, Column.DECODING)
+        )
+        seat, on_disk = self.seats[ranks[0]], decoding < reading / 2
+        workers, rest = seat["loader_workers"], timings.training_seconds - waited
+        # A GPU's rank needs one core; a CPU's needs its threads.
+        idle = seat["cores"] - workers - (1 if seat["gpu"] else seat["threads"])
+        wanted = min(max(workers + 1, math.ceil(reading / max(rest, 1e-9))), _MOST_WORKERS)
+        wanted = wanted if on_disk else min(wanted, workers + idle)
+        advice = [f"loader.workers={wanted}"] if wanted > workers else []
+        if on_disk:
+            cause = f"reading it is {1 - decoding / max(reading, 1e-9):.0%} waiting, as for a disk"
+            remedy = "Copy the data to a local SSD, or read shards with batch.shard_window."
+        else:
+            cause = f"decoding takes {1000 * decoding / timings.steps:,.0f} ms of a core a step"
+            remedy = "Store the data so that it needs less decoding, or give each rank more cores."
+        if advice:
+            spare = "" if on_disk else f"; each rank has {plural(idle, 'idle core')}"
+            remedy = f"Try {advice[0]}{spare}."
+        text = (
+            f"Input-bound: {self._name(ranks)} wait{'s' * (len(ranks) == 1)} for data "
+            f"{waited / timings.training_seconds:.0%} of each step, and {cause}. {remedy}"
+        )
+        return Diagnosis("input", ranks, text, advice)
+
+    def _straggler(self, timings: Timings, ranks: list[int]) -> Diagnosis:
+        phases, counts = timings.phases(), timings[Column.MICROBATCHES]
+        others = [rank for rank in range(len(self.seats)) if rank not in ranks]
+        paces = phases["compute"] / np.maximum(counts, 1)
+        ratio = paces[ranks].mean() / max(paces[others].mean(), 1e-9)
+        waiting = phases["waiting"][others].mean() / timings.training_seconds
+        size, advice = len(self.seats), []
+        if ratio < _SLOWER and self.per_step % size:
+            advice = [f"batch.per_step={math.ceil(self.per_step / size) * size}"]
+            evidence = f"get more of the step's {self.per_step} microbatches"
+            remedy = f"Try {advice[0]}, which divides evenly but is a larger step."
+        else:
+            evidence = f"take {ratio:.1f} times as long over a microbatch"
+            remedy = "Look for another job or throttling there, or leave it out."
+            if self.config.batch.deal != "speed" and self.per_step >= 2 * size:
+                advice = ["batch.deal=speed"]
+                remedy += f" Or try {advice[0]}, which keeps the result."
+            elif self.config.batch.deal != "speed":
+                advice = ["batch.deal=speed", f"batch.per_step={4 * size}"]
+                remedy += f" Or try {' '.join(advice)}, which is a larger step."
+        verb, rest = evidence.split(" ", 1)
+        text = (
+            f"Straggler: {self._name(ranks)} {verb}{'s' * (len(ranks) == 1)} {rest}, and the "
+            f"others wait {waiting:.0%} of each step. {remedy}"
+        )
+        return Diagnosis("straggler", ranks, text, advice)
+
+    def _network(self, timings: Timings, share: float) -> Diagnosis:
+        sync, sent = self.config.sync, timings[Column.BYTES].mean()
+        larger = f"batch.per_step={self.per_step * 4}"
+        if sent / timings.steps < 1e6 and sync.method != "local":
+            advice, remedy = larger, "a larger step, since steps this short are all latency"
+        elif self.config.train.exact:
+            advice, remedy = "train.exact=false", f"which halves the bytes, or {larger}"
+        elif sync.method == "local":
+            advice, remedy = f"sync.local_steps={sync.local_steps * 2}", "to average less often"
+        elif sync.method == "ring" and len({seat["host"] for seat in self.seats}) > 1:
+            advice, remedy = "sync=fp16", f"which halves the bytes, or {larger} or sync=local"
+        else:
+            advice, remedy = "sync=local", f"or {larger}; both change the result"
+        rate = 8 * sent / timings.training_seconds / 1e9
+        text = (
+            f"Network-bound: all ranks wait for the gradient exchange {share:.0%} of each step. "
+            f"Each sends {byte_size(sent / timings.steps)} a step, {rate:.2g} Gbit/s on average. "
+            f"Try {advice}, {remedy}. hvdtrain doctor finds a slow link."
+        )
+        return Diagnosis("network", list(range(len(self.seats))), text, [advice])
+
+    def _no_culprit(self, shares: dict[str, np.ndarray]) -> Diagnosis:
+        mean = {name: float(values.mean()) for name, values in shares.items()}
+        if mean["waiting"] >= _TAKING_TURNS:
+            text = (
+                f"Stragglers: ranks take turns to be last, and wait {mean['waiting']:.0%} of each "
+                "step. Give each rank a core of its own, and the data set `sizes` if they vary."
+            )
+            return Diagnosis("straggler", [], text)
+        text = (
+            f"Compute-bound (healthy): {mean['compute'] + mean['optimizer']:.0%} of each step is "
+            f"the model and its optimizer, {mean['data']:.0%} data, and "
+            f"{mean['communication'] + mean['waiting']:.0%} waiting for other ranks."
+        )
+        return Diagnosis("compute", [], text)

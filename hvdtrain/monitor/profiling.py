@@ -1,0 +1,69 @@
+"""profile.steps: a torch profiler trace from each chosen rank, and Horovod's timeline."""
+
+import gzip
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hvdtrain.activity import activity
+from hvdtrain.cluster.world import World
+from hvdtrain.config.schema import Profile
+from hvdtrain.files import replace_file
+
+log = logging.getLogger(__name__)
+
+
+class Profiler:
+    """`folder` is None except on rank 0, which writes everyone's files."""
+
+    def __init__(self, settings: Profile, world: World, on_gpu: bool, folder: Path | None) -> None:
+        self._steps, self._chosen = settings.steps, world.rank in settings.ranks
+        self._world, self._on_gpu, self._folder = world, on_gpu, folder
+        self._running = False
+        self._trace: Any = None
+
+    def before(self, step: int) -> None:
+        if self._running or not self._steps or not self._steps[0] <= step <= self._steps[1]:
+            return
+        self._running = True
+        with activity.patiently("profiling"):
+            try:
+                if self._folder:
+                    self._folder.mkdir(exist_ok=True)
+                    self._world.record_timeline(self._folder / "horovod.json")
+            except (OSError, ValueError) as error:
+                log.warning(f"Horovod's timeline cannot be recorded ({error}). Training goes on.")
+            if self._chosen:
+                kinds = torch.profiler.ProfilerActivity
+                activities = [kinds.CPU, kinds.CUDA] if self._on_gpu else [kinds.CPU]
+                self._trace = torch.profiler.profile(activities=activities, record_shapes=True)
+                self._trace.start()
+
+    def after(self, step: int) -> None:
+        if self._running and step >= self._steps[1]:
+            self.stop()
+
+    def stop(self) -> None:
+        if not self._running:
+            return
+        self._running = False
+        with activity.patiently("profiling"):
+            if self._folder:
+                self._world.record_timeline(None)
+            traces = self._world.gather(self._exported() if self._chosen else None)
+            try:
+                for rank, trace in enumerate(traces):
+                    if trace and self._folder:
+                        replace_file(self._folder / f"rank{rank}.json.gz", trace)
+                log.info(f"The profile is in {self._folder}.")
+            except OSError as error:
+                log.warning(f"The profile cannot be written ({error}). Training goes on.")
+
+    def _exported(self) -> bytes:
+        self._trace.stop()
+        with tempfile.TemporaryDirectory(prefix="hvdtrain-") as scratch:
+            self._trace.export_chrome_trace(f"{scratch}/trace.json")
+            return gzip.compress(Path(scratch, "trace.json").read_bytes(), 3)

@@ -1,0 +1,92 @@
+"""Run a user's metric writer in a process of its own, where it can neither stop nor slow a run."""
+
+import contextlib
+import logging
+import multiprocessing
+import os
+import queue
+import signal
+import threading
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.config.targets import build
+from hvdtrain.monitor.writers import scalars
+
+log = logging.getLogger(__name__)
+
+_MOST_WAITING, _CLOSING_SECONDS = 10_000, 30
+
+
+class Relay:
+    def __init__(self, name: str, folder: Path, run_id: str, config: dict[str, Any]) -> None:
+        self.name = f"log.writers.{name}"
+        resource_tracker.ensure_running()
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        node = config["log"]["writers"][name]
+        self._process = context.Process(target=_serve, args=(theirs, self.name, node), daemon=True)
+        self._process.start()
+        theirs.close()
+        self._calls: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        self._calls.put(("open", folder, run_id, config))
+        self._thread = threading.Thread(target=self._pass_on, daemon=True)
+        self._thread.start()
+
+    def write(self, line: dict[str, Any]) -> None:
+        if self._calls.qsize() >= _MOST_WAITING:
+            raise OSError(f"it is {_MOST_WAITING:,} lines behind, so newer ones are dropped")
+        if self._thread.is_alive():
+            self._calls.put(("write", line["step"], scalars(line)))
+
+    def close(self, status: str, seconds: float = _CLOSING_SECONDS) -> None:
+        self._calls.put(("close", status))
+        self._thread.join(seconds)
+        if self._thread.is_alive():
+            log.warning(f"{self.name} has not finished after {seconds:g} s, and is ended.")
+        self._process.join(0 if self._thread.is_alive() else 2)
+        self._process.kill()
+
+    def _pass_on(self) -> None:
+        method, failing = "", False
+        while method != "close":
+            call = self._calls.get()
+            try:
+                self._pipe.send(call)
+                method, fault = call[0], self._pipe.recv()
+            except (EOFError, OSError):
+                method, fault, failing = "close", "its process has ended", False
+            if fault and not failing:
+                log.warning(f"{self.name} failed ({fault}). Training goes on.")
+            failing = bool(fault)
+
+
+def _serve(pipe: Connection, where: str, node: dict[str, Any]) -> None:
+    for number in (signal.SIGINT, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_rank, daemon=True).start()
+    writer: Any = None
+    opening, method = (), ""
+    with contextlib.suppress(EOFError, OSError):
+        while method != "close":
+            method, *arguments = pipe.recv()
+            opening = tuple(arguments) if method == "open" else opening  # type: ignore[assignment]
+            try:
+                if writer is None:  # a server that was down at the start gets another chance
+                    (fresh := build(node, where)).open(*opening)
+                    writer = fresh
+                if method != "open":
+                    getattr(writer, method)(*arguments)
+                fault = None
+            except Exception as error:
+                fault = f"{type(error).__name__}: {error}"
+            pipe.send(fault)
+
+
+def _exit_with_rank() -> None:
+    rank = multiprocessing.parent_process()
+    assert rank is not None
+    rank.join()
+    os._exit(1)

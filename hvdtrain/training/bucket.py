@@ -1,0 +1,76 @@
+"""A model's gradients as a few flat tensors, which depend on the model alone."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from hvdtrain.errors import UsageError
+
+# Each gradient starts on a 64-byte boundary, as vector kernels like.
+_ALIGN = 16
+
+
+class Bucket:
+    def __init__(self, number: int, named: dict[str, Parameter], exact: bool) -> None:
+        self.name = f"gradients.{number}"
+        self.names, self.parameters = list(named), list(named.values())
+        lengths = [-(-parameter.numel() // _ALIGN) * _ALIGN for parameter in self.parameters]
+        first = self.parameters[0]
+        self.flat = torch.zeros(sum(lengths), dtype=_sum_dtype(first), device=first.device)
+        # A view has its parameter's strides, so that channels-last gradients need no reordering.
+        self.views = [
+            part.as_strided(parameter.shape, dense_strides(parameter))
+            for parameter, part in zip(self.parameters, self.flat.split(lengths), strict=True)
+        ]
+        # In an exact run `flat` holds one microbatch at a time, and `fixed` their sum.
+        self.fixed = torch.zeros_like(self.flat, dtype=torch.int64) if exact else None
+        self.reset()
+
+    def reset(self) -> None:
+        self.filled = [False] * len(self.views)
+        self.waiting_for = set(range(len(self.views)))
+        self.folded = self.left = False
+        self.handle: object = None
+
+    def zero_unfilled(self) -> None:
+        for view, filled in zip(self.views, self.filled, strict=True):
+            if not filled:
+                view.zero_()
+
+    def square(self) -> Tensor:
+        return self.flat.dot(self.flat).double()
+
+
+def default_megabytes(on_gpu: bool) -> float:
+    return 25 if on_gpu else 4
+
+
+def make_buckets(
+    named: Iterable[tuple[str, Parameter]], megabytes: float, exact: bool
+) -> list[Bucket]:
+    """Backward reaches the last parameters first. The first bucket is small, to leave early."""
+    groups: list[dict[str, Parameter]] = []
+    filling: dict[torch.dtype, tuple[dict[str, Parameter], int]] = {}
+    for name, parameter in [(n, p) for n, p in named if p.requires_grad and p.numel()][::-1]:
+        dtype = _sum_dtype(parameter)
+        group, size = filling.pop(dtype, ({}, 0))
+        if not group:
+            groups.append(group)
+        group[name] = parameter
+        size += parameter.numel() * dtype.itemsize
+        if size < megabytes * 2**20 / (4 if group is groups[0] else 1):
+            filling[dtype] = (group, size)
+    if not groups:
+        raise UsageError("The model has no parameter to train. Leave at least one unfrozen.")
+    return [Bucket(number, group, exact) for number, group in enumerate(groups)]
+
+
+def dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """Return the strides of a tensor without gaps that is laid out in the same order."""
+    return tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor).stride()
+
+
+def _sum_dtype(parameter: Parameter) -> torch.dtype:
+    return torch.promote_types(parameter.dtype, torch.float32)

@@ -1,0 +1,22 @@
+"""Garbage collection at the same point on every rank. One rank's pause is a pause for all."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+_FULL_EVERY = 500
+
+
+@contextlib.contextmanager
+def automatic_collection(on: bool) -> Iterator[None]:
+    was_on = gc.isenabled()
+    gc.enable() if on else gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable() if was_on else gc.disable()
+
+
+def collect_after(step: int) -> None:
+    """Young objects go at every step, since a cycle among them may hold a batch's tensors."""
+    gc.collect(2 if step % _FULL_EVERY == 0 else 1 if step % 10 == 0 else 0)

@@ -1,0 +1,42 @@
+"""train.compile: the task's loss under torch.compile."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from hvdtrain.activity import activity
+
+_MOST_EXACT_SHAPES = 64
+
+
+def compiled(loss: Callable[[Any], Any], exact: bool) -> Callable[[Any], Any]:
+    """The task itself stays as it is, so its parameters keep their names."""
+    import torch._dynamo
+
+    _tell_watchdog()
+    if not exact:
+        return torch.compile(loss)
+    # Kernels for dynamic shapes depend on the shapes that this rank happened to see first.
+    torch._dynamo.config.cache_size_limit = _MOST_EXACT_SHAPES  # type: ignore[attr-defined]
+    if hasattr(torch._dynamo.config, "fail_on_recompile_limit_hit"):
+        torch._dynamo.config.fail_on_recompile_limit_hit = True
+    return torch.compile(loss, dynamic=False)
+
+
+@functools.cache
+def _tell_watchdog() -> None:
+    """Compiling is long, honest work, and may come at any step."""
+    before: list[tuple[str, bool]] = []
+
+    def start(*_: Any) -> None:
+        before.append((activity.phase, activity.patient))
+        activity.enter("compiling", patient=True)
+
+    def end(*_: Any) -> None:
+        if before:
+            activity.enter(*before.pop())
+
+    torch._dynamo.on_compile_start(start)
+    torch._dynamo.on_compile_end(end)
