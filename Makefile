@@ -8,6 +8,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PACKAGES := $(VENV)/packages.stamp
 HOROVOD := $(VENV)/horovod.stamp
+PEERS := $(VENV)/peers.stamp
 TORCH := $(wildcard $(VENV)/lib/python*/site-packages/torch/version.py)
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -33,8 +34,9 @@ lint: $(PACKAGES)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy hvdtrain
+	$(BIN)/lint-imports --no-cache
 
-bench: install
+bench: $(PEERS) install
 	$(BIN)/python -m benchmarks $(BENCH)
 
 accept: install
@@ -51,6 +53,10 @@ $(BIN)/pip:
 $(PACKAGES): setup.cfg pyproject.toml constraints.txt | $(BIN)/pip
 	sed -E '$(if $(TORCH),/^(torch|setuptools)==/d)' constraints.txt > $(VENV)/constraints.txt
 	$(BIN)/python -m pip install --constraint $(VENV)/constraints.txt --editable '.[dev]'
+	@touch $@
+
+$(PEERS): $(PACKAGES)
+	$(BIN)/python -m pip install --constraint $(VENV)/constraints.txt --editable '.[bench]'
 	@touch $@
 
 $(HOROVOD): $(PACKAGES) $(TORCH) $(wildcard hvdtrain/cluster/build/*.py)

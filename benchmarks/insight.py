@@ -39,9 +39,7 @@ def _case(bench: Bench, name: str, settings: list[str], verdict: str, ranks: lis
         gain = advised["speed"]["examples_per_second"] / summary["speed"]["examples_per_second"]
     gaps = [abs(sum(map(rank.get, PHASES)) / timing["seconds"] - 1) for rank in timing["ranks"]]
     right = (found["verdict"], found["ranks"]) == (verdict, ranks)
-    print(
-        f"{name}, {verdict}: {'right' if right else 'WRONG'}; phases within {max(gaps):.1%} of the wall time"
-    )
+    print(f"{name}, {verdict}: {'right' if right else 'WRONG'}; phases off by {max(gaps):.1%}")
     print(f"  {found['text']}" + (f"\n  That advice gains {gain:.2f}" if gain else ""), flush=True)
     return {
         "workload": name,

@@ -55,7 +55,8 @@ def local_steps(bench: Bench) -> Any:
                 else "never near"
             )
             print(
-                f"ring: {score:.2%} in {seconds:.0f} s; local: {when}, {curves['local'][-1][1]:.2%} at the end"
+                f"ring: {score:.2%} in {seconds:.0f} s; local: {when}, "
+                f"{curves['local'][-1][1]:.2%} at the end"
             )
             results.append({**curves, "share": reached and reached / seconds})
     return results

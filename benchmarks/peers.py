@@ -85,9 +85,7 @@ def uneven_ranks(bench: Bench) -> Any:
     ]
     gains = [even.per_step() / speed.per_step() for even, speed in pairs]
     same = len({run.summary["weights_sha256"] for pair in pairs for run in pair}) == 1
-    print(
-        f"One of 2 ranks at half speed: batch.deal=speed gains {spread(gains)}; same weights: {same}"
-    )
+    print(f"One rank at half speed: batch.deal=speed gains {spread(gains)}; same weights: {same}")
     return {"gains": gains, "same_weights": same}
 
 

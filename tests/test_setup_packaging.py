@@ -62,7 +62,9 @@ def requirements(text: str) -> list[Requirement]:
 def test_every_dependency_has_one_pin_within_its_range(python):
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
-    wanted = setup["options"]["install_requires"] + setup["options.extras_require"]["dev"]
+    wanted = "".join(
+        [setup["options"]["install_requires"], *setup["options.extras_require"].values()]
+    )
     pins = [
         (canonicalize_name(pin.name), next(iter(pin.specifier)).version)
         for pin in requirements((ROOT / "constraints.txt").read_text())

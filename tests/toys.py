@@ -324,3 +324,51 @@ class StopAtSave(hvdtrain.Hook):
 class Misspelt(hvdtrain.Hook):
     def on_evalution(self, run, scores):
         pass
+
+
+class Lagging(ConvNet):
+    """Slow on rank 1."""
+
+    def loss(self, batch):
+        time.sleep(0.03 if RANK == 1 else 0.005)
+        return super().loss(batch)
+
+
+class Points:
+    """Normal points in 50 dimensions, with a deviation of 2 about a mean of length 2."""
+
+    def __len__(self):
+        return 10**5
+
+    def __getitem__(self, index):
+        return 2 * torch.randn(50) + 2 / 50**0.5
+
+
+class Centre(hvdtrain.Task):
+    """At zero, an example's gradient is minus its point. A `surge` multiplies step 3's."""
+
+    def __init__(self, surge=1.0):
+        super().__init__()
+        self.centre, self.surge = nn.Parameter(torch.zeros(50)), surge
+
+    def loss(self, batch):
+        gain = self.surge if activity.step == 3 else 1
+        return gain * (batch - self.centre).square().sum() / 2, len(batch)
+
+
+class Diary(hvdtrain.Writer):
+    """Writes its calls to a file, unless it is told to fail in some way."""
+
+    def __init__(self, file, fault=None):
+        self.file, self.fault = Path(file), fault
+
+    def open(self, folder, run_id, config):
+        self.calls = [config["train"]["max_steps"]]
+
+    def write(self, step, values):
+        if self.fault:
+            misbehave(self.fault)
+        self.calls.append([step, values["train/loss"]])
+
+    def close(self, status):
+        self.file.write_text(json.dumps([*self.calls, status]))

@@ -171,7 +171,7 @@ def _describe_predictions(rows: list[Facts], forecast: Forecast, measured: Facts
     ]
     lines = [
         f"\nPrediction, not measurement: from {measured['name']}, with {forecast.link / 1e9:g} "
-        f"Gbit/s links and {plural(forecast.ranks_per_host, 'rank')} a host. Evaluation is left out.",
+        f"Gbit/s links and {plural(forecast.ranks_per_host, 'rank')} a host, without evaluation.",
         table([["ranks", "global batch", "step", "efficiency", "time to finish", ""], *cells]),
     ]
     if any(row[-1] for row in cells):

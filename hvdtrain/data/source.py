@@ -87,7 +87,7 @@ class Source:
                 f"batch.{limit} needs each example's length, but {self.where} has no "
                 "`sizes`. Add that attribute, or limit microbatches by batch.size alone."
             )
-        shards = getattr(self.dataset, "shards", None) if batch.shard_window else None
+        shards: Any = getattr(self.dataset, "shards", None) if batch.shard_window else None
         if batch.shard_window and self.where == "data.train" and np.shape(shards) != (self.length,):
             raise UsageError(
                 f"batch.shard_window needs each example's shard number, but {self.where} has no "

@@ -122,12 +122,12 @@ def _table_rows(
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     above, header, delimiter = _find_header(path, lines, columns)
     # In a TSV a quotation mark is text, unless a spreadsheet has put it round a whole field.
-    quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
     csv.field_size_limit(LONGEST_LINE)
     ended = (f"{line}\n" for line in lines)
     reader = csv.reader(
         ended, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
-    )  # type: ignore[arg-type]
+    )
     try:
         for row in reader:
             fields = [(unquoted(f.strip()) if delimiter == "\t" else f).strip() for f in row]

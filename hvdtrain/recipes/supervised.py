@@ -53,7 +53,7 @@ class Supervised(Wrapper):
         output = self.module(*inputs)
         loss, count = self._summed(output, target)
         if self._classifies and not target.is_floating_point():
-            counted = target != self.criterion.ignore_index  # type: ignore[attr-defined]
+            counted = target != self.criterion.ignore_index  # type: ignore[union-attr]
             self.log("accuracy", (output.argmax(1) == target).sum(), counted.sum())
         return {"loss": loss, "count": count}
 

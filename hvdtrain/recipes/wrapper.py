@@ -52,7 +52,8 @@ class Wrapper(Task):
         return super().load_state_dict(state, *arguments, **options)
 
     def _matching(self, parts: Sequence[str], where: str) -> list[nn.Parameter]:
-        named, found = dict(self.module.named_parameters(remove_duplicate=False)), {}
+        named = dict(self.module.named_parameters(remove_duplicate=False))
+        found: dict[nn.Parameter, None] = {}
         for part in [parts] if isinstance(parts, str) else map(str, parts):
             names = fnmatch.filter(named, part) + fnmatch.filter(named, f"{part}.*")
             if not names:

@@ -50,9 +50,9 @@ def curve(key: str, runs: list[History]) -> str:
             if len(steps) > _POINTS:
                 starts = np.linspace(0, len(steps), _POINTS, endpoint=False).astype(int)
                 counts = np.diff(starts, append=len(steps))
-                band = [each.reduceat(values, starts) for each in (np.minimum, np.maximum)]
+                low, high = (each.reduceat(values, starts) for each in (np.minimum, np.maximum))
                 steps, values = (np.add.reduceat(each, starts) / counts for each in (steps, values))
-                axes.fill_between(steps, *band, color=colour, alpha=0.15, linewidth=0)
+                axes.fill_between(steps, low, high, color=colour, alpha=0.15, linewidth=0)
             axes.plot(steps, values, "o-" if len(steps) < 40 else "-", color=colour, lw=1.3, ms=3)
             for step in _steps_of(run, "resumed"):
                 axes.axvline(step, color=colour, linestyle=":", linewidth=1)

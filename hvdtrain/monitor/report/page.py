@@ -87,7 +87,7 @@ def _overview(run: History) -> dict[str, str]:
             speed
             and (
                 f"{speed['examples_per_second']:,g} examples/s; each rank sends "
-                f"{byte_size(speed['bytes_sent'])} a step and uses up to {byte_size(speed['memory'])}"
+                f"{byte_size(speed['bytes_sent'])} a step, and holds {byte_size(speed['memory'])}"
             )
         )
         or "",

@@ -49,7 +49,7 @@ class Text:
         self._places = [place for place, _ in rows]
         self._ids = self._encode([fields[0] for _, fields in rows], "text")
         self._labels: list[Any] = self._ids if kind == "causal_lm" else []
-        self._classes = None
+        self._classes: list[str] = []
         self.sizes = np.array([[len(ids)] for ids in self._ids]).reshape(-1, 1)
         if kind == "seq2seq":
             self._labels = self._encode([fields[1] for _, fields in rows], "text_target")

@@ -89,7 +89,8 @@ class Speech(ABC):
 
     def read_audio(self, utterance: Utterance) -> tuple[np.ndarray, int]:
         """By default a source is an origin and a start."""
-        return audio.read(*utterance.source, utterance.seconds)
+        origin, start = utterance.source
+        return audio.read(origin, start, utterance.seconds)
 
     def read_stored(self, utterance: Utterance) -> Tensor:
         raise NotImplementedError
@@ -121,7 +122,7 @@ class Speech(ABC):
         """Use stored features, unless there is audio and a reason to prefer it."""
         asked, kinds = self._asked, Counter(u.stored for u in found if u.stored)
         has_audio = sum(not u.fault for u in found)
-        stored, count = (kinds.most_common(1) or [(None, 0)])[0]
+        stored, count = kinds.most_common(1)[0] if kinds else (None, 0)
         if not stored or not self._may_use_stored or count < has_audio:
             return replace(asked, stored=False)
         if self._given and not self._training:

@@ -16,7 +16,7 @@ from hvdtrain import UsageError
 from hvdtrain.files import cache_folder, short_hash
 from hvdtrain.recipes.extras import optional
 from hvdtrain.recipes.speech import arpa
-from hvdtrain.recipes.speech.lexicon import NOT_WORDS, SILENCE
+from hvdtrain.recipes.speech.lexicon import NOT_WORDS, SILENCE, Pronunciation
 from hvdtrain.recipes.speech.vocabulary import Phones
 
 _VERSION = 1
@@ -94,7 +94,7 @@ class Decoder:
         backing_off, half = len(self._lexicon.phones) + 1, math.log(2)
         arcs = [(0, 1, 0, 0, half), (0, 2, SILENCE, 0, half), (2, 1, backing_off + 1, 0, 0.0)]
         arcs.append((1, 1, backing_off, len(self._words), 0.0))
-        seen, states = Counter({(SILENCE,): 1}), 3
+        seen, states = Counter[Pronunciation]([(SILENCE,)]), 3
         for number, word in enumerate(self._words[1:], 1):
             for phones in self._lexicon.words[word]:
                 seen[phones] += 1

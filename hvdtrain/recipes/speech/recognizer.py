@@ -70,7 +70,8 @@ def _distance() -> Any:
 
 def alignment(name: str, reference: str, hypothesis: str) -> str:
     """Return the two in columns, with S, D or I below each error."""
-    said, heard, columns = reference.split(), hypothesis.split(), []
+    said, heard = reference.split(), hypothesis.split()
+    columns: list[tuple[str, ...]] = []
     for tag, start, end, other_start, other_end in _distance().opcodes(said, heard):
         length = max(end - start, other_end - other_start)
         sides = (said[start:end], heard[other_start:other_end])

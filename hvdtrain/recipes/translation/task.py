@@ -72,11 +72,11 @@ class GNMT(Task):
         attention = self.decoder.attention
         attention.gain.fill_(2)
         for linear in (attention.query, attention.key, self.classifier):
-            linear.weight *= 2
+            linear.weight.mul_(2)
         for layer in self.modules():
             if isinstance(layer, nn.LSTM):
                 weights, _, biases, _ = layer.parameters()
-                weights *= 2
+                weights.mul_(2)
                 # The input, forget, cell and output gates: open, and forgetful.
                 biases.view(4, -1).add_(torch.tensor([[1], [-2], [0], [1]]))
 

@@ -1,0 +1,2 @@
+train:
+  _target_: toys.Points

@@ -1,0 +1,123 @@
+"""The ways in which replicas agree, who computes what, and compiling."""
+
+import collections
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from harness import hvdtrain, toy, traced, train
+from hypothesis import given
+from hypothesis import strategies as st
+from toys import LanguageModel, Sentences
+
+from hvdtrain.monitor.timings import Column
+from hvdtrain.training.dealer import Dealer, by_pace
+
+
+def test_fp16_halves_the_bytes_survives_a_surge_and_resumes_bit_identically(tmp_path):
+    settings = toy("centre", "model.surge=1e6", "optim.clip_norm=1", "train.max_steps=8")
+    settings += ["log.every_steps=1", "batch.per_step=2"]
+    ring = train(tmp_path / "ring", *settings, ranks=2)
+    half = train(tmp_path / "half", *settings, "sync=fp16", ranks=2)
+    norms = [[line["grad_norm"] for line in run.steps] for run in (ring, half)]
+    assert norms[1] == pytest.approx(norms[0], rel=2e-2) and norms[1][2] > 1e6
+    assert half.summary["skipped_steps"] == 0 and half.sha != ring.sha
+    assert ring.summary["speed"]["bytes_sent"] - half.summary["speed"]["bytes_sent"] == 64 * 2
+    train(tmp_path / "again", *settings, "sync=fp16", "train.stop_after=5", ranks=2)
+    assert train(tmp_path / "again", *settings, "sync=fp16", ranks=2).sha == half.sha
+
+
+def test_local_steps_match_a_plain_loop_with_an_outer_momentum(tmp_path):
+    settings = toy("sentences", f"model.trace={tmp_path}/trace", "data.val=null", "batch.size=3")
+    settings += ["sync=local", "sync.local_steps=3", "optim.momentum=0", "optim.weight_decay=0"]
+    run = train(tmp_path / "run", *settings, "train.max_steps=7", "log.every_steps=1", ranks=2)
+    data, replicas = Sentences(), [LanguageModel(), LanguageModel()]
+    start, momentum = torch.nn.utils.parameters_to_vector(replicas[0].parameters()).detach(), 0
+    for step, entries in itertools.groupby(traced(tmp_path / "trace"), lambda entry: entry["step"]):
+        for entry in entries:
+            model = replicas[entry["rank"]]
+            loss, count = model.loss(data.collate(entry["ids"]))
+            (loss / count).backward()
+            torch.optim.SGD(model.parameters(), run.steps[step - 1]["lr"]).step()
+            model.zero_grad()
+        if step in (3, 6, 7):
+            ends = [torch.nn.utils.parameters_to_vector(r.parameters()).detach() for r in replicas]
+            change = start - sum(ends) / 2
+            momentum = 0.5 * momentum + change
+            start = start - 0.7 * (change + 0.5 * momentum)
+            for model in replicas:
+                torch.nn.utils.vector_to_parameters(start.clone(), model.parameters())
+    torch.testing.assert_close(run.weights, replicas[0].state_dict())
+
+
+def test_local_steps_resume_on_more_ranks_with_idle_ones_and_then_as_a_ring(tmp_path):
+    settings = toy("pictures", "batch.size=10", "batch.per_step=3", "train.epochs=8")
+    train(tmp_path, *settings, "sync=local", "train.stop_after=6", ranks=2)
+    assert (
+        train(tmp_path, *settings, "sync=local", "train.stop_after=25", ranks=3).summary["step"]
+        == 25
+    )
+    result = hvdtrain("--config-path", tmp_path, "sync=ring", "train.stop_after=null")
+    assert result.status == 0 and "Finished at step 32" in result.stdout, result.output
+    assert float(result.stdout.rsplit("accuracy ", 1)[1].split()[0]) > 0.9
+
+
+@given(st.lists(st.floats(0.1, 10), min_size=1, max_size=3), st.integers(0, 5))
+def test_dealing_by_pace_finishes_as_early_as_any_deal_that_gives_all_work(paces, more):
+    def finish(owners):
+        return max(paces[rank] * count for rank, count in collections.Counter(owners).items())
+
+    ranks, owners = range(len(paces)), by_pace(len(paces) + more, paces)
+    assert set(owners) == set(ranks) and len(owners) == len(paces) + more
+    others = itertools.combinations_with_replacement(ranks, more)
+    assert finish(owners) == pytest.approx(min(finish([*ranks, *rest]) for rest in others))
+
+
+@given(st.lists(st.integers(1, 7), min_size=1, max_size=40), st.integers(1, 5), st.integers(0, 2))
+def test_a_loader_that_reads_ahead_gets_the_deal_that_the_loop_will(sizes, reach, rank):
+    dealer, chance = Dealer(3, True, reach), np.random.default_rng(0)
+    loop, loader = dealer.turns(deciding=True), dealer.turns(deciding=False)
+    share = (
+        (n, slot)
+        for n, size in enumerate(sizes)
+        for slot, r in enumerate(loader(size))
+        if r == rank
+    )
+    asked = collections.deque(itertools.islice(share, reach))
+    for number, size in enumerate(sizes):
+        for slot in np.flatnonzero(np.array(loop(size)) == rank):
+            assert asked.popleft() == (number, slot)
+            asked.extend(itertools.islice(share, 1))
+        dealer.note(chance.exponential(size=(3, len(Column))))
+    assert not asked
+
+
+def test_a_slow_rank_gets_fewer_microbatches_and_the_result_stays(tmp_path):
+    settings = toy("pictures", "model._target_=toys.Lagging", "batch.size=2", "batch.per_step=10")
+    settings += ["train.exact=true", "train.max_steps=20", "data.val=null"]
+    speed = ["batch.deal=speed", "loader.workers=1", f"model.trace={tmp_path}/trace"]
+    assert (
+        train(tmp_path / "speed", *settings, *speed, ranks=2).sha
+        == train(tmp_path / "one", *settings).sha
+    )
+    late = collections.Counter(e["rank"] for e in traced(tmp_path / "trace") if e["step"] > 10)
+    assert late[0] > late[1] > 0
+
+
+@pytest.mark.timeout(600)
+def test_a_compiled_model_trains_on_two_ranks_like_a_plain_one(tmp_path):
+    settings = toy("pictures", "model._target_=toys.Chatty", "model.dropout=0", "batch.size=16")
+    settings += ["train.max_steps=4", "log.every_steps=1", "batch.per_step=2"]
+    plain = train(tmp_path / "plain", *settings)
+    options = {
+        "ranks": 2,
+        "timeout": 500,
+        "env": {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "kernels")},
+    }
+    compiled = train(
+        tmp_path / "run", *settings, "train.compile=true", "cluster.hang_timeout=20", **options
+    )
+    assert list((tmp_path / "kernels").rglob("*.so"))
+    torch.testing.assert_close(compiled.weights, plain.weights, atol=1e-5, rtol=1e-4)
+    assert [line["mean_id"] for line in compiled.steps] == [line["mean_id"] for line in plain.steps]
