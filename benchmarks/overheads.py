@@ -103,7 +103,9 @@ def engine(bench: Bench) -> Any:
         )
     timing = _timing_milliseconds(steps)
     print(f"The engine's own work: {spread(extra)} ms a step, of which timing is {timing:.3f} ms")
-    return {"engine_ms": extra, "timing_ms": timing}
+    paired = 1000 * (bench.train(*settings, "cluster.device=cpu").per_step() - plain)
+    print(f"On 2 ranks, with Horovod's latency: {paired:.2f} ms")
+    return {"engine_ms": extra, "two_ranks_ms": paired, "timing_ms": timing}
 
 
 def _timing_milliseconds(steps: int) -> float:

@@ -281,3 +281,11 @@ def test_a_gradient_over_skip_norm_is_skipped_until_there_are_too_many(tmp_path)
     settings = toy("pictures", "optim.skip_norm=1e-6", "train.max_bad_steps=2")
     result = hvdtrain(*settings, f"run.dir={tmp_path}")
     result.refused("2 steps in a row had a gradient norm over optim.skip_norm", status=1)
+
+
+def test_a_layer_frozen_in_mid_run_stops_moving(tmp_path):
+    settings = toy("pictures", "hooks.freeze._target_=toys.Freeze", "checkpoint.keep_every=1")
+    checkpoints = train(tmp_path, *settings, "train.max_steps=3").checkpoints
+    first, *_, last = (layout.read(folder).weights for folder in checkpoints)
+    assert first["layers.0.weight"].equal(last["layers.0.weight"])
+    assert not first["layers.5.weight"].equal(last["layers.5.weight"])

@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from test_placement import rank
 from hvdtrain import UsageError
 from hvdtrain.cli.arguments import Parser
 from hvdtrain.cli.foreign_flags import EQUIVALENTS
+from hvdtrain.cluster import nccl_log
 from hvdtrain.cluster.doctor.findings import of_compute, of_links
 from hvdtrain.cluster.inventory import Gpu, Inventory
 from hvdtrain.cluster.nccl_log import read_choices
@@ -56,6 +58,18 @@ def test_nccl_log_gives_network_and_transports():
     assert read_choices(log) == ["IB on mlx5_0, mlx5_1", "NET/IB", "P2P"]
     fallback = "NET/IB : No device found.\nNET/Socket : Using [0]eth0:10.0.0.1<0>\n"
     assert read_choices(f"{fallback}Using network Socket") == ["Socket on eth0"]
+
+
+def test_nccls_warnings_are_kept_for_a_failure_at_the_start_or_later(monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    with pytest.raises(RuntimeError), nccl_log.nccl_choices(on_gpu=True):
+        log = open(os.environ["NCCL_DEBUG_FILE"], "w", buffering=1)  # noqa: SIM115
+        log.write("NCCL INFO Bootstrap\nNCCL WARN no socket interface found\n")
+        raise RuntimeError("unhandled system error")
+    assert nccl_log.nccl_warnings() == ["NCCL WARN no socket interface found"]
+    with log:
+        log.write("NCCL WARN connection closed\n")
+    assert nccl_log.nccl_warnings() == ["NCCL WARN connection closed"]
 
 
 def test_doctor_blames_the_host_between_two_slow_links_and_a_slow_device():

@@ -315,6 +315,11 @@ class Thaw(hvdtrain.Hook):
         vars(self).update(state)
 
 
+class Freeze(hvdtrain.Hook):
+    def on_step(self, run, metrics):
+        run.task.layers[0].requires_grad_(False)
+
+
 class StopAtSave(hvdtrain.Hook):
     def on_checkpoint(self, run):
         if run.folder:

@@ -134,8 +134,8 @@ def _assemble(job: Job, config: Config, recorder: Recorder, folder: RunFolder) -
         log.info(f"Examples: {sizes}\n{describe_task(task, config)}\n{rate.describe()}")
     state.start(saved)
     on_gpu = loading.device.type == "cuda"
-    if on_gpu and plan.sizes is None and not config.train.exact:
-        torch.backends.cudnn.benchmark = True  # shapes repeat, so the search pays
+    # Where shapes repeat, the search for the fastest kernel pays.
+    torch.backends.cudnn.benchmark = on_gpu and plan.sizes is None and not config.train.exact
     reach = max(seat.workers for seat in seats) * config.loader.prefetch + 2
     dealer = Dealer(world.size, config.batch.deal == "speed", reach)
     profiler = Profiler(

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from hvdtrain.activity import Activity, activity
 from hvdtrain.cluster import signals
 from hvdtrain.cluster.launcher import Launcher, detect
+from hvdtrain.cluster.nccl_log import nccl_warnings
 from hvdtrain.cluster.watchdog.deadline import deadline
 from hvdtrain.cluster.watchdog.pulse import Failure, Limits
 from hvdtrain.cluster.watchdog.watchers import Watchdog, start_watchdog
@@ -146,5 +147,5 @@ def _leave(world: World, watchdog: Watchdog, stay: bool) -> None:
 def _explain(error: BaseException) -> str:
     if isinstance(error, JobError):
         return str(error)
-    text = "".join(traceback.format_exception(error)).rstrip()
+    text = "\n".join([*nccl_warnings(), "".join(traceback.format_exception(error)).rstrip()])
     return f"{text}\nMemory ran out. {LESS_MEMORY}" if is_out_of_memory(error) else text

@@ -59,8 +59,9 @@ def _start_gpu(seat: Seat, exact: bool) -> None:
     assert seat.gpu
     if exact:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if exact != torch.are_deterministic_algorithms_enabled():
         # An operation with no deterministic kernel then raises an error that names it.
-        torch.use_deterministic_algorithms(True)
+        torch.use_deterministic_algorithms(exact)
     torch.cuda.set_device(seat.device)
     try:
         ones = torch.ones(64, 64, device=seat.device)

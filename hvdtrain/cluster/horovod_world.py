@@ -46,10 +46,14 @@ class GlooWorld(World):
         self.has_nccl = bool(hvd.nccl_built())
 
     def start_sum(self, tensor: Tensor, name: str) -> object:
+        if self.size == 1:  # which may be on a GPU without NCCL
+            return None
         self.bytes_sent += tensor.nbytes * 2 * (self.size - 1) / self.size
         return self._hvd.allreduce_async_(tensor, name=name, op=self._hvd.Sum)
 
     def wait(self, handle: object) -> None:
+        if handle is None:
+            return
         with activity.waiting_for_others():
             # synchronize() would spin, on a core that the thread which does the sums may need.
             while not self._hvd.poll(handle):

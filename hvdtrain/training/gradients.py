@@ -29,6 +29,9 @@ class Gradients:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        # The optimizer would go on following the last gradient of one that is frozen now.
+        for parameter in self.parameters:
+            parameter.grad = None
 
     def begin_step(self, microbatches: int, loss_scale: float) -> None:
         self._terms, self._loss_scale, self._sending = microbatches, loss_scale, False

@@ -181,7 +181,7 @@ class Stepper:
             self.clock.count_microbatch(loaded.seconds, loaded.processor_seconds)
             if loaded.unreadable:
                 unreadable |= loaded.unreadable
-                table[UNREADABLE, slot] = 1
+                table[UNREADABLE, slot].fill_(1)
             if len(loaded.unreadable) < len(loaded.microbatch.examples):
                 self._microbatch(loaded, table, slot, slot == mine[-1], measure and slot == mine[0])
         activity.examples = None
@@ -208,7 +208,12 @@ class Stepper:
             square = self.gradients.backward(loss, last and config.train.overlap, measure)
             if square is not None:
                 table[SQUARE, slot] = square
-        table[LOSS, slot], table[COUNT, slot] = loss.detach(), count
+        table[LOSS, slot] = loss.detach()
+        # Assigning a number would copy it from the host, and wait for the GPU to do so.
+        if torch.is_tensor(count) and count.device == table.device:
+            table[COUNT, slot] = count
+        else:
+            table[COUNT, slot].fill_(float(count))
         spoilt = self.buffers.collect(first=slot == 0, terms=table.shape[1])
         for row, flags in ((SPOILT_BUFFERS, spoilt), (UNFIT_GRADIENT, self.gradients.unfit)):
             if flags:

@@ -147,6 +147,13 @@ protected:
         "  news_ = true;\n  arrival_.notify_one();\n",
     ),
     Edit(
+        "the same for allreduce and allgather, which queue their tensors as groups",
+        "horovod/common/tensor_queue.cc",
+        "    message_queue_.push(std::move(messages[i]));\n",
+        "    message_queue_.push(std::move(messages[i]));\n"
+        "    news_ = true;\n    arrival_.notify_one();\n",
+    ),
+    Edit(
         "no pause after a cycle that got something done",
         "horovod/common/tensor_queue.cc",
         "    if (response.response_type() == Response::JOIN) {\n",
