@@ -183,3 +183,15 @@ def test_small_recipe_learns_and_scores_as_the_sacrebleu_command_does(tmp_path, 
     )
     assert float(scored.stdout) == pytest.approx(run.summary["val"]["bleu"], abs=1e-5)
     assert json.loads(hvdtrain("eval", run.path).stdout) == run.summary["val"]
+
+
+@pytest.mark.parametrize(
+    ("text", "pairs"),
+    [
+        ('"en"\t"de"\n"A ""b"""\t"C"\n"D"\t"E"\n', [('A "b"', "C"), ("D", "E")]),
+        ('A\tB\n"C\tD"\tE\n"F"\t"G"\n', [("A", "B"), ("C\tD", "E"), ('"F"', '"G"')]),
+    ],
+)
+def test_a_spreadsheets_quotes_go_and_a_sentences_own_stay(tmp_path, text, pairs):
+    (tmp_path / "a.tsv").write_text(text)
+    assert [row[1:] for row in Pairs((str(tmp_path / "a.tsv"),))] == pairs

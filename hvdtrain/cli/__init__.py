@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import io
 import sys
 import time
 
@@ -25,6 +26,8 @@ COMMANDS = {
 def main(argv: list[str] | None = None) -> int:
     """Run the command that `argv` names, or train when it names none."""
     args = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale lacks
     try:
         name, args = _split_command(args)
         return importlib.import_module(f"hvdtrain.cli.{name}").main(args)

@@ -1,9 +1,7 @@
 """What all speech data sets share. A reader only lists its utterances and reads one."""
 
-import logging
 import os
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -17,15 +15,14 @@ from hvdtrain import UsageError
 from hvdtrain.files import cache_folder, short_hash
 from hvdtrain.recipes.speech import audio
 from hvdtrain.recipes.speech.augment import Noise, SpecAugment
-from hvdtrain.recipes.speech.batches import LEAST_FRAMES, LONGEST_SECONDS, padded
+from hvdtrain.recipes.speech.batches import LONGEST_SECONDS, padded
 from hvdtrain.recipes.speech.feature_cache import FeatureCache
 from hvdtrain.recipes.speech.features import Features
-from hvdtrain.recipes.speech.index import FRAMES, SPEED, Findings, Index, Utterance
+from hvdtrain.recipes.speech.index import FRAMES, SPEED, Index, Utterance
 from hvdtrain.recipes.speech.settings import settings
+from hvdtrain.recipes.speech.vetting import Vetting, at_speed
 from hvdtrain.recipes.speech.vocabulary import Units, Vocabulary, restored, words_of
 from hvdtrain.text import some
-
-log = logging.getLogger(__name__)
 
 _VERSION = 1
 # By how much audio may be shorter than its manifest says.
@@ -72,17 +69,16 @@ class Speech(ABC):
         )
         if not (numbers and speeds and min(speeds) >= 0.5 and max(speeds) <= 2):
             raise UsageError(f"speeds={speeds} must list numbers from 0.5 to 2, as in [0.9,1,1.1].")
-        self._training, self._speeds, self._given = training, list(speeds), vocabulary
-        self._longest = min(max_seconds or LONGEST_SECONDS, LONGEST_SECONDS)
-        self._caching, self._skip_bad, self._may_use_stored = (
-            cache_features,
-            skip_bad,
-            stored_features,
-        )
+        self._speeds, self._given = list(speeds), vocabulary
+        self._caching, self._may_use_stored = cache_features, stored_features
         self._name = short_hash(_VERSION, type(self).__name__, self.paths, os.getcwd())
         choices = (training, self._units, self._asked, speeds, self._noise, max_seconds, vocabulary)
         key = short_hash(self._name, choices, stored_features, skip_bad, allow_commands, encoding)
         self._place = cache_folder() / "speech" / f"{key}.json"
+        longest = min(max_seconds or LONGEST_SECONDS, LONGEST_SECONDS)
+        self._vetting = Vetting(
+            some(self.paths, 3), self._place, training, self._speeds, longest, skip_bad
+        )
 
     @abstractmethod
     def utterances(self) -> Iterable[Utterance]: ...
@@ -100,108 +96,20 @@ class Speech(ABC):
 
     def prepare(self) -> None:
         self._place.parent.mkdir(parents=True, exist_ok=True)
-        found = sorted(self.utterances(), key=lambda utterance: utterance.id)
-        if not found:
-            raise UsageError(f"{some(self.paths, 3)} holds no utterances. Check the path.")
-        if twice := [name for name, count in Counter(u.id for u in found).items() if count > 1]:
-            raise UsageError(
-                f"{some(self.paths, 3)} has ids twice: {some(twice)}. Keep one of each."
-            )
-        features = self._choose_features(found)
-        found = self._complete(found, features)
+        vetting, features = self._vetting, replace(self._asked, stored=False)
+        found = vetting.ordered(list(self.utterances()))
+        if self._may_use_stored:
+            features = vetting.features(found, self._asked, bool(self._noise.path))
+        found = vetting.complete(found, features)
         texts = [utterance.text or "" for utterance in found]
         vocabulary = restored(self._given) if self._given else self._units.vocabulary(texts)
-        self._warn_of_unknown_words(texts, vocabulary)
         index = vars(self)["_index"] = Index(self._place)
-        index.write(self._examples(found, features, vocabulary), asdict(features), vocabulary.saved)
+        index.write(
+            vetting.examples(found, features, vocabulary), asdict(features), vocabulary.saved
+        )
         self._noise.files  # noqa: B018 - an empty folder should fail now
         if self._cache:
             self._cache.fill(self._computed)
-
-    def _choose_features(self, found: list[Utterance]) -> Features:
-        """Use stored features, unless there is audio and a reason to prefer it."""
-        asked, kinds = self._asked, Counter(u.stored for u in found if u.stored)
-        has_audio = sum(not u.fault for u in found)
-        stored, count = kinds.most_common(1)[0] if kinds else (None, 0)
-        if not stored or not self._may_use_stored or count < has_audio:
-            return replace(asked, stored=False)
-        if self._given and not self._training:
-            same = (stored.bins, stored.shift) == (asked.bins, asked.shift)
-            if not same and not has_audio:
-                raise UsageError(
-                    f"{some(self.paths, 3)} has no audio, and its features have {stored.bins} bins "
-                    f"every {stored.shift} s. The model takes {asked.bins} every {asked.shift} s."
-                )
-            use = same and (asked.stored or count > has_audio)
-            return replace(asked, stored=use)
-        if self._speeds != [1] or self._noise.path:
-            if has_audio >= count:
-                return replace(asked, stored=False)
-            log.warning(f"{some(self.paths, 3)} has features without audio: no speeds or noise.")
-        return replace(stored, normalize=asked.normalize, stored=True)
-
-    def _complete(self, found: list[Utterance], features: Features) -> list[Utterance]:
-        """Return those with both sound and a transcript. Others are refused, unless skip_bad."""
-        bad, good = Findings(), []
-        for utterance in found:
-            stored = utterance.stored
-            if features.stored and not (
-                stored and (stored.bins, stored.shift) == (features.bins, features.shift)
-            ):
-                bad.add(f"no stored features of {features.bins} bins", utterance.id)
-            elif utterance.fault and not features.stored:
-                bad.add("no audio", f"{utterance.id} ({utterance.fault})")
-            elif utterance.text is None:
-                bad.add("no transcript", utterance.id)
-            elif utterance.seconds > LONGEST_SECONDS and not self._training:
-                bad.add(f"over {LONGEST_SECONDS} s of audio", utterance.id)
-            else:
-                good.append(utterance)
-        if bad.listed:
-            report = f"{some(self.paths, 3)} has{bad.describe(self._place.with_suffix('.bad'))}"
-            if not (self._skip_bad and good):
-                remedy = ", or leave them out with data.skip_bad=true" if good else ""
-                raise UsageError(f"{report}\nMend them{remedy}.")
-            log.warning(f"{report} They are left out, as skip_bad allows.")
-        return good
-
-    def _examples(
-        self, found: list[Utterance], features: Features, vocabulary: Vocabulary
-    ) -> list[tuple[Utterance, int, int]]:
-        examples, unfit = [], Findings()
-        for utterance in found:
-            words = words_of(utterance.text or "")
-            for number, speed in enumerate([1.0] if features.stored else self._speeds):
-                frames = _frames(utterance, speed, features)
-                if not self._training:
-                    reason = None
-                elif not words:
-                    reason = "an empty transcript"
-                elif frames * features.shift > self._longest + 1e-6:
-                    reason = f"over max_seconds={self._longest:g}"
-                elif frames < LEAST_FRAMES or not vocabulary.fits(words, frames):
-                    reason = "a transcript too long for its frames or for units.max_length"
-                else:
-                    reason = None
-                if reason:
-                    unfit.add(reason, _named(utterance.id, speed))
-                else:
-                    examples.append((utterance, number, frames))
-        if unfit.listed:
-            report = f"{some(self.paths, 3)}:{unfit.describe(self._place.with_suffix('.unfit'))}"
-            if not examples:
-                raise UsageError(f"Nothing can be learnt from {report}")
-            log.warning(f"Left out of {report}")
-        return examples
-
-    def _warn_of_unknown_words(self, texts: list[str], vocabulary: Vocabulary) -> None:
-        words = Counter(word for text in texts for word in words_of(text))
-        unknown = Counter({word: n for word, n in words.items() if not vocabulary.knows(word)})
-        if unknown:
-            log.warning(
-                f"{unknown.total() / words.total():.2%} of the words of {some(self.paths, 3)} are "
-                f"unknown to the model: {some((word for word, _ in unknown.most_common()), 5)}."
-            )
 
     @cached_property
     def _index(self) -> Index:
@@ -242,7 +150,7 @@ class Speech(ABC):
         return {"features": asdict(self._features), "vocabulary": self._vocabulary.saved}
 
     def example_name(self, index: int) -> str:
-        return _named(self._index[index].id, self._speed(index))
+        return at_speed(self._index[index].id, self._speed(index))
 
     def _speed(self, index: int) -> float:
         return 1 if self._features.stored else self._speeds[self._index.table[index, SPEED]]
@@ -277,13 +185,3 @@ class Speech(ABC):
         features, ids, texts = map(list, zip(*examples, strict=True))
         targets = self._vocabulary.targets([text.split() for text in texts])
         return {**padded(features), "ids": ids, "texts": texts, "targets": targets}
-
-
-def _frames(utterance: Utterance, speed: float, features: Features) -> int:
-    if features.stored:
-        return round(utterance.seconds / features.shift)
-    return features.frames(round(utterance.seconds / speed * features.sample_rate))
-
-
-def _named(name: str, speed: float) -> str:
-    return name if speed == 1 else f"{name}@{speed:g}"

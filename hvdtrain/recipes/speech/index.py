@@ -4,7 +4,7 @@ import hashlib
 import io
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,6 @@ import numpy as np
 
 from hvdtrain.files import replace_file, short_hash
 from hvdtrain.recipes.speech.features import Features
-from hvdtrain.text import plural, some
 
 # The columns of the table of examples.
 OFFSET, LENGTH, SPEED, FRAMES = range(4)
@@ -32,26 +31,6 @@ class Utterance:
     source: Any = None
     fault: str | None = None
     stored: Features | None = None
-
-
-@dataclass
-class Findings:
-    """Utterances that cannot be used, by the reason."""
-
-    listed: dict[str, list[str]] = field(default_factory=dict)
-
-    def add(self, reason: str, name: str) -> None:
-        self.listed.setdefault(reason, []).append(name)
-
-    def describe(self, file: Path) -> str:
-        """Name the first few of each kind, and write all to a file."""
-        listed = self.listed.items()
-        replace_file(file, "".join(f"{why}\t{name}\n" for why, names in listed for name in names))
-        lines = [
-            f"\n  {plural(len(names), 'utterance')} with {why}: {some(names, 5)}"
-            for why, names in listed
-        ]
-        return "".join(lines) + f"\n  {file} lists them all."
 
 
 class Index:

@@ -17,6 +17,7 @@ _SIDES = re.compile(
     r"|(en|de|fr|es|it|pt|nl|ru|zh|ja|ko|ar|cs|pl|tr|hi|eng|deu|ger|fra|spa)([_-]\w+)?",
     re.IGNORECASE,
 )
+_QUOTED_OR_NOT = re.compile(r'(?:^|\t)("(?:[^"]|"")*"(?=\t|$)|[^\t]*)')
 _LOOK_AHEAD = 20
 
 Row = tuple[int, list[str]]
@@ -56,8 +57,17 @@ class Pairs:
                 yield number, fields[source], fields[target]
 
     def _table(self) -> Iterator[Row]:
-        for number, line in enumerate(read_lines(self.files[0], self.encoding), 1):
-            yield number, [_field(text.strip()) for text in line.split("\t")]
+        lines = read_lines(self.files[0], self.encoding)
+        start = list(itertools.islice(lines, _LOOK_AHEAD))
+        rows = [line.strip().split("\t") for line in start if "\t" in line.strip()]
+        all_quoted = len(rows) > 1 and all(unquoted(f) != f for row in rows for f in row if f)
+        width = min(map(len, rows), default=0)
+        for number, line in enumerate(itertools.chain(start, lines), 1):
+            fields = [text.strip() for text in line.split("\t")]
+            if len(fields) > width and len(parsed := _QUOTED_OR_NOT.findall(line)) == width:
+                yield number, [unquoted(text.strip()) for text in parsed]  # a tab within quotes
+            else:
+                yield number, list(map(unquoted if all_quoted else _field, fields))
 
     def _aligned(self) -> Iterator[Row]:
         sides = itertools.zip_longest(*(read_lines(file, self.encoding) for file in self.files))
