@@ -8,7 +8,7 @@ from benchmarks.workloads import MLP, STEPS, overrides
 
 
 def peers_at(bench: Bench, megabits: int) -> Any:
-    steps = {name: max(2, count // (4 if megabits >= 1000 else 8)) for name, count in STEPS.items()}
+    steps = {name: max(2, count // (2 if megabits >= 1000 else 4)) for name, count in STEPS.items()}
     with bench.linked(megabits) as slow:
         return compare(slow, steps, [name for name in bench.contenders if name != "exact"])
 

@@ -39,7 +39,13 @@ class Bench:
             yield replace(self, cluster=cluster)
 
     def run(self, words: Sequence[object], ranks: int | None = 2) -> str:
-        """Run `python -m WORDS`, under horovodrun unless `ranks` is None. Returns its output."""
+        with self.started(words, ranks) as job:
+            job.process.wait(1800)
+            return job.output()
+
+    @contextlib.contextmanager
+    def started(self, words: Sequence[object], ranks: int | None = 2) -> Iterator["Started"]:
+        """Start `python -m WORDS`, under horovodrun unless `ranks` is None."""
         command, hosts = [sys.executable, "-m", *words], self.cluster and self.cluster.servers
         if ranks:
             places = ["-H", ",".join(f"{host}:1" for host in hosts[:ranks])] if hosts else []
@@ -52,28 +58,40 @@ class Bench:
         }
         # Test hosts share this machine's GPUs, and would all take the first.
         env |= {} if ON_GPUS and not hosts else {"CUDA_VISIBLE_DEVICES": ""}
-        with subprocess.Popen(
-            self.cluster.command(command, cwd=ROOT) if hosts else list(map(str, command)),
-            env={**os.environ, **env},
-            cwd=ROOT,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        ) as job:
+        with (
+            tempfile.NamedTemporaryFile(dir=self.folder) as log,
+            subprocess.Popen(
+                self.cluster.command(command, cwd=ROOT) if hosts else list(map(str, command)),
+                env={**os.environ, **env},
+                cwd=ROOT,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            ) as process,
+        ):
             try:
-                output = job.communicate(timeout=1800)[0]
+                yield Started(process, Path(log.name))
             finally:
-                job.terminate()
-        if job.returncode:
-            sys.exit(f"{' '.join(map(str, command))} failed:\n{output}")
-        return output
+                process.terminate()
 
     def train(self, *overrides: str, ranks: int | None = 2) -> "Finished":
         folder = Path(tempfile.mkdtemp(dir=self.folder))
         device = ["cluster.device=cpu"] * bool(self.cluster or not ON_GPUS)
         self.run(["hvdtrain", *QUIET, *device, *overrides, f"run.dir={folder}"], ranks)
         return Finished(folder)
+
+
+@dataclass(frozen=True)
+class Started:
+    process: subprocess.Popen[bytes]
+    log: Path
+
+    def output(self) -> str:
+        """Return what the job has written, or end the benchmark if it has failed."""
+        text = self.log.read_text(errors="replace")
+        if self.process.poll():
+            sys.exit(f"{self.process.args} failed:\n{text}")
+        return text
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,22 @@
 """hvdtrain and its peers, in turn, on the same models and microbatches."""
 
+import contextlib
+import itertools
 import json
+import random
 import re
 import socket
 import statistics
+import subprocess
+import tempfile
+import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import ON_GPUS, Bench, spread
 from benchmarks.workloads import STEPS, overrides
+from hvdtrain.files import replace_file
 from hvdtrain.text import byte_size, table
 
 CONTENDERS = [
@@ -24,19 +32,40 @@ CONTENDERS = [
 WARM_UP_STEPS = 3
 
 
-def timed(bench: Bench, contender: str, steps: Mapping[str, int], ranks: int = 2) -> dict[str, Any]:
-    """Return each workload's seconds a step and peak memory, on the rank where they are most."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    jobs = {name: overrides(name, bench.folder, WARM_UP_STEPS + n) for name, n in steps.items()}
-    (order := bench.folder / "order.json").write_text(json.dumps({"port": port, "jobs": jobs}))
-    output = bench.run(["benchmarks.contenders", contender, order], ranks)
-    found = re.findall(r"timed (\w+) (\S+) (\d+)", output)
-    return {
-        name: [max(float(row[column]) for row in found if row[0] == name) for column in (1, 2)]
-        for name in steps
-    }
+class Contender:
+    """A job that sleeps until its turn. Short turns keep a drifting machine out of the ratios."""
+
+    def __init__(self, bench: Bench, name: str, ranks: int, stack: contextlib.ExitStack) -> None:
+        self._bench, self._ranks, self._turn = bench, ranks, 0
+        self._orders = Path(tempfile.mkdtemp(dir=bench.folder))
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        words = ["benchmarks.contenders", name, self._orders, port]
+        self._job = stack.enter_context(bench.started(words, ranks))
+        stack.callback(self._dismiss)
+        self._answers()
+
+    def time(self, workload: str, steps: int) -> list[float]:
+        """Return the seconds a step and the peak memory, on the rank where they are most."""
+        self._order(overrides(workload, self._bench.folder, WARM_UP_STEPS + steps))
+        return [max(map(float, column)) for column in zip(*self._answers(), strict=True)]
+
+    def _order(self, settings: list[str]) -> None:
+        self._turn += 1
+        replace_file(self._orders / str(self._turn), json.dumps(settings))
+
+    def _answers(self) -> list[tuple[str, str]]:
+        pattern, deadline = rf"turn {self._turn}: (\S+) (\d+)\n", time.monotonic() + 1800
+        while len(found := re.findall(pattern, self._job.output())) < self._ranks:
+            assert time.monotonic() < deadline, self._job.output()
+            time.sleep(0.2)
+        return found
+
+    def _dismiss(self) -> None:
+        self._order([])
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._job.process.wait(20)
 
 
 def compare(
@@ -46,10 +75,11 @@ def compare(
     seconds: dict[str, dict[str, list[float]]] = {
         c: {name: [] for name in steps} for c in contenders
     }
-    for repeat in range(bench.repeats):
-        for contender in contenders[:: -1 if repeat % 2 else 1]:
-            for name, (time, _) in timed(bench, contender, steps, ranks).items():
-                seconds[contender][name].append(time)
+    with contextlib.ExitStack() as stack:
+        jobs = {name: Contender(bench, name, ranks, stack) for name in contenders}
+        for repeat, (workload, count) in itertools.product(range(bench.repeats), steps.items()):
+            for name in random.Random(f"{repeat} {workload}").sample(contenders, len(contenders)):
+                seconds[name][workload].append(jobs[name].time(workload, count)[0])
     ours, ratios = seconds["hvdtrain"], {}
     rows = [["hvdtrain, ms", *(spread([1000 * s for s in ours[name]], 0) for name in steps), ""]]
     for contender in (each for each in contenders if each != "hvdtrain"):
@@ -90,9 +120,10 @@ def uneven_ranks(bench: Bench) -> Any:
 
 
 def memory(bench: Bench) -> Any:
-    peaks = {
-        name: timed(bench, name, {"resnet34": 10})["resnet34"][1] for name in ("hvdtrain", "ddp")
-    }
+    with contextlib.ExitStack() as stack:
+        peaks = {
+            n: Contender(bench, n, 2, stack).time("resnet34", 5)[1] for n in ("hvdtrain", "ddp")
+        }
     print("Peak memory of a ResNet-34 rank:", *(f"{k} {byte_size(v)}" for k, v in peaks.items()))
     settings = ["train.max_steps=10000", "batch.size=4", "data.val=null", "optim.lr=0.002"]
     curve = [line["speed"]["memory"] for line in bench.train(*settings).lines if "speed" in line]

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.measure import ON_GPUS, ROOT
 
 # Steps to time on CPUs: some seconds of each.
-STEPS = {"resnet20": 60, "resnet34": 10, "gnmt_small": 24, "las_small": 100, "mmi_small": 100}
+STEPS = {"resnet20": 24, "resnet34": 4, "gnmt_small": 12, "las_small": 48, "mmi_small": 48}
 MLP = ["model._target_=benchmarks.models.Mlp", "~model.depth", "data=image_folder"]
 
 

@@ -2,6 +2,7 @@
 
 import horovod.torch as hvd
 import torch
+from mpi4py import MPI  # noqa: F401 - lets Horovod start again after a shutdown
 
 from benchmarks.contenders.job import Job
 from hvdtrain.data.transfer import to_device
@@ -12,8 +13,7 @@ def seconds_a_step(overrides: list[str], name: str) -> float:
     job = Job(overrides)
     # DistributedOptimizer refuses channels-last gradients.
     model = job.model.to(memory_format=torch.contiguous_format)
-    # Horovod remembers a name's shape, and several models share this process.
-    named = [(f"{overrides[0]}.{key}", p) for key, p in model.named_parameters()]
+    named = list(model.named_parameters())
     optimizer = hvd.DistributedOptimizer(job.optimizer(), named_parameters=named)
     hvd.broadcast_parameters(named, root_rank=0)
     for batch in job.loader:
@@ -25,4 +25,5 @@ def seconds_a_step(overrides: list[str], name: str) -> float:
         with optimizer.skip_synchronize():
             optimizer.step()
         job.end_step(loss, optimizer)
+    hvd.shutdown()  # its idle thread would slow the next contender
     return job.seconds_a_step()

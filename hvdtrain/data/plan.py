@@ -148,12 +148,13 @@ class Plan:
             epoch = self.epoch(position.epoch)
             order, edges = self._grouping(position)
             following = Position(position.per_step, position.epoch + 1)
+            sums = [np.add.reduceat(each[order], edges[:-1]) for each in (epoch.sizes, epoch.costs)]
             for index in range(position.step, len(edges) - 1):
                 after = Position(position.per_step, position.epoch, index + 1, position.earlier)
-                members = order[edges[index] : edges[index + 1]]
+                members = order[edges[index] : edges[index + 1]].tolist()
                 last = index == len(edges) - 2
-                sums = (float(each[members].sum()) for each in (epoch.sizes, epoch.costs))
-                yield Step([epoch[m] for m in members], following if last else after, *sums)
+                size, cost = float(sums[0][index]), float(sums[1][index])
+                yield Step([epoch[m] for m in members], following if last else after, size, cost)
             position = following
 
     def steps_left(self, position: Position, epochs: int) -> int:

@@ -1,5 +1,6 @@
 """Rank 0's running account of the job's speed, and when to speak of it."""
 
+import copy
 import logging
 import math
 import time
@@ -31,16 +32,27 @@ class Measured:
     squares: list[tuple[float, float]]
 
 
+@dataclass
 class _Span:
     """Some steps' timings, and what was trained on in them."""
 
-    def __init__(self, ranks: int) -> None:
-        self.timings, self.examples, self.size, self.cost = Timings(ranks), 0, 0.0, 0.0
+    timings: Timings
+    examples: int = 0
+    size: float = 0
+    cost: float = 0
 
     def add(self, rows: np.ndarray, step: Step) -> None:
         self.timings.add(rows)
         self.examples += step.examples
         self.size, self.cost = self.size + step.size, self.cost + step.cost
+
+    def since(self, earlier: "_Span") -> "_Span":
+        amounts = (
+            self.examples - earlier.examples,
+            self.size - earlier.size,
+            self.cost - earlier.cost,
+        )
+        return _Span(self.timings.since(earlier.timings), *amounts)
 
     def speed(self, unit: str | None) -> dict[str, Any]:
         timings = self.timings
@@ -69,58 +81,53 @@ class Meter:
 
     def __init__(self, diagnose: Diagnostician, unit: str | None) -> None:
         self._diagnose, self._unit, self._ranks = diagnose, unit, len(diagnose.seats)
-        self._whole, self._recent = Timings(self._ranks), Timings(self._ranks)
-        self._steady, self._unlogged = _Span(self._ranks), _Span(self._ranks)
+        self._whole = _Span(Timings(self._ranks))
+        # The whole, as it was after the warm-up, at the last verdict, and at the last line.
+        self._warm = self._reviewed = self._logged = copy.deepcopy(self._whole)
         self._noise, self._started = NoiseScale(), time.monotonic()
         self._before: Step | None = None
         self._said: Diagnosis | None = None
-        self._last_logged = self._next_look = 0.0
+        self._next_line, self._next_look = 0.0, self._started + _FIRST_VERDICT_SECONDS
 
     def add(self, measured: Measured) -> None:
+        step, whole = measured.step, self._whole
         if measured.squares:
-            self._noise.add(
-                measured.squares, measured.count, measured.grad_norm, measured.step.examples
-            )
-        self._add_timings(measured.timings)
-        self._before = measured.step
-        if self._recent.steps >= _VERDICT_STEPS and time.monotonic() >= self._next_look:
+            self._noise.add(measured.squares, measured.count, measured.grad_norm, step.examples)
+        if self._before:  # timings arrive a step late
+            whole.add(measured.timings, self._before)
+        self._before = step
+        if whole.timings.steps == _WARM_UP_STEPS:
+            self._warm = self._reviewed = copy.deepcopy(whole)
+        unreviewed = whole.timings.steps - self._reviewed.timings.steps
+        if unreviewed >= _VERDICT_STEPS and time.monotonic() >= self._next_look:
             self._review()
 
-    def _add_timings(self, rows: np.ndarray) -> None:
-        """They arrive a step late."""
-        if not self._before:
-            self._next_look = time.monotonic() + _FIRST_VERDICT_SECONDS
-            return
-        self._whole.add(rows)
-        self._unlogged.add(rows, self._before)
-        if self._whole.steps > _WARM_UP_STEPS:
-            self._steady.add(rows, self._before)
-            self._recent.add(rows)
-
     def _review(self) -> None:
-        found, said = self._diagnose(self._recent), self._said
+        found, said = self._diagnose(self._whole.since(self._reviewed).timings), self._said
         if not said or (found.verdict, found.ranks) != (said.verdict, said.ranks):
             log.info(found.text)
-        self._said, self._recent = found, Timings(self._ranks)
+        self._said, self._reviewed = found, copy.deepcopy(self._whole)
         self._next_look = time.monotonic() + _VERDICT_SECONDS
 
     def for_line(self) -> dict[str, Any]:
         """Return the speed since it was last asked for, at most once a second."""
-        if not self._unlogged.timings.steps or (now := time.monotonic()) < self._last_logged + 1:
+        now = time.monotonic()
+        if now < self._next_line or self._whole.timings.steps == self._logged.timings.steps:
             return {}
-        speed, estimate = self._unlogged.speed(self._unit), self._noise.estimate()
-        self._unlogged, self._last_logged = _Span(self._ranks), now
+        speed, estimate = self._whole.since(self._logged).speed(self._unit), self._noise.estimate()
+        self._logged, self._next_line = copy.deepcopy(self._whole), now + 1
         return {"speed": speed, **({"noise_scale": estimate.examples} if estimate else {})}
 
     def finish(self, last: np.ndarray, closing: np.ndarray) -> dict[str, Any]:
         """Take the last step's timings, and those of what followed it. Gives the final verdict."""
         if not self._before:
             return {}
-        self._add_timings(last)
-        self._whole.add(closing)
-        steady = self._steady.timings
-        self._said = self._diagnose(steady if steady.steps else self._whole)
+        self._whole.add(last, self._before)
+        steady = self._whole.since(self._warm).timings
+        self._said = self._diagnose(steady)
         summary = self.summary()
+        self._whole.timings.add(closing, is_step=False)
+        summary["timing"]["ranks"] = self._whole.timings.by_rank()
         if steady.steps >= _VERDICT_STEPS:
             log.info(self._said.text)
         if summary["noise_scale"]:
@@ -128,8 +135,8 @@ class Meter:
         return summary
 
     def summary(self) -> dict[str, Any]:
-        steady, estimate, noise = self._steady, self._noise.estimate(), None
-        if estimate:
+        steady, estimate, noise = self._whole.since(self._warm), self._noise.estimate(), None
+        if estimate and steady.timings.steps:
             noise = {
                 **asdict(estimate),
                 "text": estimate.advice(steady.examples / steady.timings.steps),
@@ -141,8 +148,8 @@ class Meter:
             "speed": steady.speed(self._unit) if steady.timings.steps else {},
             "timing": {
                 "seconds": time.monotonic() - self._started,
-                "steps": self._whole.steps,
-                "ranks": self._whole.by_rank(),
+                "steps": self._whole.timings.steps,
+                "ranks": self._whole.timings.by_rank(),
                 # After the warm-up, and the mean of the ranks: what hvdtrain plan predicts from.
                 "steady": {
                     **phases,

@@ -43,12 +43,19 @@ class Timings:
     def __init__(self, ranks: int) -> None:
         self.sums, self.steps, self._unhidden = np.zeros((ranks, len(Column))), 0, 0.0
 
-    def add(self, rows: np.ndarray) -> None:
+    def add(self, rows: np.ndarray, is_step: bool = True) -> None:
         # Ranks leave the exchange together, so the last to come waits for the wire alone.
         self._unhidden += rows[:, Column.EXCHANGE].min()
-        self.sums[:, : Column.MEMORY] += rows[:, : Column.MEMORY]
+        self.sums += rows
         self.sums[:, Column.MEMORY :] = rows[:, Column.MEMORY :]
-        self.steps += bool(rows[:, Column.MICROBATCHES].any())
+        self.steps += is_step
+
+    def since(self, earlier: "Timings") -> "Timings":
+        span = Timings(len(self.sums))
+        span.sums, span.steps = self.sums - earlier.sums, self.steps - earlier.steps
+        span.sums[:, Column.MEMORY :] = self.sums[:, Column.MEMORY :]
+        span._unhidden = self._unhidden - earlier._unhidden
+        return span
 
     def __getitem__(self, column: Column) -> np.ndarray:
         return self.sums[:, column]

@@ -9,6 +9,7 @@ from typing import Any
 
 from hvdtrain.checkpoint.run_folder import METRICS
 from hvdtrain.config.schema import flatten
+from hvdtrain.data.shards.tfrecord import masked_crc
 from hvdtrain.files import to_json
 
 
@@ -72,9 +73,8 @@ def _lines_up_to(path: Path, step: int) -> int:
 class TensorBoard(_Appender):
     def __init__(self, folder: Path, step: int) -> None:
         from tensorboardX.proto.event_pb2 import Event
-        from tensorboardX.record_writer import masked_crc32c
 
-        self._event, self._crc = Event, masked_crc32c
+        self._event = Event
         folder = folder / "tensorboard"
         folder.mkdir(exist_ok=True)
         for earlier in folder.glob("events.out.tfevents.*.hvdtrain"):
@@ -92,7 +92,7 @@ class TensorBoard(_Appender):
     def _add(self, event: Any) -> None:
         payload = event.SerializeToString()
         parts = (struct.pack("<Q", len(payload)), payload)
-        self.append(b"".join(part + struct.pack("<I", self._crc(part)) for part in parts))
+        self.append(b"".join(part + masked_crc(part) for part in parts))
 
     def _events_up_to(self, path: Path, step: int) -> int:
         from google.protobuf.message import DecodeError

@@ -130,4 +130,6 @@ def _without_dynamo(target: Any) -> type:
     names = ("add_param_group", "state_dict", "load_state_dict")
     methods = {name: inspect.unwrap(getattr(target, name)) for name in names}
     methods["step"] = torch.no_grad()(inspect.unwrap(target.step))
+    # This keeps torch from wrapping it for hooks, of which there are none: 0.1 ms a step.
+    methods["step"].hooked = True
     return type(target.__name__, (target,), methods)
