@@ -16,14 +16,16 @@ from hvdtrain.training.dealer import Dealer, by_pace
 
 
 def test_fp16_halves_the_bytes_survives_a_surge_and_resumes_bit_identically(tmp_path):
-    settings = toy("centre", "model.surge=1e6", "optim.clip_norm=1", "train.max_steps=8")
+    settings = toy("centre", "model.surge=1e6", "optim.clip_norm=1", "train.max_steps=10")
     settings += ["log.every_steps=1", "batch.per_step=2"]
     ring = train(tmp_path / "ring", *settings, ranks=2)
     half = train(tmp_path / "half", *settings, "sync=fp16", ranks=2)
     norms = [[line["grad_norm"] for line in run.steps] for run in (ring, half)]
     assert norms[1] == pytest.approx(norms[0], rel=2e-2) and norms[1][2] > 1e6
     assert half.summary["skipped_steps"] == 0 and half.sha != ring.sha
-    assert ring.summary["speed"]["bytes_sent"] - half.summary["speed"]["bytes_sent"] == 64 * 2
+    # A bucket of 64 values. Steps 1 and 3 send it whole, and step 3 as halves first.
+    sent = [run.summary["timing"]["ranks"][0]["bytes_sent"] for run in (ring, half)]
+    assert sent[0] - sent[1] == 64 * 2 * (8 - 1)
     train(tmp_path / "again", *settings, "sync=fp16", "train.stop_after=5", ranks=2)
     assert train(tmp_path / "again", *settings, "sync=fp16", ranks=2).sha == half.sha
 

@@ -46,7 +46,9 @@ def test_status_tells_running_paused_dead_and_failed_apart(tmp_path):
 
 
 def test_profile_holds_the_chosen_steps_of_the_chosen_ranks_and_horovods_timeline(tmp_path):
-    settings = toy("pictures", "train.max_steps=6", "profile.steps=[3,4]", "profile.ranks=[1]")
+    settings = toy(
+        "pictures", "train.max_steps=6", "profile.steps=[3,4]", "profile.ranks=[1]", "batch.size=4"
+    )
     folder = train(tmp_path, *settings, "data.val=null", ranks=2).path / "profile"
     assert sorted(file.name for file in folder.iterdir()) == ["horovod.json", "rank1.json.gz"]
     trace = json.loads(gzip.decompress((folder / "rank1.json.gz").read_bytes()))

@@ -65,6 +65,7 @@ class Loop:
                     activity.step, owners, batches, factor, self._noise(), self._requests()
                 )
                 progress.advance(step)
+                self._evaluated = False
                 self.dealer.note(outcome.timings)
                 note_mishaps(outcome, step, owners, progress, self.source, self.world, config)
                 if self.state.average and not outcome.skipped:
@@ -186,7 +187,7 @@ class Loop:
         return bool(self.evaluator.sources and (due or self.progress.why_finished(self.config)))
 
     def _evaluate(self) -> None:
-        progress, metric = self.progress, self.config.eval.metric
+        progress, metric, self._evaluated = self.progress, self.config.eval.metric, True
         with self._between_steps(Column.EVALUATION), self.state.for_evaluation() as task:
             val, reports = self.evaluator.run(task)
         first_set = next(iter(self.evaluator.sources))
@@ -220,6 +221,9 @@ class Loop:
     def _save(self) -> None:
         with activity.patiently("saving"), self._between_steps(Column.SAVING):
             self.state.hooks.call("on_checkpoint", self.progress)
+            # That may have finished the run, which must not end without its scores.
+            if self.progress.stopped_by and self.evaluator.sources and not self._evaluated:
+                self._evaluate()
             self.state.compare_replicas()
             step = self.progress.step
             self.recorder.save(step, self.state.snapshot, self.progress.scores.get(step))

@@ -76,7 +76,7 @@ def curve(key: str, runs: list[History]) -> str:
             axes.set_ylim(0, known.max() * 1.1 or 1)
         if known.max() >= 1e4:
             axes.yaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10], integer=True))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.set_xlabel("step")
         axes.grid()

@@ -40,7 +40,7 @@ def render(runs: list[History]) -> str:
     ]
     settings = {
         key: [_shown(run.config.get(key, "(unset)")) for run in runs]
-        for key in dict.fromkeys(key for run in runs for key in run.config)
+        for key in sorted({key for run in runs for key in run.config})
     }
     overview = [_overview(run) for run in runs]
     environment = jinja2.Environment(
@@ -54,7 +54,7 @@ def render(runs: list[History]) -> str:
         },
         sections=sections,
         settings=settings,
-        differences={key: values for key, values in settings.items() if len(set(values)) > 1},
+        differences={k: v for k, v in settings.items() if len(set(v)) > 1 and k != "run.dir"},
     )
 
 
