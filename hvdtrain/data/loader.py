@@ -3,22 +3,19 @@
 import functools
 import itertools
 import multiprocessing
-import os
 import pickle
-import signal
-import threading
 import time
 import traceback
 import warnings
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass, field
-from multiprocessing import resource_tracker
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from hvdtrain.activity import activity
+from hvdtrain.children import follow_rank, start_tracker_quietly
 from hvdtrain.data.plan import Microbatch
 from hvdtrain.data.source import Source
 from hvdtrain.data.transfer import pinned, to_device
@@ -105,7 +102,7 @@ def _from_workers(
     # Forking a process that has started MPI or CUDA is unsafe; the fork server has started neither.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
-    _start_tracker_quietly()
+    start_tracker_quietly()
     with warnings.catch_warnings(), activity.patiently("starting loader workers"):
         warnings.filterwarnings("ignore", "This DataLoader will create")
         loader = DataLoader(
@@ -130,29 +127,10 @@ def _from_workers(
     yield from stream
 
 
-def _start_tracker_quietly() -> None:
-    """Or each rank of a failed job would warn of leaked semaphores, below the real report."""
-    before = os.environ.get("PYTHONWARNINGS", "")
-    os.environ["PYTHONWARNINGS"] = "ignore"
-    resource_tracker.ensure_running()
-    os.environ["PYTHONWARNINGS"] = before
-
-
 def _unchanged(loaded: Any) -> Any:
     return loaded
 
 
 def _start_worker(threads: int, _number: int) -> None:
     torch.set_num_threads(threads)
-    # Launchers signal whole process groups, and stopping is the rank's decision.
-    for number in (signal.SIGINT, signal.SIGUSR1):
-        signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_rank, daemon=True).start()
-
-
-def _exit_with_rank() -> None:
-    # torch watches the parent, but that is the fork server, which lives while any worker does.
-    rank = multiprocessing.parent_process()
-    assert rank is not None
-    rank.join()
-    os._exit(1)
+    follow_rank()

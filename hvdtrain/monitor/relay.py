@@ -3,15 +3,13 @@
 import contextlib
 import logging
 import multiprocessing
-import os
 import queue
-import signal
 import threading
-from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from hvdtrain.children import follow_rank, start_tracker_quietly
 from hvdtrain.config.targets import build
 from hvdtrain.monitor.writers import scalars
 
@@ -23,7 +21,7 @@ _MOST_WAITING, _CLOSING_SECONDS = 10_000, 30
 class Relay:
     def __init__(self, name: str, folder: Path, run_id: str, config: dict[str, Any]) -> None:
         self.name = f"log.writers.{name}"
-        resource_tracker.ensure_running()
+        start_tracker_quietly()
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         node = config["log"]["writers"][name]
@@ -64,9 +62,7 @@ class Relay:
 
 
 def _serve(pipe: Connection, where: str, node: dict[str, Any]) -> None:
-    for number in (signal.SIGINT, signal.SIGUSR1):
-        signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_exit_with_rank, daemon=True).start()
+    follow_rank()
     writer: Any = None
     opening, method = (), ""
     with contextlib.suppress(EOFError, OSError):
@@ -83,10 +79,3 @@ def _serve(pipe: Connection, where: str, node: dict[str, Any]) -> None:
             except Exception as error:
                 fault = f"{type(error).__name__}: {error}"
             pipe.send(fault)
-
-
-def _exit_with_rank() -> None:
-    rank = multiprocessing.parent_process()
-    assert rank is not None
-    rank.join()
-    os._exit(1)

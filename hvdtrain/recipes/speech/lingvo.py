@@ -23,11 +23,20 @@ class LingvoRecords(Speech):
         notes = (note for each in shards.notes for note in each)
         for number, (name, text) in enumerate(notes):
             offset, length, frames = shards.rows[number].tolist()
-            source = [str(shards.shard_of(number).plain), offset, length]
+            source = [
+                str(shards.shard_of(number).plain),
+                offset,
+                length,
+                int(shards.shard_numbers[number]),
+            ]
             yield Utterance(name, text, frames * _STORED.shift, source, "features only", _STORED)
 
+    @property
+    def shards(self) -> list[int]:
+        return [self._index[example].source[-1] for example in range(len(self))]
+
     def read_stored(self, utterance: Utterance) -> torch.Tensor:
-        file, offset, length = utterance.source
+        file, offset, length, _ = utterance.source
         try:
             values = tfrecord.features(read_at(file, offset, length), offset)["frames"]
         except CorruptError as error:
