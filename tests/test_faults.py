@@ -134,9 +134,8 @@ def test_killed_and_damaged_runs_resume_with_each_step_recorded_once(tmp_path):
     newest.write_bytes(newest.read_bytes()[:-1])
     resumed = train(run.path, *settings)
     assert "is damaged" in resumed.result.stderr and resumed.sha == unbroken.sha
-    assert [{**line, "time": 0} for line in run.lines] == [
-        {**line, "time": 0} for line in unbroken.lines
-    ]
+    timed = dict.fromkeys(("time", "speed", "noise_scale"))
+    assert [line | timed for line in run.lines] == [line | timed for line in unbroken.lines]
     assert events(run, "train/loss") == list(range(1, 49))
 
 

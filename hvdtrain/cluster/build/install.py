@@ -5,9 +5,8 @@ import sys
 import sysconfig
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from hvdtrain.cluster.build.cache import cached_wheel, obtain_wheel
+from hvdtrain.cluster.build.cache import obtain_wheel
 from hvdtrain.cluster.build.gpus import Gpu, find_gpus, has_kernels, torch_advice
 from hvdtrain.cluster.build.mpi import (
     Mpi,
@@ -57,13 +56,6 @@ def set_up(request: Request) -> None:
         f"Horovod is ready: {', '.join(backends)}; torch {torch.version}; {mpi.name}. "
         "A two-rank allreduce passed."
     )
-
-
-def wheel_path(request: Request | None = None) -> Path | None:
-    """The cached wheel that `set_up` would install here, or None when it is not built yet."""
-    installed = installed_version("horovod")
-    target, _ = choose_target(request or Request(), describe_torch(), find_gpus(), installed)
-    return cached_wheel(target)
 
 
 def choose_target(
