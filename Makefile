@@ -25,7 +25,7 @@ test: lint install
 
 # Needs root, sshd and iproute2; see docs/clusters.md.
 test-cluster: install
-	$(BIN)/python -m pytest tests/cluster
+	$(BIN)/python -m pytest tests/cluster $(if $(ONLY),-k "$(ONLY)")
 
 chaos: install
 	$(BIN)/python tests/chaos.py $(CHAOS)

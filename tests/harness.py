@@ -42,7 +42,8 @@ class Result:
     def refused(self, *phrases, status=2):
         """Check for one error, with no traceback, that holds every phrase."""
         assert self.status == status, self.output
-        assert len(re.findall(r"\bError: ", self.output)) == 1, self.output
+        # Open MPI's own notices have indented ones.
+        assert len(re.findall(r"(?<!  )\bError: ", self.output)) == 1, self.output
         assert "Traceback" not in self.output, self.output
         for phrase in phrases:
             assert phrase in self.output, self.output
