@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-MODULES = {"hvdtrain": "ours", "exact": "ours", "tuned_ddp": "ddp", "ceiling": "ddp"}
+MODULES = {"hvdtrain": "ours", "exact": "ours", "ddp": "ddp", "tuned_ddp": "ddp", "ceiling": "ddp"}
 
 
 def main(name: str, orders: str, port: str) -> None:
