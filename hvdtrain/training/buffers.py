@@ -45,13 +45,16 @@ class _Group:
         parts = flat.split([tensor.numel() for tensor in live])
         return flat, [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
+    @torch.no_grad()
     def remember(self) -> None:
         torch._foreach_copy_(self._start_views, self._live())
         self.change.zero_()
 
+    @torch.no_grad()
     def restore(self) -> None:
         torch._foreach_copy_(self._live(), self._start_views)
 
+    @torch.no_grad()
     def collect(self, first: bool, terms: int) -> Tensor | None:
         """Add what a microbatch changed. Returns whether that was not finite, if it can be."""
         live = self._live()
@@ -77,6 +80,7 @@ class _Group:
         self.change.add_(rounded)
         return unfit
 
+    @torch.no_grad()
     def apply(self, terms: int) -> None:
         if self.floating:
             mean = self.change.to(self._wide) / (terms * (fixed_point.SCALE if self._fixed else 1))
@@ -109,17 +113,14 @@ class Buffers:
         self._large = [group for group in self._groups if group.large]
         self._handles: list[object] = []
 
-    @torch.no_grad()
     def remember(self) -> None:
         for group in self._groups:
             group.remember()
 
-    @torch.no_grad()
     def restore(self) -> None:
         for group in self._groups:
             group.restore()
 
-    @torch.no_grad()
     def collect(self, first: bool, terms: int) -> list[Tensor]:
         """Note a microbatch's changes. Returns flags that are set if they cannot be used."""
         flags = [group.collect(first, terms) for group in self._groups]
@@ -134,7 +135,6 @@ class Buffers:
         for handle in self._handles:
             self._world.wait(handle)
 
-    @torch.no_grad()
     def apply(self, terms: int, large_changed: Iterable[float]) -> None:
         for group in self._small:
             group.apply(terms)

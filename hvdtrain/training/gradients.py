@@ -70,7 +70,8 @@ class Gradients:
         return 1.0 if self._exact else self._loss_scale
 
     def squared_norm(self) -> Tensor:
-        return torch.stack([bucket.square() for bucket in self.buckets]).sum()
+        squares = [bucket.square() for bucket in self.buckets]
+        return torch.stack(squares).sum() if squares[1:] else squares[0]
 
     def hand_over(self, used: Iterable[float]) -> None:
         """Give the sums to the optimizer. A parameter that no rank used keeps no gradient."""

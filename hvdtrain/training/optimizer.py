@@ -28,21 +28,21 @@ class Optimization:
         arguments = {k: v for k, v in build(optim.arguments, "optim").items() if v is not None}
         groups = _groups(task, optim.decay_norms_and_biases)
         parameters = [parameter for group in groups for parameter in group["params"]]
-        self._fused = _can_fuse(target, arguments, parameters)
-        if self._fused:
+        self.fused = _can_fuse(target, arguments, parameters)
+        if self.fused:
             arguments["fused"], target = True, _without_dynamo(target)
         try:
             self.optimizer: Optimizer = target(groups, lr=optim.lr, **arguments)
         except (TypeError, ValueError) as error:
             raise UsageError(f"{optim._target_} refuses the keys under optim: {error}") from error
         self._rates = [group["lr"] for group in self.optimizer.param_groups]
-        self._parameters = dict(task.named_parameters())
+        self._parameters, self._count = dict(task.named_parameters()), len(parameters)
 
     def step(self, factor: float) -> None:
         """Take a step at `factor` times each group's configured rate."""
         for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * factor
-            if self._fused and group.get("momentum"):
+            if self.fused and group.get("momentum") and len(self.optimizer.state) < self._count:
                 # Fused SGD fails when only some parameters have momentum yet.
                 for parameter in group["params"]:
                     if parameter.grad is not None and not self.optimizer.state[parameter]:

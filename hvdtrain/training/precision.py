@@ -1,6 +1,8 @@
 """Mixed precision, with one loss scale for all ranks."""
 
+import contextlib
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -8,9 +10,11 @@ _GROW_AFTER = 1000
 _LEAST_SCALE, _MOST_SCALE = 2.0**-14, 2.0**24
 
 
-def autocast(precision: str, device: torch.device) -> torch.autocast:
+def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if precision == "fp32":
+        return contextlib.nullcontext()
     dtype = torch.float16 if precision == "fp16" else torch.bfloat16
-    return torch.autocast(device.type, dtype=dtype, enabled=precision != "fp32")
+    return torch.autocast(device.type, dtype=dtype)
 
 
 @dataclass

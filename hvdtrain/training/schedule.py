@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from hvdtrain.config.schema import Config
 from hvdtrain.text import plural
@@ -17,26 +18,26 @@ class Rate:
     examples_per_epoch: int
     microbatches_per_epoch: int
 
-    @property
+    @cached_property
     def unit(self) -> str:
         return self.config.optim.reference_unit or self.config.batch.unit
 
-    @property
+    @cached_property
     def microbatch(self) -> float:
         """A microbatch's size in `unit`: its limit, or the mean where that has another unit."""
         if self.unit == self.config.batch.unit:
             return self.config.batch.limit
         return round(self.examples_per_epoch / self.microbatches_per_epoch, 1)
 
-    @property
+    @cached_property
     def global_batch(self) -> float:
         return self.per_step * self.microbatch
 
-    @property
+    @cached_property
     def reference_batch(self) -> float:
         return self.config.optim.reference_batch or self.microbatch
 
-    @property
+    @cached_property
     def peak(self) -> float:
         power = {"linear": 1, "sqrt": 0.5, "none": 0}[self.rule]
         return (self.global_batch / self.reference_batch) ** power
@@ -57,7 +58,7 @@ class Rate:
             f"({scaled}); {ramp}{self.config.schedule.shape}"
         )
 
-    @property
+    @cached_property
     def _start(self) -> float:
         """The first rate, as a share of the peak."""
         given = self.config.schedule.warmup_from

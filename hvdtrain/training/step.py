@@ -269,7 +269,8 @@ class Stepper:
             if optim.clip_value:
                 bucket.flat.clamp_(-optim.clip_value, optim.clip_value)
         self.gradients.hand_over(used)
-        reseed(derive(self._config.seed, "optimizer", number), self._device)
+        if not self.optimization.fused:  # those draw no random numbers
+            reseed(derive(self._config.seed, "optimizer", number), self._device)
         self.optimization.step(rate)
 
 
