@@ -81,7 +81,7 @@ class MpiWorld(GlooWorld):
     transport = "MPI"
 
     def __init__(self, launcher: Launcher) -> None:
-        with tuning.tuned_mpi():
+        with tuning.tuned_mpi(launcher.size):
             try:
                 from mpi4py import MPI
             except (ImportError, RuntimeError) as error:

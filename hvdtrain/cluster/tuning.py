@@ -27,12 +27,16 @@ def allow_timeline() -> None:
 
 
 @contextlib.contextmanager
-def tuned_mpi() -> Iterator[None]:
+def tuned_mpi(ranks: int) -> Iterator[None]:
     """Start MPI inside this block."""
     # Otherwise Horovod's background thread spins, and takes a third of the rank's core.
     os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
     # See build/edits.py. Not under Gloo, whose collectives time out while they wait for a rank.
     os.environ.setdefault("HVDTRAIN_WAKE_ON_WORK", "1")
+    if ranks == 2:
+        # Both directions share one socket. Sent whole, a message holds back the reply that lets
+        # the other rank start, and the two take turns; sent in pieces, it does not.
+        os.environ.setdefault("OMPI_MCA_btl_tcp_flags", "send,inplace")
     if any(name.startswith("OMPI_MCA_coll_tuned_") for name in os.environ):
         yield
         return
