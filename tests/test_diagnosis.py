@@ -151,9 +151,9 @@ def test_predictions_follow_the_ring():
         "other": 0,
     }
 
-    def seconds(ranks, link, *overrides, per_host=1):
+    def seconds(ranks, link, *overrides, per_host=1, on_gpu=True):
         forecast = Forecast(
-            load_config(Sources(), list(overrides)), steady, [10**7] * 10, link, per_host
+            load_config(Sources(), list(overrides)), steady, [10**7] * 10, link, per_host, on_gpu
         )
         return forecast.step_seconds(ranks, 32, 32)
 
@@ -165,6 +165,7 @@ def test_predictions_follow_the_ring():
     wire = 1.5 * 0.8 / 0.956
     assert seconds(4, 1e9, "train.overlap=false") == pytest.approx(0.31 + wire, abs=0.01)
     assert seconds(4, 1e9) == pytest.approx(0.31 + wire - 0.18, abs=0.01)
+    assert seconds(4, 1e9, on_gpu=False) == pytest.approx(0.31 + wire - 0.09, abs=0.01)
     assert seconds(4, 1e9, "sync=fp16") == pytest.approx(0.31 + wire / 2 - 0.18, abs=0.01)
     assert seconds(4, 1e9, "sync=local") == pytest.approx(0.31 + wire / 16, abs=0.01)
     assert [bits_per_second(text) for text in ("200Mbit", "2.5G", "10 Gbit/s")] == [

@@ -64,7 +64,9 @@ def main(argv: list[str]) -> int:
         megabytes = config.train.bucket_mb or default_megabytes(measured["on_gpu"])
         buckets = [b.flat.nbytes for b in make_buckets(task.named_parameters(), megabytes, False)]
         per_host = args.ranks_per_host or max(slots, default=1)
-        forecast = Forecast(config, measured["steady"], buckets, args.link, per_host)
+        forecast = Forecast(
+            config, measured["steady"], buckets, args.link, per_host, measured["on_gpu"]
+        )
         counts = sorted({3, ranks, *(2**n for n in range(11))})
         facts["predictions"] = _predictions(forecast, plan, counts)
         lines += _describe_predictions(facts["predictions"], forecast, measured)

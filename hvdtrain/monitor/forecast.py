@@ -30,6 +30,7 @@ class Forecast:
     buckets: list[int]
     link: float
     ranks_per_host: int
+    on_gpu: bool
 
     def step_seconds(self, ranks: int, load: float, microbatch: float) -> float:
         """`load` is the busiest rank's cost in a step, and `microbatch` one microbatch's."""
@@ -55,7 +56,14 @@ class Forecast:
             ready = window * filled / sum(self.buckets)
             finish = max(finish, ready) + self._sum_seconds(size * width, ranks)
         # The next microbatch is fetched while the last of them travel.
-        return own + max(0, finish + control - window - data * microbatch)
+        unhidden = max(0, finish + control - window - data * microbatch)
+        # On CPUs, the thread that moves them takes half of the rank's core meanwhile.
+        hidden = (
+            sum(self._sum_seconds(size * width, ranks) for size in self.buckets)
+            + control
+            - unhidden
+        )
+        return own + unhidden + (0 if self.on_gpu else hidden / 2)
 
     def _sum_seconds(self, size: float, ranks: int) -> float:
         one_host = ranks <= self.ranks_per_host
