@@ -14,7 +14,8 @@ PAGES = [TESTS.parent / "README.md", *sorted(TESTS.parent.glob("docs/*.md"))]
 def test_links_and_keys_are_real(page):
     text = page.read_text(encoding="utf-8")
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-        assert (target := page.parent / (file or page.name)).exists(), file
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
         if anchor:
             titles = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8").lower())
             assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], anchor
