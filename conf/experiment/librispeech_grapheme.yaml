@@ -31,6 +31,7 @@ train:
   epochs: 146
   weight_noise: 0.075
   weight_noise_from: 20000
+  max_bad_steps: 1000 # large gradients are routine, the more so once the noise starts
 eval:
   metric: wer # of the first set, dev-clean
 log:

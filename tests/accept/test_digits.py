@@ -22,9 +22,9 @@ def digits(shared, tmp_path_factory):
     return out
 
 
-def error_rate(folder, experiment, data, *overrides):
+def error_rate(folder, experiment, data, *overrides, ranks=2):
     paths = [f"data.train.path={data}train", f"data.val.path={data}test", "eval.every_steps=99999"]
-    run = train(folder, f"experiment={experiment}", *paths, *overrides, ranks=2, timeout=600)
+    run = train(folder, f"experiment={experiment}", *paths, *overrides, ranks=ranks, timeout=600)
     wer = run.summary["val"]["wer"]
     print(f"{experiment} {' '.join(overrides)}: WER {wer:.2%} after {run.result.seconds:.0f} s")
     return wer
@@ -39,10 +39,21 @@ def test_digits_are_learnt_within_ten_minutes(digits, tmp_path, experiment, kind
 @pytest.mark.parametrize("experiment", EXPERIMENTS)
 def test_a_step_three_times_as_large_gives_no_worse_a_model(digits, tmp_path, experiment):
     larger = "batch.per_step=6"
-    cases = {"base": [], "scaled": [larger], "unscaled": [larger, "optim.scaling=none"]}
+    cases = {
+        "base": ["batch.per_step=2"],
+        "scaled": [larger],
+        "unscaled": [larger, "optim.scaling=none"],
+    }
     means = {
         name: statistics.mean(
-            error_rate(tmp_path / f"{name}{seed}", experiment, f"{digits}/", *case, f"seed={seed}")
+            error_rate(
+                tmp_path / f"{name}{seed}",
+                experiment,
+                f"{digits}/",
+                *case,
+                f"seed={seed}",
+                ranks=None,
+            )
             for seed in range(3)
         )
         for name, case in cases.items()

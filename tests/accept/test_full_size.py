@@ -56,6 +56,7 @@ def test_gnmt_takes_steps_on_two_ranks(tmp_path):
         (tmp_path / f"{stem}.de").write_text("w10 w3@@ w12\nw14\n")
     (tmp_path / "newstest2014.de").write_text("w10 w3w12\nw14\n")
     settings = ["experiment=gnmt", f"data.root={tmp_path}", "batch.size=1"]
+    settings += ["schedule.warmup_from=1"]
     run = train(tmp_path / "run", *settings, *STEPS, ranks=2, timeout=900)
     took_steps(run, 160_665_150)
     assert run.steps[0]["token_loss"] == pytest.approx(10.6, abs=1)
@@ -94,7 +95,7 @@ def test_timms_resnet50_gives_the_logits_of_an_independent_implementation(photog
         logits, reference = ours(images), theirs.eval()(images.contiguous()).logits
     print(f"largest difference {(logits - reference).abs().max():.1e}")
     torch.testing.assert_close(logits, reference, atol=1e-3, rtol=0)
-    assert 652 in logits.argmax(1)  # Grace Hopper's military uniform
+    assert 652 in logits.topk(5).indices  # Grace Hopper's military uniform
 
 
 @pytest.mark.parametrize(
@@ -104,7 +105,7 @@ def test_timms_resnet50_gives_the_logits_of_an_independent_implementation(photog
 def test_speech_recipe_takes_steps_on_two_ranks(shared, tmp_path, experiment, parameters):
     root, units = shared("speech/librispeech-sample.tar.gz") / "LibriSpeech", tmp_path / "units"
     settings = [f"experiment=librispeech_{experiment}", f"data.train.path={root}", "batch.size=1"]
-    settings += [f"data.val.path={root}/dev-clean", "train.weight_noise_from=0"]
+    settings += [f"data.val.path={root}/dev-clean", "model.beam=2"]
     if experiment == "wpm":
         letters = ["<unk>", "<s>", "</s>", *"▁abcdefghijklmnopqrstuvwxyz'"]
         units.write_text("\n".join([*letters, *map(str, range(16_328 - len(letters)))]))

@@ -89,7 +89,8 @@ class ListenAttendSpell(Recognizer):
             for weight in module.parameters():
                 nn.init.uniform_(weight, -0.1, 0.1) if weight.dim() > 1 else nn.init.zeros_(weight)
         for weight in self.listener.convolutions.parameters():
-            nn.init.normal_(weight, std=0.001)
+            # BatchNorm follows, so Lingvo's 0.001 would only inflate their gradient past skip_norm.
+            nn.init.normal_(weight, std=0.1)
         for weight in self.listener.projections.parameters():
             nn.init.trunc_normal_(weight, std=0.1, a=-0.2, b=0.2)
         nn.init.uniform_(self.embedding.weight, -1, 1)
