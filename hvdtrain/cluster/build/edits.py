@@ -171,7 +171,58 @@ protected:
     ),
 )
 
+# Horovod waits for a GPU's sum in a thread that catches nothing. A device-side assert there aborts
+# the process with no report, and NCCL's network errors are only looked for once the wait is over.
+GPU_ERROR_EDITS = (
+    Edit(
+        "no CUDA call outside the handler",
+        "horovod/common/ops/gpu_operations.cc",
+        "        gpu_context->SetDevice(first_entry.device);\n\n        Event event;\n",
+        "        if (enable_async_completion) gpu_context->SetDevice(first_entry.device);\n\n"
+        "        Event event;\n",
+    ),
+    Edit(
+        "a GPU's or the network's error fails the sum, and so reaches Python",
+        "horovod/common/ops/gpu_operations.cc",
+        "          if (elastic) {\n            try {\n",
+        "          if (true) {\n            try {\n"
+        "              gpu_context->SetDevice(first_entry.device);\n",
+    ),
+    Edit(
+        "no shutdown after it, whose echo on the other ranks could be reported first",
+        "horovod/common/ops/gpu_operations.cc",
+        "              global_state->shut_down = true;\n",
+        "              if (elastic) global_state->shut_down = true;\n",
+    ),
+    Edit(
+        "that wait leaves the core to others",
+        "horovod/common/ops/cuda_operations.cc",
+        "std::this_thread::yield();",
+        "std::this_thread::sleep_for(std::chrono::microseconds(20));",
+    ),
+)
+
 LAUNCHER_EDITS = (
+    Edit(
+        "the user's choice of MPI's interfaces is kept",
+        "horovod/runner/mpi_run.py",
+        "if nics and not impi_or_mpich else ''\n",
+        "if nics and not impi_or_mpich else ''\n"
+        "    if {'OMPI_MCA_btl_tcp_if_include', 'OMPI_MCA_btl_tcp_if_exclude'} & set(env):\n"
+        "        tcp_intf_arg = ''\n",
+    ),
+    Edit(
+        "and of NCCL's",
+        "horovod/runner/mpi_run.py",
+        "nics=','.join(nics)) if nics else ''",
+        "nics=','.join(nics)) if nics and 'NCCL_SOCKET_IFNAME' not in env else ''",
+    ),
+    Edit(
+        "under --gloo too",
+        "horovod/runner/gloo_run.py",
+        "'NCCL_SOCKET_IFNAME': ','.join(nics),",
+        "'NCCL_SOCKET_IFNAME': quote(os.environ.get('NCCL_SOCKET_IFNAME', ','.join(nics))),",
+    ),
     Edit(
         "flags that Open MPI 5.0.10 and later accept",
         "horovod/runner/mpi_run.py",
@@ -252,7 +303,7 @@ LAUNCHER_EDITS = (
     ),
 )
 
-EDITS = BUILD_EDITS + WAKING_EDITS + LAUNCHER_EDITS
+EDITS = BUILD_EDITS + WAKING_EDITS + GPU_ERROR_EDITS + LAUNCHER_EDITS
 
 
 def apply_edits(source: Path, edits: Iterable[Edit] = EDITS) -> None:
