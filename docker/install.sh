@@ -41,7 +41,7 @@ install_runtime() {
     set -- ca-certificates libnss-extrausers openssh-client openssh-server python3 tini
     if [ "$DEVICE" = cuda ]; then
         # Without these NCCL passes over InfiniBand in silence, and uses TCP.
-        set -- "$@" ibverbs-providers libibverbs1 librdmacm1
+        set -- "$@" ibverbs-providers libibverbs1
     fi
     install_packages "$@"
     # The package makes host keys. They must go in the same layer, or the image would keep them.

@@ -48,6 +48,10 @@ if [ -z "$user" ]; then
 fi
 if [ "$device" = cuda ] || { [ "$device" = auto ] && [ -e /dev/nvidiactl ]; }; then
     set -- --gpus all "$@"
+    # Docker does not know what --gpus adds, and `systemctl daemon-reload` would take it away.
+    for node in /dev/nvidia* /dev/nvidia-caps/*; do
+        [ ! -c "$node" ] || set -- --device "$node" "$@"
+    done
 fi
 [ ! -d /dev/infiniband ] || set -- --device /dev/infiniband "$@"
 

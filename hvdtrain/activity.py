@@ -2,14 +2,16 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass
 class Activity:
     """`beats` rises with any progress. A `patient` phase may honestly take hours.
 
-    `examples` names those in hand, and is only called for a report.
+    `examples` names those in hand, and is only called for a report. `on_device` does
+    the same for this step's microbatches, on which a GPU may fail later. `gpu_busy` is set while
+    the rank waits for a sum and its own GPU has not finished.
     """
 
     step: int = 0
@@ -18,6 +20,8 @@ class Activity:
     patient: bool = True
     waiting: bool = False
     examples: Callable[[], str] | None = None
+    on_device: list[Callable[[], str]] = field(default_factory=list)
+    gpu_busy: bool = False
 
     def enter(self, phase: str, patient: bool = False) -> None:
         self.phase, self.patient = phase, patient
@@ -37,7 +41,7 @@ class Activity:
         try:
             yield
         finally:
-            self.waiting = before
+            self.waiting, self.gpu_busy = before, False
             self.beats += 1
 
 

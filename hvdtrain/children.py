@@ -1,13 +1,34 @@
-"""Helper processes that a rank starts: they leave signals to it, and never outlive it."""
+"""Helper processes that a rank starts: they leave signals to it, and never outlive it.
 
+Launchers and terminals signal whole process groups, and stopping is the rank's decision.
+"""
+
+import contextlib
 import multiprocessing
 import os
 import signal
 import threading
-from multiprocessing import resource_tracker
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import forkserver, resource_tracker
+from multiprocessing.context import ForkServerContext
+
+_STOPS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
 
 
-def start_tracker_quietly() -> None:
+@contextlib.contextmanager
+def starting_helpers() -> Iterator[None]:
+    """A process that is started in this block hears no signal until it calls `follow_rank`."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+    try:
+        _start_tracker_quietly()
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)  # that has unblocked two
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _start_tracker_quietly() -> None:
     """Or each rank of a failed job would warn of leaked semaphores, below the real report."""
     before = os.environ.get("PYTHONWARNINGS", "")
     os.environ["PYTHONWARNINGS"] = "ignore"
@@ -15,11 +36,35 @@ def start_tracker_quietly() -> None:
     os.environ["PYTHONWARNINGS"] = before
 
 
+def fork_server() -> ForkServerContext:
+    """Forking a process that has started MPI or CUDA is unsafe; this server has started neither."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["hvdtrain.data.loader"])
+    with starting_helpers():
+        forkserver.ensure_running()
+    return context
+
+
+def process_pool(workers: int) -> ProcessPoolExecutor:
+    """Return a pool for preparing data, with one thread in each process."""
+    return ProcessPoolExecutor(workers, fork_server(), _start_pool_worker)
+
+
+def _start_pool_worker() -> None:
+    import torch
+
+    torch.set_num_threads(1)
+    follow_rank()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a broken pool ends its workers by that
+
+
 def follow_rank() -> None:
-    """Call this first in the child."""
-    # Launchers signal whole process groups, and stopping is the rank's decision.
+    """Call this first in the child. From then on only SIGKILL, or the rank's end, ends it."""
     for number in (signal.SIGINT, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
+    # Not ignored, which the programs that a dataset starts would inherit.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
     threading.Thread(target=_exit_with_rank, daemon=True).start()
 
 

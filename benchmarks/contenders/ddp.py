@@ -6,7 +6,6 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks.contenders.job import Job
 from hvdtrain.cluster.tuning import keep_freed_memory
 from hvdtrain.data.transfer import to_device
-from hvdtrain.training.bucket import default_megabytes
 from hvdtrain.training.collector import automatic_collection, collect_after
 
 
@@ -19,7 +18,8 @@ def seconds_a_step(overrides: list[str], name: str) -> float:
     if tuned:
         keep_freed_memory()
         torch.backends.cudnn.benchmark = not hasattr(job.loader.dataset, "sizes")
-        settings = {"gradient_as_bucket_view": True, "bucket_cap_mb": default_megabytes(on_gpu)}
+        megabytes = job.config.train.bucket_megabytes(on_gpu)
+        settings = {"gradient_as_bucket_view": True, "bucket_cap_mb": megabytes}
     model = job.model if name == "ceiling" else DistributedDataParallel(job.model, **settings)
     optimizer = job.optimizer(fused=True) if tuned else job.optimizer()
     torch.distributed.barrier()

@@ -56,3 +56,10 @@ def decode(value: Any, tensors: dict[str, Tensor]) -> Any:
     if kind == "tensor":
         return tensor
     return tensor.numpy().tobytes() if kind == "bytes" else tensor.numpy()
+
+
+def tensor_names(value: Any) -> set[str]:
+    """Return the names that `decode` gives back as tensors, and so never reads."""
+    if isinstance(value, dict):
+        return {value["tensor"]} if "tensor" in value else tensor_names(list(value.values()))
+    return set().union(*map(tensor_names, value)) if isinstance(value, list | tuple) else set()

@@ -7,12 +7,20 @@ from typing import Any
 
 import torch
 
+from hvdtrain.checkpoint import codec
 from hvdtrain.checkpoint.format import Snapshot, as_bytes
 from hvdtrain.cluster.world import World
 
+# The codec's names for the state that grows with the model.
+_LARGE_STATE = ("state.optimizer.parameters.", "state.average.", "state.sync.")
+_BATCH_BYTES = 2**25
+
 
 def share_snapshot(world: World, snapshot: Snapshot | None) -> Snapshot | None:
-    """Return rank 0's snapshot on every rank, so that no other needs to see its disk."""
+    """Return rank 0's snapshot on every rank, so that no other needs to see its disk.
+
+    On the others, the weights and the state of their size are left as meta tensors, for `receive`.
+    """
     if world.size == 1:
         return snapshot
     outline = world.share(
@@ -21,27 +29,52 @@ def share_snapshot(world: World, snapshot: Snapshot | None) -> Snapshot | None:
     if not outline:
         return None
     snapshot = snapshot or Snapshot(_blanks(outline[0]), outline[1], _blanks(outline[2]))
-    copy_from_first(world, snapshot.weights)
-    copy_from_first(world, snapshot.tensors)
+    names = codec.tensor_names(snapshot.skeleton)
+    later = {n for n in names if n.startswith(_LARGE_STATE) and snapshot.tensors[n].dim()}
+    snapshot.tensors |= receive(
+        world, {n: t for n, t in snapshot.tensors.items() if n not in later}
+    )
     return snapshot
 
 
+def receive(
+    world: World, saved: Mapping[str, Any], into: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """Return `saved` with rank 0's values in place of its meta tensors.
+
+    Each lands in the tensor of its name in `into` if that fits, so it needs no memory of its own.
+    """
+
+    def place(name: str, value: Any) -> Any:
+        if not (torch.is_tensor(value) and value.is_meta):
+            return value
+        own = (into or {}).get(name)
+        fits = torch.is_tensor(own) and (own.shape, own.dtype) == (value.shape, value.dtype)
+        return own if fits else torch.empty_like(value, device="cpu")
+
+    placed = {name: place(name, value) for name, value in saved.items()}
+    copy_from_first(world, placed)
+    return placed
+
+
 @torch.no_grad()
-def copy_from_first(world: World, state: Mapping[str, Any]) -> None:
+def copy_from_first(world: World, state: Mapping[Any, Any]) -> None:
     """Overwrite the tensors of `state` with rank 0's."""
     batch: list[torch.Tensor] = []
     tensors = [value for value in state.values() if torch.is_tensor(value) and value.numel()]
+    size = 0
     # Many at a time, since each collective costs a cycle of Horovod's.
-    for tensor in tensors if world.size > 1 else []:
+    for count, tensor in enumerate(tensors if world.size > 1 else [], 1):
         batch.append(tensor)
-        if sum(item.nbytes for item in batch) < 2**25 and tensor is not tensors[-1]:
+        if (size := size + tensor.nbytes) < _BATCH_BYTES and count < len(tensors):
             continue
-        flat = torch.cat([as_bytes(item).cpu() for item in batch])
-        world.broadcast(flat, "state")
         if world.rank:
+            world.broadcast(flat := torch.empty(size, dtype=torch.uint8), "state")
             for item, part in zip(batch, flat.split([i.nbytes for i in batch]), strict=True):
                 item.copy_(part.clone().view(item.dtype).view(item.shape))
-        batch = []
+        else:
+            world.broadcast(torch.cat([as_bytes(item).cpu() for item in batch]), "state")
+        batch, size = [], 0
 
 
 def strays(world: World, state: Mapping[str, Any]) -> tuple[list[int], list[str]]:
@@ -72,4 +105,7 @@ def _shapes(tensors: dict[str, torch.Tensor]) -> dict[str, tuple[torch.Size, tor
 
 
 def _blanks(shapes: dict[str, tuple[torch.Size, torch.dtype]]) -> dict[str, torch.Tensor]:
-    return {name: torch.empty(shape, dtype=dtype) for name, (shape, dtype) in shapes.items()}
+    return {
+        name: torch.empty(shape, dtype=dtype, device="meta")
+        for name, (shape, dtype) in shapes.items()
+    }

@@ -33,7 +33,7 @@ from hvdtrain.training.dealer import Dealer
 from hvdtrain.training.evaluation import Evaluator
 from hvdtrain.training.hooks import Hooks
 from hvdtrain.training.loop import Loop
-from hvdtrain.training.model import build_task, describe_task
+from hvdtrain.training.model import build_task, describe_task, load_weights
 from hvdtrain.training.optimizer import scaling_rule
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.resume import continued, total_steps
@@ -68,14 +68,19 @@ def seated(world: World, config: Config) -> tuple[list[Seat], Loading]:
     first_screen.show_cluster(world, placement.seats)
     for line in placement.links:
         log.info(f"  {line}")
-    for warning in placement.warnings:
+    for warning in placement.warnings + placement.link_warnings:
         log.warning(warning)
     seat = placement.seats[world.rank]
     # An exact run must not depend on whether the rank or a worker did the loading.
     threads = seat.threads if config.train.exact else 1
     device = torch.device(seat.device)
     return placement.seats, Loading(
-        device, config.seed, seat.workers, config.loader.prefetch, threads
+        device,
+        config.seed,
+        seat.workers,
+        config.loader.prefetch,
+        threads,
+        config.batch.keep_on_host,
     )
 
 
@@ -116,11 +121,13 @@ def _assemble(job: Job, config: Config, recorder: Recorder, folder: RunFolder) -
             progress = Progress(Position(config.batch.step_size(world.size)))
         per_step, per_epoch = progress.position.per_step, len(plan.epoch(0))
         first_screen.check_share(per_step, per_epoch, world.size, config.batch)
-        task = build_task(config, metadata, loading.device, weights)
+        task = build_task(config, metadata, loading.device)
         if config.train.init_from and not saved and job.console:
             load_starting_weights(task, config.train)
-    if not saved:
+    if weights is None:
         copy_from_first(world, task.state_dict())
+    else:
+        load_weights(task, weights, world, loading.device)
 
     with world.together():
         stepper = Stepper(task, world, loading.device, config)

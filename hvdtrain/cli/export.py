@@ -8,9 +8,10 @@ from hvdtrain.checkpoint.trained import write_export
 from hvdtrain.cli.arguments import Parser
 from hvdtrain.cli.trained import add_model_arguments, read_chosen
 from hvdtrain.cluster.launcher import detect
+from hvdtrain.cluster.world import World
 from hvdtrain.config.checks import to_config
 from hvdtrain.monitor.console import Console, showing
-from hvdtrain.training.model import build_task
+from hvdtrain.training.model import build_task, load_weights
 
 
 def main(argv: list[str]) -> int:
@@ -23,7 +24,9 @@ def main(argv: list[str]) -> int:
     with showing(Console(bar=False)):
         trained = read_chosen(args)
         config = to_config(trained.config)
-        task = build_task(config, trained.metadata, torch.device("cpu"), trained.weights or None)
+        task = build_task(config, trained.metadata, cpu := torch.device("cpu"))
+        if trained.weights:
+            load_weights(task, trained.weights, World(), cpu)
         write_export(Path(args.folder).expanduser(), trained, task.eval().export)
     print(f"Exported to {args.folder}")
     return 0

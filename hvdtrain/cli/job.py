@@ -15,15 +15,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from hvdtrain.activity import Activity, activity
-from hvdtrain.cluster import signals
+from hvdtrain.cluster import network, signals
+from hvdtrain.cluster.advice import is_kernel_error, with_advice
 from hvdtrain.cluster.launcher import Launcher, detect
-from hvdtrain.cluster.nccl_log import nccl_warnings
 from hvdtrain.cluster.watchdog.deadline import deadline
 from hvdtrain.cluster.watchdog.pulse import Failure, Limits
 from hvdtrain.cluster.watchdog.watchers import Watchdog, start_watchdog
 from hvdtrain.cluster.world import SharedError, World
 from hvdtrain.config.schema import Cluster
-from hvdtrain.errors import LESS_MEMORY, JobError, ReportedError, UsageError, is_out_of_memory
+from hvdtrain.errors import JobError, ReportedError, UsageError
 from hvdtrain.monitor.console import Console, showing
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,8 @@ class Job:
         self.watchdog.limits = _limits(cluster)
 
     def report(self, failure: Failure) -> None:
+        if hasattr(self, "watchdog"):  # it may report before its start is over
+            failure = self.watchdog.with_gpu_facts(failure)
         if self.console:
             log.error(failure.report)
         else:
@@ -63,6 +65,7 @@ def joined(cluster: Cluster, quiet_stdout: bool = False, stay: bool = False) -> 
     """
     launcher = detect()
     os.environ.update(cluster.variables())
+    network.raise_limits()
     import_torch()
     vars(activity).update(vars(Activity()))
     faulthandler.enable(file=2)
@@ -94,7 +97,7 @@ def _reporting(job: Job, watchdog: Watchdog) -> Iterator[None]:
             failure = watchdog.describe(_explain(error), status)
             job.report(failure)
             raise ReportedError(failure.report, failure.exit_status) from error
-        if type(error).__name__ == "HorovodInternalError":
+        if type(error).__name__ == "HorovodInternalError" and not is_kernel_error(error):
             time.sleep(3)  # usually the echo of another rank's death, which should be heard first
         watchdog.fail(_explain(error), status)
 
@@ -147,5 +150,4 @@ def _leave(world: World, watchdog: Watchdog, stay: bool) -> None:
 def _explain(error: BaseException) -> str:
     if isinstance(error, JobError):
         return str(error)
-    text = "\n".join([*nccl_warnings(), "".join(traceback.format_exception(error)).rstrip()])
-    return f"{text}\nMemory ran out. {LESS_MEMORY}" if is_out_of_memory(error) else text
+    return with_advice("".join(traceback.format_exception(error)).rstrip(), error)

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import math
 import shlex
 import signal
 import subprocess
@@ -45,6 +46,8 @@ def main(argv: list[str]) -> int:
         return _in_allocation(config, folder, arguments)
     if config.cluster.scheduler == "slurm":
         script = slurm.batch_script(config.cluster, folder.path, arguments)
+        if not args.dry_run:
+            slurm.check_build(config.cluster)
         print(script, end="", flush=True)
         if not args.dry_run:
             number = slurm.submit(script, _made(folder))
@@ -75,7 +78,15 @@ def _in_allocation(config: Config, folder: RunFolder, arguments: list[str]) -> i
     healer = Healer(
         config, {"localhost": 1}, arguments, lambda _, a: slurm.mpirun(config.cluster, a), look
     )
+    healer.may_restart = lambda: not slurm.is_ending()
     status = healer.run()
+    if status and not healer.attempts.asked and slurm.is_ending():
+        say(
+            "Slurm is taking this allocation back, so the job is not restarted in it. The run "
+            "resumes from its last checkpoint."
+        )
+        # A job that leaves first may count as failed, and then Slurm would not requeue it.
+        healer.attempts.pause(math.inf)
     # SIGUSR1 is Slurm's warning of the time limit. SIGTERM is scancel, which is final.
     if healer.attempts.asked == [signal.SIGUSR1] and status != 2:
         summary = (look("localhost") or {}).get("summary", {})

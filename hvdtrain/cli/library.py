@@ -1,5 +1,7 @@
 """`hvdtrain.train(config)`: train from the user's own script."""
 
+import multiprocessing
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,6 +30,11 @@ def train(
     under a group's name chooses a file, as in {"optim": "adamw"}. `overrides` are applied last.
     A failure raises an error in a lone process; under a launcher it is shown once, and all exit.
     """
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise SystemExit(
+            f"Error: each loader worker imports {sys.argv[0]}, which then starts to train again. "
+            "Put the call of hvdtrain.train under `if __name__ == '__main__':`."
+        )
     settings, problem = None, None
     try:
         given = (

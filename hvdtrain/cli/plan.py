@@ -19,7 +19,7 @@ from hvdtrain.files import to_json
 from hvdtrain.monitor.console import Console, showing
 from hvdtrain.monitor.forecast import Forecast, bits_per_second
 from hvdtrain.text import byte_size, duration, plural, table
-from hvdtrain.training.bucket import default_megabytes, make_buckets
+from hvdtrain.training.bucket import make_buckets
 from hvdtrain.training.model import build_task, describe_task
 from hvdtrain.training.optimizer import Optimization, scaling_rule
 from hvdtrain.training.schedule import Rate
@@ -61,7 +61,7 @@ def main(argv: list[str]) -> int:
         f"Checkpoints: {byte_size(size)} each, {byte_size(size * kept)} for up to {kept}",
     ]
     if measured:
-        megabytes = config.train.bucket_mb or default_megabytes(measured["on_gpu"])
+        megabytes = config.train.bucket_megabytes(measured["on_gpu"])
         buckets = [b.flat.nbytes for b in make_buckets(task.named_parameters(), megabytes, False)]
         per_host = args.ranks_per_host or max(slots, default=1)
         forecast = Forecast(

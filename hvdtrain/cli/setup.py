@@ -18,7 +18,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--nccl",
         action=argparse.BooleanOptionalAction,
-        help="build with NCCL (default: if torch can drive a GPU here, or the last build had it)",
+        help="build with NCCL (default: for Slurm, for hosts with GPUs, or as the last build did)",
     )
     parser.add_argument(
         "--system-mpi",
@@ -34,8 +34,8 @@ def main(argv: list[str]) -> int:
     cluster = load_config(sources_of(args), args.overrides, import_targets=False).cluster
     hosts, nccl = reachable_hosts(cluster), args.nccl
     # This host may be a login node with no GPU of its own.
-    if nccl is None and cluster.device != "cpu" and any_gpu(hosts, cluster.ssh_port):
-        nccl = True
+    if nccl is None and cluster.device != "cpu":
+        nccl = cluster.scheduler == "slurm" or any_gpu(hosts, cluster.ssh_port) or None
     set_up(Request(nccl=nccl, system_mpi=args.system_mpi, force=args.force))
     spread(hosts, cluster.ssh_port)
     return 0

@@ -19,7 +19,7 @@ from hvdtrain.data.loader import Loading
 from hvdtrain.data.source import Source
 from hvdtrain.errors import UsageError
 from hvdtrain.task import Task
-from hvdtrain.training.model import build_task
+from hvdtrain.training.model import build_task, load_weights
 
 
 @dataclass
@@ -76,5 +76,7 @@ def in_use(args: argparse.Namespace) -> Iterator[InUse]:
         job.set_limits(config.cluster)
         _, loading = seated(world, config)
         with world.together():
-            task = build_task(config, trained.metadata, loading.device, trained.weights or None)
+            task = build_task(config, trained.metadata, loading.device)
+        if trained.weights:
+            load_weights(task, trained.weights, world, loading.device)
         yield InUse(job, config, task.eval(), trained.metadata, loading)

@@ -5,14 +5,17 @@ from dataclasses import replace
 
 import torch
 
-from hvdtrain.cluster import tuning
+from hvdtrain.cluster import compilers, tuning
+from hvdtrain.cluster.first_sums import first_sums
 from hvdtrain.cluster.inventory import take_inventory
-from hvdtrain.cluster.nccl_log import nccl_choices
 from hvdtrain.cluster.placement import Placement, Seat, place
 from hvdtrain.cluster.preflight import own_name
 from hvdtrain.cluster.world import World
-from hvdtrain.config.schema import Config
+from hvdtrain.config.schema import Config, Train
 from hvdtrain.errors import UsageError
+
+# torch's settings, for the process's next run.
+_before_tf32: list[tuple[bool, bool]] = []
 
 
 def take_seats(world: World, config: Config) -> Placement:
@@ -24,8 +27,11 @@ def take_seats(world: World, config: Config) -> Placement:
         placement = place(ranks, config)
         seat = placement.seats[world.rank]
         torch.set_num_threads(seat.threads)
+        if config.train.compile:
+            compilers.check_compile(bool(seat.gpu))
         if seat.gpu:
-            _start_gpu(seat, config.train.exact)
+            _choose_kernels(config.train)
+            _start_gpu(seat)
         else:
             tuning.keep_freed_memory()
         if seat.gpu and world.size > 1 and not world.has_nccl:
@@ -34,34 +40,34 @@ def take_seats(world: World, config: Config) -> Placement:
                 "Run: hvdtrain setup --nccl"
             )
     if world.size > 1:
-        placement.links = _first_sum(world, seat)
+        if placement.shares_gpus:
+            # NCCL refuses two ranks on one GPU of one host, so each rank poses as a host.
+            os.environ["NCCL_HOSTID"] = f"{seat.host}-rank-{world.rank}"
+        first_sums(world, placement, ranks, config)
+        if seat.gpu:
+            torch.cuda.empty_cache()
     return placement
 
 
-def _first_sum(world: World, seat: Seat) -> list[str]:
-    """Prove an allreduce on the training device. Returns what NCCL chose on each host."""
-    ones = torch.ones(1024, device=seat.device)
-    with nccl_choices(bool(seat.gpu)) as choices:
-        world.wait(world.start_sum(ones, "preflight"))
-        right = bool((ones == world.size).all())
-    with world.together():
-        if not right:
-            raise UsageError(
-                f"An allreduce on {seat.device} gave a wrong sum. Run hvdtrain doctor."
-            )
-    by_host: dict[str, dict[str, None]] = {}
-    for host, theirs in zip(world.hosts, world.gather(choices), strict=True):
-        by_host.setdefault(host, {}).update(dict.fromkeys(theirs))
-    return [f"NCCL on {host}: {', '.join(found)}" for host, found in by_host.items() if found]
-
-
-def _start_gpu(seat: Seat, exact: bool) -> None:
-    assert seat.gpu
-    if exact:
+def _choose_kernels(train: Train) -> None:
+    if train.exact:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    if exact != torch.are_deterministic_algorithms_enabled():
+    if train.exact != torch.are_deterministic_algorithms_enabled():
         # An operation with no deterministic kernel then raises an error that names it.
-        torch.use_deterministic_algorithms(exact)
+        torch.use_deterministic_algorithms(train.exact)
+    # An exact run must not depend on which hosts have a compiler.
+    if train.exact or compilers.missing_tool(on_gpu=True):
+        compilers.use_prebuilt_kernels()
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    if _before_tf32:
+        matmul.allow_tf32, cudnn.allow_tf32 = _before_tf32.pop()
+    if train.precision == "tf32":
+        _before_tf32.append((matmul.allow_tf32, cudnn.allow_tf32))
+        matmul.allow_tf32 = cudnn.allow_tf32 = True
+
+
+def _start_gpu(seat: Seat) -> None:
+    assert seat.gpu
     torch.cuda.set_device(seat.device)
     try:
         ones = torch.ones(64, 64, device=seat.device)

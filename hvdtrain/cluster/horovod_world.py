@@ -16,7 +16,7 @@ from hvdtrain.errors import UsageError
 
 # MPI counts elements in 32 bits.
 _BROADCAST_BYTES = 2**30
-_POLL_SECONDS = 5e-5
+_POLL_SECONDS, _GPU_SECONDS = 5e-5, 0.5
 
 
 def _import_horovod() -> Any:
@@ -29,6 +29,10 @@ def _import_horovod() -> Any:
             f"Horovod does not load with torch {torch.__version__} ({error}). Run: hvdtrain setup"
         ) from error
     return hvd
+
+
+def has_nccl() -> bool:
+    return bool(_import_horovod().nccl_built())
 
 
 class GlooWorld(World):
@@ -56,8 +60,13 @@ class GlooWorld(World):
             return
         with activity.waiting_for_others():
             # synchronize() would spin, on a core that the thread which does the sums may need.
+            look = time.monotonic() + _GPU_SECONDS
             while not self._hvd.poll(handle):
                 time.sleep(_POLL_SECONDS)
+                if time.monotonic() > look and torch.cuda.is_initialized():
+                    # Sums have a stream of their own, so this one waits for no other rank.
+                    activity.gpu_busy = not torch.cuda.current_stream().query()
+                    look += _GPU_SECONDS
             self._hvd.synchronize(handle)
 
     def broadcast(self, tensor: Tensor, name: str) -> None:

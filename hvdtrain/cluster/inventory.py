@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from hvdtrain.cluster import network
+
 
 @dataclass(frozen=True)
 class Gpu:
-    """The driver knows of other jobs' `processes`, and torch whether it has native `bf16`."""
+    """The driver knows of other jobs' `processes`, and torch whether it has `bf16` and TF32."""
 
     uuid: str
     name: str
@@ -36,6 +38,8 @@ class Inventory:
     mask: str | None = None
     torch_has_cuda: bool = True
     cpu_bf16: bool = True
+    infiniband: tuple[str, ...] = ()
+    locked_memory: int | None = None
 
 
 def take_inventory(look_at_cuda: bool = True) -> Inventory:
@@ -60,6 +64,8 @@ def take_inventory(look_at_cuda: bool = True) -> Inventory:
         mask=os.environ.get("CUDA_VISIBLE_DEVICES"),
         torch_has_cuda=torch.version.cuda is not None,
         cpu_bf16=torch.backends.mkldnn.is_available() and _cpu_has_bf16(),
+        infiniband=network.active_infiniband(),
+        locked_memory=network.locked_memory(),
     )
 
 

@@ -1,13 +1,17 @@
 """Decide each rank's device and threads from all ranks' inventories. Pure logic."""
 
+import math
 from dataclasses import dataclass, field
 
+from hvdtrain.cluster import network
 from hvdtrain.cluster.inventory import Gpu, Inventory
 from hvdtrain.config.schema import Config
 from hvdtrain.errors import UsageError
 from hvdtrain.text import name_ranks, plural, spans
 
 MOST_WORKERS = 8
+# The main thread, backward's and Horovod's keep about three busy, before any loader worker.
+_CORES_FOR_A_GPU = 4
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,12 @@ class Placement:
     seats: list[Seat]
     warnings: list[str] = field(default_factory=list)
     links: list[str] = field(default_factory=list)
+    link_warnings: list[str] = field(default_factory=list)
+
+    @property
+    def shares_gpus(self) -> bool:
+        uuids = [seat.gpu.uuid for seat in self.seats if seat.gpu]
+        return len(set(uuids)) < len(uuids)
 
 
 def place(ranks: list[Inventory], config: Config) -> Placement:
@@ -59,7 +69,14 @@ def place(ranks: list[Inventory], config: Config) -> Placement:
             f"train.exact needs one GPU model, but the job has {' and '.join(models)}. "
             "Choose with cluster.gpus, or set train.exact=false."
         )
-    return Placement(seats, _idle_gpus(ranks, seats, config) + _slow_seats(ranks, seats, config))
+    placement = Placement(seats, _idle_gpus(ranks, seats, config))
+    if placement.shares_gpus:
+        placement.warnings.append(
+            "Ranks share a GPU (cluster.ranks_per_gpu). That suits a trial: they take turns on it "
+            "and talk through sockets, so the job is slower than one rank alone."
+        )
+    placement.warnings += _slow_seats(ranks, seats, config) + _starved_hosts(ranks, seats)
+    return placement
 
 
 def _hidden(rank: Inventory) -> bool:
@@ -100,31 +117,43 @@ def _assign_gpus(ranks: list[Inventory], config: Config) -> dict[int, int]:
         lines = [f"{host} has no usable GPU: {reason}." for host, reason in blind.items()]
         raise UsageError("\n".join([*lines, "To train on CPUs, set cluster.device=cpu."]))
     choices = [_chosen(rank, config) for rank in ranks]
-    owners: dict[str, tuple[int, int]] = {}
+    # A GPU has ranks_per_gpu places, each known by the GPU and a number.
+    owners: dict[tuple[str, int], tuple[int, int]] = {}
 
-    def seat(number: int, tried: set[str]) -> bool:
-        # Masks may overlap, so a rank with no free GPU asks another to move.
-        gpus = [(ranks[number].visible[index].uuid, index) for index in choices[number]]
-        for uuid, index in sorted(gpus, key=lambda gpu: gpu[0] in owners):
-            if uuid not in tried:
-                tried.add(uuid)
-                if uuid not in owners or seat(owners[uuid][0], tried):
-                    owners[uuid] = (number, index)
+    def seat(number: int, depth: int, tried: set[tuple[str, int]]) -> bool:
+        # Masks may overlap, so a rank with no free place asks another to move.
+        visible = ranks[number].visible
+        places = [((visible[i].uuid, n), i) for n in range(depth) for i in choices[number]]
+        for place, index in sorted(places, key=lambda pair: pair[0] in owners):
+            if place not in tried:
+                tried.add(place)
+                if place not in owners or seat(owners[place][0], depth, tried):
+                    owners[place] = (number, index)
                     return True
         return False
 
-    crowded = {ranks[n].host: ranks[n] for n in range(len(ranks)) if not seat(n, set())}
+    # No GPU gets a second rank while another could have its first.
+    waiting, sharing = list(range(len(ranks))), config.cluster.ranks_per_gpu
+    for depth in range(1, min(sharing, len(ranks)) + 1):
+        waiting = [number for number in waiting if not seat(number, depth, set())]
+    crowded = {ranks[number].host: ranks[number] for number in waiting}
     if crowded:
         hosts = [rank.host for rank in ranks]
         fit = [hosts[number] for number, _ in sorted(owners.values())]
         slots = ",".join(f"{host}:{fit.count(host)}" for host in dict.fromkeys(fit))
+        gpus = {host: fit.count(host) // sharing for host in crowded}
+        rule = "each needs its own" if sharing == 1 else f"cluster.ranks_per_gpu is {sharing}"
         lines = [
             f"{host} has {plural(hosts.count(host), 'rank')} but "
-            f"{plural(fit.count(host), 'GPU')} for them{_mask(rank)}, and each needs its own."
+            f"{plural(gpus[host], 'GPU')} for them{_mask(rank)}, and {rule}."
             for host, rank in crowded.items()
         ]
         where = f" -H {slots}" if len(set(hosts)) > 1 else ""
-        remedy = f"Start it with horovodrun -np {len(fit)}{where}, or set cluster.device=cpu."
+        needed = max(2, *(math.ceil(hosts.count(host) / max(1, gpus[host])) for host in crowded))
+        remedy = (
+            f"Start it with horovodrun -np {len(fit)}{where}, or for a trial set "
+            f"cluster.ranks_per_gpu={needed} or cluster.device=cpu."
+        )
         raise UsageError("\n".join([*lines, remedy]))
     return dict(owners.values())
 
@@ -158,6 +187,26 @@ def _slow_seats(ranks: list[Inventory], seats: list[Seat], config: Config) -> li
             f"bf16 is emulated, and slow, on {name_ranks(emulated, hosts)}. "
             f"Use train.precision={'fp16' if seats[0].gpu else 'fp32'}."
         )
+    plain = [n for n, seat in enumerate(seats) if not (seat.gpu and seat.gpu.bf16)]
+    if plain and config.train.precision == "tf32":
+        warnings.append(
+            f"tf32 needs an A100 or a later GPU, so it is plain fp32 on {name_ranks(plain, hosts)}."
+        )
+    return warnings
+
+
+def _starved_hosts(ranks: list[Inventory], seats: list[Seat]) -> list[str]:
+    hosts, warnings = [rank.host for rank in ranks], []
+    if few := [n for n, seat in enumerate(seats) if seat.gpu and seat.cores < _CORES_FOR_A_GPU]:
+        warnings.append(
+            f"A GPU may wait for its CPU on {name_ranks(few, hosts)}, with "
+            f"{plural(seats[few[0]].cores, 'core')} a rank. Give each {_CORES_FOR_A_GPU} or more; "
+            "under Slurm, with cluster.slurm.cpus_per_rank."
+        )
+    for host, rank in {r.host: r for r in ranks if seats[0].gpu and len(set(hosts)) > 1}.items():
+        if rank.infiniband and network.too_little_locked(rank.locked_memory):
+            locked = network.describe_locked(rank.locked_memory)
+            warnings.append(f"InfiniBand may fail on {host}, with {locked}. {network.UNLOCK}")
     return warnings
 
 
@@ -165,7 +214,9 @@ def _idle_gpus(ranks: list[Inventory], seats: list[Seat], config: Config) -> lis
     used = {seat.gpu.uuid for seat in seats if seat.gpu}
     warnings = []
     for host, rank in {rank.host: rank for rank in ranks}.items():
-        gpus = rank.present or rank.visible
+        # A MIG slice has a UUID of its own, which the driver's list of whole GPUs lacks.
+        sliced = {gpu.uuid for gpu in rank.visible} - {gpu.uuid for gpu in rank.present}
+        gpus = rank.visible if sliced else rank.present
         if not (idle := [index for index, gpu in enumerate(gpus) if gpu.uuid not in used]):
             continue
         if config.cluster.device == "cpu":

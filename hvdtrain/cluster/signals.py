@@ -39,9 +39,13 @@ def listening() -> Iterator[Signals]:
     earlier_pipe = signal.set_wakeup_fd(writer.fileno())
     earlier = {n: signal.signal(n, lambda *_: None) for n in (signal.SIGUSR1, *_ENDING)}
     threading.Thread(target=_note, args=(reader, seen), daemon=True).start()
+    # Open MPI sends it to the rank's whole process group. Blocked here, it goes to that thread,
+    # and the processes that this one starts, such as torch.compile's, inherit the block.
+    earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1})
     try:
         yield seen
     finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
         signal.set_wakeup_fd(earlier_pipe)
         for number, handler in earlier.items():
             signal.signal(number, handler)

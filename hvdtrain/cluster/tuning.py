@@ -6,6 +6,8 @@ import os
 import tempfile
 from collections.abc import Iterator
 
+from hvdtrain.cluster import network
+
 RING_FROM_BYTES = 16384
 
 # Open MPI's own choice suits powers of two: on 3 hosts one of them sends 2.5 times the data.
@@ -33,6 +35,10 @@ def tuned_mpi(ranks: int) -> Iterator[None]:
     os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
     # See build/edits.py. Not under Gloo, whose collectives time out while they wait for a rank.
     os.environ.setdefault("HVDTRAIN_WAKE_ON_WORK", "1")
+    chosen = {"OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_btl_tcp_if_exclude"} & set(os.environ)
+    if not chosen and (bridges := network.virtual_bridges()):
+        # horovodrun names the interfaces that work, but mpirun and Slurm would try them all.
+        os.environ["OMPI_MCA_btl_tcp_if_exclude"] = ",".join(["127.0.0.1/8", "sppp", *bridges])
     if ranks == 2:
         # Both directions share one socket. Sent whole, a message holds back the reply that lets
         # the other rank start, and the two take turns; sent in pieces, it does not.

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from hvdtrain.cluster.advice import with_advice
 from hvdtrain.errors import JobError
 from hvdtrain.text import name_ranks
 
@@ -74,7 +75,7 @@ class World:
             failure = (str(error), error.exit_status)
         except Exception as error:
             error = error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
-            failure = ("".join(traceback.format_exception(error)).rstrip(), 1)
+            failure = (with_advice("".join(traceback.format_exception(error)).rstrip(), error), 1)
         failed: dict[tuple[str, int], list[int]] = {}
         for rank, outcome in enumerate(self.gather(failure)):
             if outcome:

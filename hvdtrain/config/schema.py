@@ -10,6 +10,8 @@ from typing import Any
 DEFAULT_BATCH_SIZE = 32
 STEP_SIZE_KEYS = ("per_rank", "per_step", "total")
 SYNC_METHODS = ("ring", "fp16", "local")
+PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
+SLURM_CPUS_PER_GPU = 8
 _PATH_WORDS = ("path", "paths", "root", "dir", "folder", "file", "files", "cache")
 
 
@@ -43,6 +45,7 @@ class Batch:
     shard_window: int | None = key(
         None, "Read this many shards at a time, to keep reads local. Default: all", least=1
     )
+    keep_on_host: list[str] = key([], "Fields of a batch that stay on the CPU, as in [lengths]")
 
     @property
     def unit(self) -> str:
@@ -128,7 +131,7 @@ class Train:
     stop_after: int | None = key(None, "Save and pause at this step", least=1)
     max_minutes: float | None = key(None, "Save and pause after this long in one job", above=0)
     exact: bool = key(False, "Sum in integers, for bit-identical weights on any number of ranks")
-    precision: str = key("fp32", "Precision of the forward pass", choices=("fp32", "bf16", "fp16"))
+    precision: str = key("fp32", "Precision of the forward pass", choices=PRECISIONS)
     compile: bool = key(False, "Run the task's loss under torch.compile")
     overlap: bool = key(True, "Send gradients while backward still runs")
     bucket_mb: float | None = key(None, "Bucket size. Default: 25 on GPUs, 4 on CPUs", above=0)
@@ -142,6 +145,9 @@ class Train:
     )
     weight_noise_from: float = key(0.0, "Steps of the reference batch before it starts", least=0)
     max_bad_steps: int = key(10, "Non-finite steps in a row that end the run", least=1)
+
+    def bucket_megabytes(self, on_gpu: bool) -> float:
+        return self.bucket_mb or (25 if on_gpu else 4)
 
 
 @dataclass
@@ -178,7 +184,12 @@ class Checkpoint:
 class Slurm:
     nodes: int = key(1, "Nodes to ask for", least=1)
     ranks_per_node: int = key(1, "Ranks on each; each gets a GPU unless `device` is cpu", least=1)
-    cpus_per_rank: int | None = key(None, "Cores to ask for, per rank", least=1)
+    cpus_per_rank: int | None = key(
+        None, f"Cores to ask for, per rank. Default: {SLURM_CPUS_PER_GPU} with a GPU", least=1
+    )
+    memory_gb_per_rank: float | None = key(
+        None, "Host memory to ask for, per rank. Default: the site's", above=0
+    )
     minutes: int | None = key(None, "The time limit of one allocation", least=1)
     warn_seconds: int = key(300, "Save and requeue this long before the limit", least=1)
     partition: str | None = key(None, "The partition to ask for")
@@ -189,6 +200,7 @@ class Slurm:
 class Cluster:
     hosts: Any = key(None, "Hosts and slots, as in [server2:8,server3:8]. Default: as launched")
     gpus: Any = key(None, "Which visible GPUs to use: a list, or a list for each host name")
+    ranks_per_gpu: int = key(1, "Most ranks that may share a GPU, for trials", least=1)
     device: str = key("auto", "What to train on", choices=("auto", "cuda", "cpu"))
     threads: int | None = key(None, "Threads per rank. Default: its share of the cores", least=1)
     interface: str | None = key(None, "The network interface. Default: horovodrun's choice")

@@ -1,13 +1,13 @@
 """Load planned microbatches, in this process or in workers, with the same result."""
 
+import contextlib
 import functools
 import itertools
-import multiprocessing
 import pickle
 import time
 import traceback
 import warnings
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,23 +15,24 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from hvdtrain.activity import activity
-from hvdtrain.children import follow_rank, start_tracker_quietly
+from hvdtrain.children import follow_rank, fork_server
 from hvdtrain.data.plan import Microbatch
 from hvdtrain.data.source import Source
-from hvdtrain.data.transfer import pinned, to_device
+from hvdtrain.data.transfer import check_fields, pinned, to_device
 from hvdtrain.errors import UsageError
 from hvdtrain.seeding import derive, reseed
 
 
 @dataclass(frozen=True)
 class Loading:
-    """How one rank loads. `threads` is for each worker."""
+    """How one rank loads. `threads` is for each worker; see `batch.keep_on_host`."""
 
     device: torch.device
     seed: int
     workers: int = 0
     prefetch: int = 2
     threads: int = 1
+    keep_on_host: Sequence[str] = ()
 
 
 @dataclass
@@ -81,28 +82,34 @@ def load(
     """Yield the microbatches on the device, in order. Closing the generator ends its workers."""
     reader = _Reader(source, how.seed)
     expected, asked = itertools.tee(microbatches)
-    stream = _from_workers(reader, asked, how) if how.workers else map(reader.__getitem__, asked)
-    for microbatch in expected:
-        activity.examples = functools.partial(source.names, microbatch.examples)
-        loaded = next(stream)
-        if loaded.unreadable and not tolerant:
-            index, reason = next(iter(loaded.unreadable.items()))
-            allowance = ", or allow some with loader.max_unreadable" * (microbatch.epoch >= 0)
-            raise UsageError(
-                f"{loaded.failure}{source.where} cannot read example {source.name(index)} "
-                f"({reason}). Mend or remove it{allowance}."
-            )
-        loaded.batch = to_device(loaded.batch, how.device)
-        yield loaded
+    stream = _from_workers(reader, asked, how) if how.workers else (reader[each] for each in asked)
+    # Evaluation and prediction may have other fields.
+    unchecked = source.where == "data.train"
+    with contextlib.closing(stream):
+        for microbatch in expected:
+            activity.examples = functools.partial(source.names, microbatch.examples)
+            loaded = next(stream)
+            if loaded.unreadable and not tolerant:
+                raise _unreadable(source, loaded)
+            if unchecked and loaded.batch is not None:
+                check_fields(loaded.batch, how.keep_on_host)
+                unchecked = False
+            loaded.batch = to_device(loaded.batch, how.device, how.keep_on_host)
+            yield loaded
+
+
+def _unreadable(source: Source, loaded: Loaded) -> UsageError:
+    index, reason = next(iter(loaded.unreadable.items()))
+    allowance = ", or allow some with loader.max_unreadable" * (loaded.microbatch.epoch >= 0)
+    return UsageError(
+        f"{loaded.failure}{source.where} cannot read example {source.name(index)} "
+        f"({reason}). Mend or remove it{allowance}."
+    )
 
 
 def _from_workers(
     reader: _Reader, microbatches: Iterable[Microbatch], how: Loading
 ) -> Generator[Loaded, None, None]:
-    # Forking a process that has started MPI or CUDA is unsafe; the fork server has started neither.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
-    start_tracker_quietly()
     with warnings.catch_warnings(), activity.patiently("starting loader workers"):
         warnings.filterwarnings("ignore", "This DataLoader will create")
         loader = DataLoader(
@@ -113,18 +120,23 @@ def _from_workers(
             num_workers=how.workers,
             prefetch_factor=how.prefetch,
             pin_memory=how.device.type == "cuda",
-            multiprocessing_context=context,
+            multiprocessing_context=fork_server(),
             worker_init_fn=functools.partial(_start_worker, how.threads),
             generator=torch.Generator(),
         )
         try:
-            stream = iter(loader)
+            stream: Any = iter(loader)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise UsageError(
                 f"{reader.source.where} cannot be sent to loader workers: {error}. Open files in "
                 "__getitem__ and keep no lambdas on the dataset, or set loader.workers=0."
             ) from error
-    yield from stream
+    try:
+        yield from stream
+    finally:
+        stream._shutdown_workers()
+        for worker in stream._workers:
+            worker.kill()  # torch ends a stuck one by SIGTERM, which ours leave to the rank
 
 
 def _unchanged(loaded: Any) -> Any:

@@ -2,51 +2,87 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+import operator
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from hvdtrain.errors import UsageError
+from hvdtrain.text import some
 
-def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
-    """Return `value` with `function` applied to each tensor, keeping every container's type."""
-    mapped: Any
+
+def map_tensors(function: Callable[[Any], Any], value: Any, skip: Collection[str] = ()) -> Any:
+    """Return `value` with `function` applied to each tensor, keeping every container's type.
+
+    `skip` names fields to leave as they are, with dots between the levels.
+    """
     if isinstance(value, Tensor | PackedSequence):
         return function(value)
-    if isinstance(value, MutableMapping):
-        mapped = copy.copy(value)
-        for name, item in value.items():
-            mapped[name] = map_tensors(function, item)
-        return mapped
-    if isinstance(value, Mapping):
-        return {name: map_tensors(function, item) for name, item in value.items()}
+    if (fields := _fields(value)) is None:
+        return function(value) if callable(getattr(value, "to", None)) else value
+    items = {
+        name: item if str(name) in skip else map_tensors(function, item, _below(name, skip))
+        for name, item in fields
+    }
     if isinstance(value, list | tuple):
-        items = [map_tensors(function, item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        kind: Any = type(value)
+        return kind(*items.values()) if hasattr(value, "_fields") else kind(items.values())
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        return items
+    mapped = copy.copy(value)
+    store = operator.setitem if isinstance(value, Mapping) else object.__setattr__
+    for name, item in items.items():
+        store(mapped, name, item)
+    return mapped
+
+
+def _fields(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """Return a container's items, each with its key, attribute or position."""
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, list | tuple):
+        return zip(getattr(value, "_fields", range(len(value))), value, strict=True)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        mapped = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(
-                mapped, field.name, map_tensors(function, getattr(value, field.name))
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return None
+
+
+def _below(name: Any, paths: Collection[str]) -> list[str]:
+    return [path.removeprefix(f"{name}.") for path in paths if path.startswith(f"{name}.")]
+
+
+def check_fields(batch: Any, paths: Collection[str], above: str = "") -> None:
+    """Refuse a name in `batch.keep_on_host` that the batch lacks."""
+    for path in paths:
+        fields, (name, _, rest) = {str(k): v for k, v in _fields(batch) or ()}, path.partition(".")
+        if path in fields:
+            continue
+        if name not in fields:
+            known = some(above + each for each in fields) or "none that can be named"
+            raise UsageError(
+                f"batch.keep_on_host names {above}{path}, but the batch's fields are {known}. "
+                "Name a key, attribute or position of what the dataset's collate returns."
             )
-        return mapped
-    return function(value) if callable(getattr(value, "to", None)) else value
+        check_fields(fields[name], [rest], f"{above}{name}.")
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
-    if device.type == "cpu":
-        return batch
-    return map_tensors(
-        lambda item: (
-            item.to(device, non_blocking=True) if torch.is_tensor(item) else item.to(device)
-        ),
-        batch,
-    )
+def to_device(batch: Any, device: torch.device, keep_on_host: Collection[str] = ()) -> Any:
+    def move(item: Any) -> Any:
+        return item.to(device, non_blocking=True) if torch.is_tensor(item) else item.to(device)
+
+    return batch if device.type == "cpu" else map_tensors(move, batch, keep_on_host)
 
 
 def pinned(batch: Any) -> Any:
-    return map_tensors(
-        lambda item: item.pin_memory() if hasattr(item, "pin_memory") else item, batch
-    )
+    def pin(item: Any) -> Any:
+        if not torch.is_tensor(item):
+            return item.pin_memory() if hasattr(item, "pin_memory") else item
+        if item.layout != torch.strided or item.is_nested:
+            return item
+        # pin_memory() keeps the strides, and cannot write to an expanded tensor's.
+        return (item.contiguous() if 0 in item.stride() else item).pin_memory()
+
+    return map_tensors(pin, batch)

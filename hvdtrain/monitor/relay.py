@@ -1,5 +1,6 @@
 """Run a user's metric writer in a process of its own, where it can neither stop nor slow a run."""
 
+import atexit
 import contextlib
 import logging
 import multiprocessing
@@ -9,7 +10,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.children import follow_rank, start_tracker_quietly
+from hvdtrain.children import follow_rank, starting_helpers
 from hvdtrain.config.targets import build
 from hvdtrain.monitor.writers import scalars
 
@@ -21,12 +22,13 @@ _MOST_WAITING, _CLOSING_SECONDS = 10_000, 30
 class Relay:
     def __init__(self, name: str, folder: Path, run_id: str, config: dict[str, Any]) -> None:
         self.name = f"log.writers.{name}"
-        start_tracker_quietly()
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         node = config["log"]["writers"][name]
         self._process = context.Process(target=_serve, args=(theirs, self.name, node), daemon=True)
-        self._process.start()
+        with starting_helpers():
+            self._process.start()
+        atexit.register(self._process.kill)  # or Python would send SIGTERM, and wait
         theirs.close()
         self._calls: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
         self._calls.put(("open", folder, run_id, config))

@@ -1,9 +1,15 @@
-"""A classifier's answers, by name."""
+"""A classifier's logits, and its answers by name."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
+
+
+def widened(logits: Tensor) -> Tensor:
+    """Under autocast on a GPU, cross_entropy would take its log-softmax in half precision."""
+    return logits.float() if logits.dtype in (torch.float16, torch.bfloat16) else logits
 
 
 def labelled(logits: Tensor, classes: Sequence[str] | None) -> list[dict[str, Any]]:

@@ -1,24 +1,11 @@
 """LSTMs over padded batches of the shape (batch, time, width)."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 
-class _LSTM(nn.LSTM):
-    """Stays in fp32 under bf16 on a GPU: autocast may give cuDNN fp16, with no loss scale."""
-
-    def forward(self, x: Tensor, state: Any = None) -> Any:  # type: ignore[override]
-        mixed = x.is_cuda and torch.is_autocast_enabled("cuda")
-        if not (mixed and torch.get_autocast_dtype("cuda") == torch.bfloat16):
-            return super().forward(x, state)
-        with torch.autocast("cuda", enabled=False):
-            return super().forward(x.float(), state)
-
-
 def lstm(inputs: int, width: int) -> nn.LSTM:
-    return _LSTM(inputs, width, batch_first=True)
+    return nn.LSTM(inputs, width, batch_first=True)
 
 
 class TwoWayLSTM(nn.Module):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hvdtrain import UsageError
 from hvdtrain.recipes.image.files import ImageFiles
-from hvdtrain.recipes.labels import labelled
+from hvdtrain.recipes.labels import labelled, widened
 from hvdtrain.recipes.wrapper import Wrapper
 
 
@@ -95,7 +95,7 @@ class Supervised(Wrapper):
                     f"{list(target.shape)}, so the loss would compare the wrong values."
                 )
             target = target.view_as(output)
-        losses = self.criterion(output, target)
+        losses = self.criterion(widened(output) if self._classifies else output, target)
         if losses.dim() == 0:  # a function, taken to give the mean over the examples
             return losses * len(target), len(target)
         if self._classifies and not target.is_floating_point():

@@ -43,10 +43,6 @@ class Bucket:
         return self.flat.dot(self.flat).double()
 
 
-def default_megabytes(on_gpu: bool) -> float:
-    return 25 if on_gpu else 4
-
-
 def make_buckets(
     named: Iterable[tuple[str, Parameter]], megabytes: float, exact: bool
 ) -> list[Bucket]:

@@ -16,6 +16,7 @@ from hvdtrain.data.plan import EVALUATION
 from hvdtrain.data.source import Source
 from hvdtrain.data.transfer import map_tensors
 from hvdtrain.errors import UsageError
+from hvdtrain.modes import eval_mode
 from hvdtrain.seeding import derive, reseed
 from hvdtrain.task import Logged, Task, start_logging
 from hvdtrain.training.logged import as_numbers, ratios
@@ -63,18 +64,16 @@ class Evaluator:
         """Share a set out among the ranks. Returns every microbatch's result, in plan order."""
         world, device, plan = self._world, self._loading.device, self._plans[name]
         mine = (plan[number] for number in range(world.rank, len(plan), world.size))
-        modes, results = {module: module.training for module in task.modules()}, {}
-        task.eval()
+        results = {}
         activity.enter("evaluation")
-        with contextlib.closing(load(self.sources[name], mine, self._loading)) as batches:
+        batches = load(self.sources[name], mine, self._loading)
+        with eval_mode(task), contextlib.closing(batches):
             for loaded in batches:
                 activity.enter("evaluation")
                 reseed(derive(self._config.seed, "evaluation", loaded.microbatch.number), device)
                 with autocast(self._config.train.precision, device):
                     results[loaded.microbatch.number] = map_tensors(_widened, work(loaded))
         activity.examples = None
-        for module, training in modes.items():
-            module.training = training
         for theirs in world.gather(results):
             results.update(theirs)
         return [results[number] for number in range(len(plan))]

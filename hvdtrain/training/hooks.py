@@ -9,6 +9,7 @@ from hvdtrain.activity import activity
 from hvdtrain.cluster.world import World
 from hvdtrain.config.schema import Config
 from hvdtrain.config.targets import build
+from hvdtrain.data.transfer import map_tensors
 from hvdtrain.errors import UsageError
 from hvdtrain.hook import Hook, Run
 from hvdtrain.seeding import derive, reseed
@@ -57,9 +58,19 @@ class Hooks:
     def state_dict(self) -> dict[str, Any]:
         return {name: hook.state_dict() for name, hook in self._hooks.items()}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], on_host: list[bool]) -> None:
+        """A tensor that was on a GPU, by `host_flags`, comes back on this rank's device."""
+        flags = iter(on_host)
+        state = map_tensors(lambda t: t if next(flags, True) else t.to(self._device), state)
         for name in self._hooks.keys() & state.keys():
             self._hooks[name].load_state_dict(state[name])
+
+
+def host_flags(state: dict[str, Any]) -> list[bool]:
+    """Return for each tensor whether it is in host memory."""
+    flags: list[bool] = []
+    map_tensors(lambda item: flags.append(getattr(item, "is_cpu", True)), state)
+    return flags
 
 
 def _checked(hook: Any, name: str) -> Hook:

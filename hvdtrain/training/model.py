@@ -1,24 +1,25 @@
 """Build the config's task, ready to train."""
 
+import os
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
+from hvdtrain.checkpoint.replicas import receive
+from hvdtrain.cluster.world import World
 from hvdtrain.config.schema import Config
 from hvdtrain.config.targets import build
 from hvdtrain.errors import UsageError
 from hvdtrain.seeding import derive, reseed
 from hvdtrain.task import Task
 from hvdtrain.text import some
+from hvdtrain.training.precision import guard_recurrent_layers
 
 
-def build_task(
-    config: Config,
-    metadata: dict[str, Any],
-    device: torch.device,
-    weights: dict[str, Any] | None = None,
-) -> Task:
+def build_task(config: Config, metadata: dict[str, Any], device: torch.device) -> Task:
+    # On a GPU transformers would fetch kernels from the hub and run them, unasked.
+    os.environ.setdefault("USE_HUB_KERNELS", "NO")
     reseed(derive(config.seed, "model"), device)
     task = build(config.model, "model", metadata)
     name = config.model["_target_"]
@@ -36,15 +37,23 @@ def build_task(
         )
     if any(parameter.is_complex() for parameter in task.parameters()):
         raise UsageError(f"{name} has complex parameters. Store them with torch.view_as_real.")
-    if weights is not None:
+    if device.type == "cuda":
+        guard_recurrent_layers(task)
+    return task.to(device).train()
+
+
+def load_weights(task: Task, weights: dict[str, Any], world: World, device: torch.device) -> None:
+    """Load the weights of a `share_snapshot`. All ranks must call this."""
+    weights = receive(world, weights, into=task.state_dict())
+    with world.together():
         try:
             task.load_state_dict(weights)
         except RuntimeError as error:
             raise UsageError(
-                f"The checkpoint does not fit {name} as it is now. Restore the model's code and "
-                f"settings, or start another run. {error}"
+                f"The checkpoint does not fit {type(task).__name__} as it is now. Restore the "
+                f"model's code and settings, or start another run. {error}"
             ) from error
-    return task.to(device).train()
+        task.to(device)  # loading may have made new buffers
 
 
 def describe_task(task: Task, config: Config) -> str:

@@ -92,7 +92,8 @@ class Optimization:
         # Fused kernels walk memory, so state must be laid out like its (channels-last) parameter.
         for parameter, state in self.optimizer.state.items():
             for key, value in state.items():
-                if torch.is_tensor(value) and value.shape == parameter.shape and value.dim() > 1:
+                alike = torch.is_tensor(value) and value.shape == parameter.shape
+                if alike and value.stride() != dense_strides(parameter):
                     state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 

@@ -9,13 +9,15 @@ from typing import Any
 import torch
 
 from hvdtrain.checkpoint.format import Snapshot, weights_sha256
-from hvdtrain.checkpoint.replicas import copy_from_first, strays
+from hvdtrain.checkpoint.replicas import copy_from_first, receive, strays
 from hvdtrain.cluster.world import SharedError, World
 from hvdtrain.config.schema import Config
+from hvdtrain.data.transfer import map_tensors
+from hvdtrain.modes import in_eval_mode, set_modes
 from hvdtrain.task import Task
 from hvdtrain.text import some
 from hvdtrain.training.average import Average
-from hvdtrain.training.hooks import Hooks
+from hvdtrain.training.hooks import Hooks, host_flags
 from hvdtrain.training.optimizer import Optimization
 from hvdtrain.training.precision import LossScale
 from hvdtrain.training.progress import Progress
@@ -46,7 +48,7 @@ class TrainingState:
     average: Average | None
 
     def snapshot(self) -> Snapshot:
-        scale = self.stepper.loss_scale
+        scale, hooks = self.stepper.loss_scale, self.hooks.state_dict()
         state = {
             "config": self.config.to_dict(),
             "metadata": self.metadata,
@@ -56,30 +58,46 @@ class TrainingState:
             "loss_scale": scale and asdict(scale),
             "average": self.average and self.average.weights,
             "sync": self.stepper.sync.state_dict(),
-            "hooks": self.hooks.state_dict(),
+            "hooks": hooks,
+            "hook_tensors_on_host": host_flags(hooks),
             # Hooks may have changed these.
             "frozen": [name for name, p in self.task.named_parameters() if not p.requires_grad],
-            "in_eval_mode": [name for name, m in self.task.named_modules() if not m.training],
+            "in_eval_mode": in_eval_mode(self.task),
         }
         return Snapshot.of(self.task.state_dict(), state)
 
     def start(self, state: dict[str, Any] | None) -> None:
         """Take up a checkpoint's state, beyond the weights and the progress, and tell the hooks."""
-        self.hooks.load_state_dict(state["hooks"] if state else {})
+        if state:
+            self.hooks.load_state_dict(state["hooks"], state.get("hook_tensors_on_host", []))
         self.hooks.call("on_start", self.progress)
         if not state:
             return
         if state["hooks"] and state["config"]["model"] == self.config.model:
             for name, parameter in self.task.named_parameters():
                 parameter.requires_grad_(name not in state["frozen"])
-            for name, module in self.task.named_modules():
-                module.training = name not in state["in_eval_mode"]
+            set_modes(self.task, set(state["in_eval_mode"]))
         if self.average and state["average"]:
-            self.average.load(state["average"])
-        self.stepper.optimization.load_state_dict(state["optimizer"])
-        self.stepper.sync.load_state_dict(state["sync"])
+            self.average.load(receive(self.world, state["average"], into=self.average.weights))
+        moments = self._onto_device(state["optimizer"]["parameters"])
+        self.stepper.optimization.load_state_dict({**state["optimizer"], "parameters": moments})
+        self.stepper.sync.load_state_dict(self._onto_device(state["sync"]))
         if self.stepper.loss_scale and state["loss_scale"]:
             self.stepper.loss_scale = LossScale(**state["loss_scale"])
+
+    def _onto_device(self, saved: Any) -> Any:
+        """Receive a part of a `share_snapshot` where it will be used, and not in host memory."""
+        device, arriving = self.stepper.device, []
+
+        def place(item: torch.Tensor) -> torch.Tensor:
+            if item.dim():
+                item = torch.empty_like(item, device=device) if item.is_meta else item.to(device)
+                arriving.append(item)
+            return item
+
+        placed = map_tensors(place, saved)
+        copy_from_first(self.world, dict(enumerate(arriving)))
+        return placed
 
     def weights_sha256(self) -> str:
         return weights_sha256(self.task.state_dict())

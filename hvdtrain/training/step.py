@@ -20,7 +20,7 @@ from hvdtrain.monitor.clock import Clock
 from hvdtrain.monitor.timings import Column
 from hvdtrain.seeding import derive, reseed
 from hvdtrain.task import Logged, Task, start_logging
-from hvdtrain.training.bucket import default_megabytes, make_buckets
+from hvdtrain.training.bucket import make_buckets
 from hvdtrain.training.buffers import Buffers
 from hvdtrain.training.compiling import compiled
 from hvdtrain.training.gradients import Gradients
@@ -48,7 +48,7 @@ _MEASURE_EVERY = 4
 
 class Stepper:
     def __init__(self, task: Task, world: World, device: torch.device, config: Config) -> None:
-        self._task, self._world, self._device, self._config = task, world, device, config
+        self._task, self._world, self.device, self._config = task, world, device, config
         train = config.train
         self.sync = METHODS[config.sync.method](world, config)
         self.clock = Clock(device, world)
@@ -75,7 +75,7 @@ class Stepper:
         Each of `requests` comes back true if it was true on any rank.
         """
         mine = [slot for slot, rank in enumerate(owners) if rank == self._world.rank]
-        table = torch.zeros(len(ROWS), len(owners), dtype=torch.float64, device=self._device)
+        table = torch.zeros(len(ROWS), len(owners), dtype=torch.float64, device=self.device)
         measure = self.sync.shares_gradients and len(owners) > 1 and number % _MEASURE_EVERY == 0
         self._begin(len(owners))
         with self._noisy(noise, number):
@@ -135,12 +135,12 @@ class Stepper:
     def rehearse(self, loaded: Loaded) -> None:
         """Run a microbatch with the memory of a real step in use, and leave no trace."""
         ballast = torch.zeros(
-            self.optimization.bytes_to_come(), dtype=torch.uint8, device=self._device
+            self.optimization.bytes_to_come(), dtype=torch.uint8, device=self.device
         )
         self._follow_freezing()
         self.gradients.begin_step(1, 1.0)
         self.buffers.remember()
-        self._microbatch(loaded, torch.zeros(len(ROWS), 1, device=self._device), 0, False, False)
+        self._microbatch(loaded, torch.zeros(len(ROWS), 1, device=self.device), 0, False, False)
         self.buffers.restore()
         del ballast
 
@@ -164,7 +164,7 @@ class Stepper:
                 self.sync.agree(self.gradients.buckets)
                 self.gradients.close()
             train, self._trainable = self._config.train, trainable
-            size = train.bucket_mb or default_megabytes(self._device.type == "cuda")
+            size = train.bucket_megabytes(self.device.type == "cuda")
             buckets = make_buckets(self._task.named_parameters(), size, train.exact)
             self.gradients: Gradients = Gradients(buckets, self.sync.send)
 
@@ -192,9 +192,9 @@ class Stepper:
     ) -> None:
         config, microbatch = self._config, loaded.microbatch
         activity.enter("the forward pass")
-        reseed(derive(config.seed, "forward", microbatch.epoch, microbatch.number), self._device)
+        reseed(derive(config.seed, "forward", microbatch.epoch, microbatch.number), self.device)
         logged = start_logging(self._task)
-        with autocast(config.train.precision, self._device):
+        with autocast(config.train.precision, self.device):
             loss, count = _checked(self._task, self._loss(loaded.batch))
         # Activation checkpointing runs parts again in backward, which must not log twice.
         self._logged[slot] = (logged.copy(), count)
@@ -231,8 +231,8 @@ class Stepper:
         timings = np.zeros((world.size, len(Column)))
         timings[world.rank] = self.clock.last
         known = torch.from_numpy(np.concatenate([gradients.used, requests, timings.ravel()]))
-        if self._device.type == "cuda":
-            known = known.pin_memory().to(self._device, non_blocking=True)
+        if self.device.type == "cuda":
+            known = known.pin_memory().to(self.device, non_blocking=True)
         changed = [flag[None] for flag in self.buffers.send()]
         control = torch.cat([table.view(-1), known, *changed])
         handle = world.start_sum(control, "control")
@@ -250,6 +250,7 @@ class Stepper:
         extras = torch.stack([gradients.squared_norm(), *for_sync])
         values = torch.cat([control, extras]).tolist()
         self.clock.end_cycle()
+        activity.on_device.clear()
         lengths = [*(table.shape[1] for _ in ROWS), len(gradients.used), len(requests)]
         edges = [0, *itertools.accumulate([*lengths, timings.size, len(changed)])]
         square, *numbers = values[edges[-1] :]
@@ -270,7 +271,7 @@ class Stepper:
                 bucket.flat.clamp_(-optim.clip_value, optim.clip_value)
         self.gradients.hand_over(used)
         if not self.optimization.fused:  # those draw no random numbers
-            reseed(derive(self._config.seed, "optimizer", number), self._device)
+            reseed(derive(self._config.seed, "optimizer", number), self.device)
         self.optimization.step(rate)
 
 

@@ -92,7 +92,7 @@ def describe_target(torch: Torch, mpi: Mpi, nccl: bool) -> Target:
     if nccl and not torch.cuda:
         raise UsageError(
             f"NCCL needs a CUDA build of torch, and {sys.prefix} has torch {torch.version}, "
-            "which is not one.\nInstall a CUDA build, or leave out --nccl."
+            "which is not one.\nInstall a CUDA build, or build for CPUs alone with --no-nccl."
         )
     folders = [_torch_folder() / "lib", *mpi.library_dirs]
     if nccl:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hvdtrain.cluster import network
 from hvdtrain.cluster.inventory import Gpu, Inventory
 from hvdtrain.cluster.placement import Placement, place
 from hvdtrain.cluster.preflight import differences
@@ -57,6 +58,8 @@ def of_hosts(facts: dict[str, Any], slots: dict[str, int], config: Config) -> It
         remedy = "Set cluster.interface to names that cover every host, or rename the interfaces."
         yield verdict(host, "interfaces", detail or "none", apart, remedy)
 
+        yield _of_infiniband(host, mine["inventory"])
+
         free = mine["shared_memory"]
         scarce = free < slots[host] * _SHARED_MEMORY_PER_RANK
         remedy = "Enlarge /dev/shm, which loaders and NCCL use; for Docker, pass --ipc=host."
@@ -65,6 +68,14 @@ def of_hosts(facts: dict[str, Any], slots: dict[str, int], config: Config) -> It
         lost = mine["missing"]
         detail = f"cannot read {', '.join(lost)}" if lost else "every path is there"
         yield verdict(host, "data", detail, lost, f"Copy or mount the data on {host}.")
+
+
+def _of_infiniband(host: str, inventory: dict[str, Any]) -> Finding:
+    ports, limit = inventory["infiniband"], inventory["locked_memory"]
+    detail = f"{', '.join(ports) or 'no port'} active; {network.describe_locked(limit)}"
+    if ports and network.too_little_locked(limit):
+        return Finding(host, "InfiniBand", "warning", detail, network.UNLOCK)
+    return Finding(host, "InfiniBand", "ok", detail)
 
 
 def of_gpus(

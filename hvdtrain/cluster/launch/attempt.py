@@ -17,6 +17,11 @@ _ANY_TAG = re.compile(rb"^\[[\d,]+\]<stderr>: ?")
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
+def untagged(output: str) -> str:
+    """Remove the launcher's rank tags, which may also stand inside a long line."""
+    return re.sub(r"\[[\d,]+\]<std(out|err)>: ?", "", output)
+
+
 def say(message: str) -> None:
     with contextlib.suppress(OSError):
         print(message, file=sys.stderr, flush=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
+from hvdtrain.cluster import remote
 from hvdtrain.config.schema import Cluster
 from hvdtrain.config.trees import escape
 from hvdtrain.errors import UsageError
@@ -28,17 +29,19 @@ def environment(cluster: Cluster) -> dict[str, str]:
 
 
 def slots_to_use(cluster: Cluster) -> dict[str, int]:
-    """Return the named hosts, or else this one with a slot for each visible GPU."""
+    """Return the named hosts, or else this one with slots for its visible GPUs."""
     if slots := cluster.slots():
         return slots
     if cluster.device == "cpu":
         return {"localhost": 1}
     if gpus := cluster.gpus:
-        return {"localhost": len(next(iter(gpus.values())) if isinstance(gpus, dict) else gpus)}
-    import torch
+        count = len(next(iter(gpus.values())) if isinstance(gpus, dict) else gpus)
+    else:
+        import torch
 
-    os.environ.update(cluster.variables())
-    return {"localhost": max(1, torch.cuda.device_count())}
+        os.environ.update(cluster.variables())
+        count = torch.cuda.device_count()
+    return {"localhost": max(1, count) * cluster.ranks_per_gpu}
 
 
 def horovodrun(cluster: Cluster, slots: dict[str, int], arguments: list[str]) -> list[str]:
@@ -47,7 +50,8 @@ def horovodrun(cluster: Cluster, slots: dict[str, int], arguments: list[str]) ->
         words += ["-H", ",".join(f"{host}:{count}" for host, count in slots.items())]
     if cluster.ssh_port:
         words += ["--ssh-port", str(cluster.ssh_port)]
-    if cluster.interface:
+    # On this host alone horovodrun takes loopback, and fails if that is not listed.
+    if cluster.interface and not all(map(remote.is_local, slots)):
         words += ["--network-interfaces", cluster.interface]
     return [*words, sys.executable, "-m", "hvdtrain", *arguments]
 

@@ -28,6 +28,7 @@ class Healer:
     start: Callable[[dict[str, int], list[str]], list[str]]
     look: Callable[[str], Facts | None]
     attempts: Attempts = field(default_factory=Attempts)
+    may_restart: Callable[[], bool] = lambda: True
 
     def run(self) -> int:
         """Return the job's exit status."""
@@ -42,6 +43,8 @@ class Healer:
             # Status 2 is a wrong config, unless a host went away just as the job started.
             if status == 0 or self.attempts.asked or (status == 2 and not self._lost(restarts)):
                 return status
+            if not self.may_restart():
+                return status
             failure = self._failure(next(iter(slots)))
             if failure and failure == previous:
                 say("The job failed in the same way at the same step, so it is not tried again.")
@@ -55,7 +58,7 @@ class Healer:
                 say(f"Restart {restarts} of {rules.max_restarts} in {wait:g} s.")
                 self.attempts.pause(wait)
                 slots = self._usable_hosts()
-                if self.attempts.asked:
+                if self.attempts.asked or not self.may_restart():
                     return status
 
     def _lost(self, restarts: int) -> bool:

@@ -1,17 +1,21 @@
 """Submit a job to Slurm, and start its ranks inside the allocation."""
 
+import math
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-from hvdtrain.cluster.launch.command import program
-from hvdtrain.config.schema import Cluster
+from hvdtrain.cluster import remote
+from hvdtrain.cluster.launch.command import environment, program
+from hvdtrain.config.schema import SLURM_CPUS_PER_GPU, Cluster
 from hvdtrain.errors import UsageError
 
 INSIDE = "--in-allocation"
+_CORE_OPTIONS = ("-c", "--cpus-per-", "--exclusive")
 
 
 def batch_script(cluster: Cluster, folder: Path, arguments: list[str]) -> str:
@@ -21,12 +25,17 @@ def batch_script(cluster: Cluster, folder: Path, arguments: list[str]) -> str:
             f"cluster.slurm.warn_seconds={slurm.warn_seconds} leaves no time to train in "
             f"cluster.slurm.minutes={slurm.minutes}. Lower the first, or raise the second."
         )
+    on_gpus, memory = cluster.device != "cpu", slurm.memory_gb_per_rank
+    gpus = math.ceil(slurm.ranks_per_node / cluster.ranks_per_gpu)
+    own_cores = any(option.startswith(_CORE_OPTIONS) for option in slurm.options)
+    cores = SLURM_CPUS_PER_GPU // cluster.ranks_per_gpu if on_gpus and not own_cores else None
     settings = {
         "job-name": "hvdtrain",
         "nodes": slurm.nodes,
         "ntasks-per-node": slurm.ranks_per_node,
-        "gpus-per-node": None if cluster.device == "cpu" else slurm.ranks_per_node,
-        "cpus-per-task": slurm.cpus_per_rank,
+        "gpus-per-node": gpus if on_gpus else None,
+        "cpus-per-task": slurm.cpus_per_rank or cores or None,
+        "mem": memory and f"{math.ceil(memory * slurm.ranks_per_node * 1024)}M",
         "time": slurm.minutes,
         "partition": slurm.partition,
         "output": f"{str(folder).replace('%', '%%')}/slurm-%j.log",
@@ -43,6 +52,26 @@ def batch_script(cluster: Cluster, folder: Path, arguments: list[str]) -> str:
     return "\n".join(lines) + "\n"
 
 
+def check_build(cluster: Cluster) -> None:
+    """Refuse now what the job would refuse after its wait in the queue."""
+    if cluster.device == "cpu":
+        return
+    import torch
+
+    from hvdtrain.cluster.horovod_world import has_nccl
+
+    if not (torch.version.cuda or torch.cuda.is_available()):
+        raise UsageError(
+            f"The job asks Slurm for GPUs, but torch {torch.__version__} is a CPU build. Install a "
+            "CUDA build and run hvdtrain setup cluster=slurm, or set cluster.device=cpu."
+        )
+    if not has_nccl() and cluster.slurm.nodes * cluster.slurm.ranks_per_node > 1:
+        raise UsageError(
+            "The job asks Slurm for GPUs, but Horovod was built without NCCL. "
+            "Run: hvdtrain setup --nccl"
+        )
+
+
 def submit(script: str, folder: Path) -> str:
     """Save the script in the run folder and submit it. Returns the job's number."""
     if not shutil.which("sbatch"):
@@ -51,16 +80,28 @@ def submit(script: str, folder: Path) -> str:
     file.write_text(script)
     done = subprocess.run(["sbatch", "--parsable", file], capture_output=True, text=True)
     if done.returncode:
-        raise UsageError(f"Slurm refused {file}: {done.stderr.strip()}\nChange cluster.slurm.")
+        raise UsageError(
+            f"Slurm refused {file}: {done.stderr.strip()}\nChange cluster.slurm. If no node fits, "
+            f"lower cluster.slurm.cpus_per_rank, by default {SLURM_CPUS_PER_GPU} for a GPU."
+        )
     return done.stdout.strip().split(";")[0]
 
 
-def mpirun(cluster: Cluster, arguments: list[str]) -> list[str]:
+def mpirun(cluster: Cluster, arguments: list[str], ranks: int | None = None) -> list[str]:
     """Return the command for the allocation. mpirun starts ranks through Slurm, not ssh."""
-    ranks = cluster.slurm.nodes * cluster.slurm.ranks_per_node
+    ranks = ranks or cluster.slurm.nodes * cluster.slurm.ranks_per_node
     layout = ["--map-by", f"ppr:{cluster.slurm.ranks_per_node}:node", "--bind-to", "none"]
     start = [program("mpirun"), "--allow-run-as-root", "-np", str(ranks), *layout]
+    if "OMPI_MCA_pml" not in environment(cluster):
+        start += ["--mca", "pml", "ob1"]  # as horovodrun does; UCX may not allow Horovod's thread
     return [*start, sys.executable, "-m", "hvdtrain", *arguments]
+
+
+def is_ending() -> bool:
+    """Is this allocation being preempted or cancelled?"""
+    words = ["scontrol", "show", "job", os.environ["SLURM_JOB_ID"]]
+    facts = remote.run_on("localhost", words, timeout=30).stdout
+    return bool(re.search(r"\sJobState=(?!RUNNING)|\sPreemptTime=\d", facts))
 
 
 def requeue() -> int:

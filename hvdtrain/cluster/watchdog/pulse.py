@@ -1,6 +1,7 @@
 """What ranks tell rank 0 about themselves, and what it concludes. Pure logic."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from hvdtrain.text import name_ranks
 
@@ -16,6 +17,8 @@ class Pulse:
     waiting: bool = False
     examples: str = ""
     stack: str = ""
+    gpu_busy: bool = False
+    nccl_warnings: list[str] = field(default_factory=list)
 
     @property
     def place(self) -> str:
@@ -96,6 +99,14 @@ def verdict(
         lines = [headline, *also, f"Its stack:\n{pulse.stack}"]
         return _failure("stuck", stuck[0], hosts, pulse, pulse.stack[-200:], lines)
     if all(pulse.waiting and pulse.idle > limits.hang for pulse in pulses):
+        if busy := [rank for rank, pulse in enumerate(pulses) if pulse.gpu_busy]:
+            pulse = pulses[busy[0]]
+            headline = (
+                f"{_name(busy, hosts)} had GPU work that did not finish in {limits.hang:g} s "
+                f"(cluster.hang_timeout), {pulse.place}. A kernel hangs, or the GPU has failed: "
+                "see nvidia-smi there, and look for Xid in dmesg."
+            )
+            return _failure("stuck", busy[0], hosts, pulse, "GPU", [headline])
         places: dict[str, list[int]] = {}
         for rank, pulse in enumerate(pulses):
             places.setdefault(pulse.place, []).append(rank)
@@ -108,6 +119,19 @@ def verdict(
         ]
         return _failure("stuck", rank, hosts, pulses[rank], "all wait", lines)
     return None
+
+
+def with_gpu_facts(failure: Failure, pulses: Mapping[int, Pulse], hosts: list[str]) -> Failure:
+    """Add to a report whose GPU has not finished, and what NCCL has warned of."""
+    busy = [rank for rank, pulse in pulses.items() if pulse.gpu_busy and failure.cause != "GPU"]
+    lines = [f"The GPU had not finished its work on {name_ranks(busy, hosts)}."] if busy else []
+    # The failed rank's come first, since the others' are often their echo.
+    warnings = [
+        f"Rank {rank}: {line}"
+        for rank in sorted(pulses, key=lambda rank: rank != failure.rank)
+        for line in pulses[rank].nccl_warnings
+    ]
+    return replace(failure, report="\n".join([failure.report, *lines, *warnings[:8]]))
 
 
 def _name(ranks: list[int], hosts: list[str]) -> str:

@@ -20,6 +20,7 @@ from dataclasses import asdict
 from typing import Any, NoReturn
 
 from hvdtrain.activity import activity
+from hvdtrain.cluster.nccl_log import nccl_warnings
 from hvdtrain.cluster.watchdog import pulse as logic
 from hvdtrain.cluster.watchdog import wire
 from hvdtrain.cluster.watchdog.pulse import Failure, Limits, Pulse
@@ -62,6 +63,12 @@ class Watchdog:
     def describe(self, detail: str, exit_status: int) -> Failure:
         return logic.failed(self._rank, self._hosts, self._pulse(), detail, exit_status)
 
+    def with_gpu_facts(self, failure: Failure) -> Failure:
+        return logic.with_gpu_facts(failure, self._known_pulses(), self._hosts)
+
+    def _known_pulses(self) -> dict[int, Pulse]:
+        return {self._rank: self._pulse()}
+
     def close(self) -> None:
         self._closing.set()
         self._wake.close()
@@ -99,6 +106,7 @@ class Watchdog:
 
     def _pulse(self) -> Pulse:
         now = Pulse(activity.step, activity.phase, self._idle, activity.patient, activity.waiting)
+        now.gpu_busy, now.nccl_warnings = activity.gpu_busy, nccl_warnings()
         if names := activity.examples:
             with contextlib.suppress(Exception):
                 now.examples = names()
@@ -127,6 +135,9 @@ class Hub(Watchdog):
         if server:
             self._selector.register(server, selectors.EVENT_READ, self._accept)
         self._thread.start()
+
+    def _known_pulses(self) -> dict[int, Pulse]:
+        return dict(enumerate(self._pulses)) | super()._known_pulses()
 
     def _accept(self, server: socket.socket) -> None:
         assert self._invitation
@@ -197,6 +208,7 @@ class Spoke(Watchdog):
 
     def fail(self, detail: str, exit_status: int) -> NoReturn:
         failure = self.describe(detail, exit_status)
+        self._line.send(asdict(self._pulse()))
         self._line.send({"failure": asdict(failure)})
         time.sleep(_LAST_WORDS + 2)  # rank 0 ends the job, unless it is lost too
         self._end(failure)

@@ -4,12 +4,10 @@ import glob
 import hashlib
 import io
 import json
-import multiprocessing
 import os
 import shutil
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +16,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from braceexpand import braceexpand
 
+from hvdtrain.children import process_pool
 from hvdtrain.errors import UsageError
 from hvdtrain.files import cache_folder, replace_file, replacing
 from hvdtrain.text import byte_size
@@ -183,7 +182,7 @@ class ShardSet:
             for shard in stale:
                 shard.build()
             return
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("forkserver")) as pool:
+        with process_pool(workers) as pool:
             try:
                 list(pool.map(Shard.build, stale))
             finally:

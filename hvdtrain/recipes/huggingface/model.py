@@ -1,6 +1,7 @@
 """A `transformers` model as a task: its mean loss becomes a sum with the right count."""
 
 import contextlib
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hvdtrain import UsageError
+from hvdtrain.modes import eval_mode
 from hvdtrain.recipes.huggingface import library
 from hvdtrain.recipes.huggingface.text import IGNORED, Prompts
 from hvdtrain.recipes.labels import labelled
@@ -37,6 +39,10 @@ class HuggingFace(Wrapper):
         if classes and "classification" in kind.lower():
             settings["id2label"] = dict(enumerate(classes))
             settings["label2id"] = {label: number for number, label in enumerate(classes)}
+        if (options or {}).get("use_kernels"):
+            os.environ["USE_HUB_KERNELS"] = "YES"  # the engine turns them off
+        else:
+            settings["use_kernels"] = False  # on a GPU it would fetch code from the hub
         loader = library.model_class(kind)
         self.model: Any
         super().__init__(
@@ -131,10 +137,7 @@ class HuggingFace(Wrapper):
         if self._shifted is None:
             labels = torch.full_like(batch["labels"], IGNORED)
             labels[..., 0] = 0
-            modes = {module: module.training for module in self.modules()}
-            with torch.no_grad():
-                loss = self.model.eval()(**{**batch, "labels": labels}).loss
-            for module, training in modes.items():
-                module.training = training
+            with torch.no_grad(), eval_mode(self):
+                loss = self.model(**{**batch, "labels": labels}).loss
             self._shifted = bool(loss.isnan() or loss == 0)
         return self._shifted

@@ -10,7 +10,7 @@ from torch.nn import functional
 from hvdtrain import Task, UsageError
 from hvdtrain.recipes.image.files import ImageFiles
 from hvdtrain.recipes.image.pixels import levels
-from hvdtrain.recipes.labels import labelled
+from hvdtrain.recipes.labels import labelled, widened
 
 _LARGE = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
 
@@ -100,7 +100,7 @@ class ResNet(Task):
     def loss(self, batch: Any) -> tuple[Tensor, int]:
         images, labels = batch
         loss = functional.cross_entropy(
-            self(images), labels, reduction="sum", label_smoothing=self.label_smoothing
+            widened(self(images)), labels, reduction="sum", label_smoothing=self.label_smoothing
         )
         return loss, len(labels)
 

@@ -43,6 +43,7 @@ def _content(origin: Origin) -> Any:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=COMMAND_SECONDS,
+            start_new_session=True,  # out of reach of a signal that asks the job to save
         )
     except subprocess.TimeoutExpired:
         raise OSError(f"its command took over {COMMAND_SECONDS} s") from None

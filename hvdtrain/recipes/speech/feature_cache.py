@@ -1,10 +1,8 @@
 """A whole set's features in one file, computed once per disk."""
 
-import multiprocessing
 import os
 import shutil
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hvdtrain import UsageError
+from hvdtrain.children import process_pool
 from hvdtrain.files import replacing
 from hvdtrain.recipes.speech.index import read_at
 from hvdtrain.text import byte_size
@@ -40,8 +39,7 @@ class FeatureCache:
         with replacing(self._file) as draft:
             if workers == 1 or needed < _WORTH_WORKERS * self._bins * 4:
                 return self._write(draft.name, compute, range(count))
-            context = multiprocessing.get_context("forkserver")
-            with ProcessPoolExecutor(workers, context, torch.set_num_threads, (1,)) as pool:
+            with process_pool(workers) as pool:
                 shares = (range(first, count, workers) for first in range(workers))
                 for job in [pool.submit(self._write, draft.name, compute, s) for s in shares]:
                     job.result()

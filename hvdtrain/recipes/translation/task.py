@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from hvdtrain import Task, UsageError
 from hvdtrain.recipes.extras import optional
+from hvdtrain.recipes.labels import widened
 from hvdtrain.recipes.search import Search
 from hvdtrain.recipes.translation.corpus import Sentences
 from hvdtrain.recipes.translation.network import Decoder, Encoder, Memory
@@ -92,7 +93,7 @@ class GNMT(Task):
     def _loss(self, memory: Memory, target: Tensor) -> Tensor:
         outputs, wanted = self.decoder(self.embedding(target[:, :-1]), memory)[0], target[:, 1:]
         loss = functional.cross_entropy(
-            self.classifier(outputs.flatten(0, 1)),
+            widened(self.classifier(outputs.flatten(0, 1))),
             wanted.flatten(),
             ignore_index=PAD,
             reduction="sum",

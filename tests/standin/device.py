@@ -1,0 +1,113 @@
+"""The device's state: streams, waits, and an assert that has fired.
+
+Nothing really runs asynchronously. A use that would be a race on a GPU raises `RaceError`.
+"""
+
+import sys
+import time
+import traceback
+
+import torch
+
+ASSERT = "device-side assert triggered"
+# Each wait of the host for the device so far, as (what, "file:line").
+waits = []
+# The storages that a collective is working on, with its name.
+in_flight = {}
+asserted = False
+# While this is set, the stream never finishes, as with a kernel that hangs.
+stalled = False
+
+# For a storage that was made on a side stream: that stream, its count then, and who may use it.
+_origins = {}
+
+
+class RaceError(RuntimeError):
+    pass
+
+
+def fire_assert(message):
+    global asserted
+    asserted = True
+    print(f"block: [0,0,0], thread: [0,0,0] Assertion `{message}` failed.", file=sys.stderr)
+
+
+def raise_if_asserted():
+    if asserted:
+        raise getattr(torch, "AcceleratorError", RuntimeError)(f"CUDA error: {ASSERT}")
+
+
+def wait(what):
+    """Note a wait. As in CUDA, this is where the host learns of a kernel's error."""
+    raise_if_asserted()
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        file = frame.f_code.co_filename
+        if "/standin/" not in file and "/torch/" not in file:
+            waits.append((what, f"{file.rpartition('/')[2]}:{line}"))
+            return
+
+
+class Stream:
+    def __init__(self, device=None):
+        self.issued, self.seen = 0, {}
+
+    def wait_stream(self, other):
+        self.seen[other] = other.issued
+
+    def synchronize(self):
+        wait("Stream.synchronize")
+
+    def query(self):
+        raise_if_asserted()
+        return not stalled
+
+
+class Event:
+    def __init__(self, enable_timing=False):
+        self._time = self._waits = None
+
+    def record(self, stream=None):
+        self._time, self._waits = time.perf_counter(), len(waits)
+
+    def synchronize(self):
+        if len(waits) == self._waits:  # a wait since then has completed it
+            wait("Event.synchronize")
+
+    def elapsed_time(self, end):
+        return (end._time - self._time) * 1000
+
+
+# The default stream, and above it those of the open `torch.cuda.stream` blocks.
+streams = [Stream()]
+
+
+def storage_of(tensor):
+    return tensor.untyped_storage()._cdata
+
+
+def record_stream(tensor, stream):
+    if origin := _origins.get(storage_of(tensor)):
+        origin[2].add(stream)
+
+
+def check_use(name, tensors):
+    """Refuse an operation on memory that another stream or a collective may be using."""
+    current = streams[-1]
+    for key in map(storage_of, tensors) if _origins or in_flight else ():
+        if key in in_flight:
+            raise RaceError(f"{name} uses a tensor while the collective {in_flight[key]} has it")
+        stream, issued, users = _origins.get(key, (current, 0, ()))
+        if stream is not current and current.seen.get(stream, 0) < issued:
+            raise RaceError(f"{name} uses another stream's tensor without wait_stream")
+        if stream is not current and current not in users:
+            raise RaceError(f"{name} uses another stream's tensor without record_stream")
+
+
+def note_results(tensors):
+    current = streams[-1]
+    current.issued += 1
+    for key in map(storage_of, tensors):
+        if current is streams[0]:
+            _origins.pop(key, None)
+        else:
+            _origins[key] = (current, current.issued, set())
