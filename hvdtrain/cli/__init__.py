@@ -12,6 +12,8 @@ from hvdtrain.errors import JobError, ReportedError, UsageError
 COMMANDS = {
     "setup": "build and install Horovod for this environment",
     "doctor": "check a cluster's hosts and links",
+    "bundle": "write what a host with no package index needs to install hvdtrain",
+    "selftest": "try each promise on the GPUs at hand",
     "launch": "start a job on a cluster, and restart it when it fails",
     "stop": "make a job save and pause",
     "status": "say how a run is doing",

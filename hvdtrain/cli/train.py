@@ -78,7 +78,7 @@ def _help(parser: Parser, args: argparse.Namespace) -> str:
     lines = [
         parser.format_help(),
         "commands (hvdtrain COMMAND --help):",
-        *(f"  {name:9}{purpose}" for name, purpose in COMMANDS.items()),
+        *(f"  {name:10}{purpose}" for name, purpose in COMMANDS.items()),
         "\nconfig groups:",
         *(f"  {group}={'|'.join(options)}" for group, options in groups.items()),
         "\nkeys (--cfg job shows their values):",

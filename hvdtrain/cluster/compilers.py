@@ -23,7 +23,7 @@ def check_compile(on_gpu: bool) -> None:
     if missing := missing_tool(on_gpu):
         raise UsageError(
             f"train.compile needs {missing}, which this host lacks. Install a compiler and "
-            "Python's headers (apt install build-essential python3-dev), or set train.compile=false."
+            "Python's headers (apt install g++ python3-dev), or set train.compile=false."
         )
 
 

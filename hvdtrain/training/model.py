@@ -37,7 +37,7 @@ def build_task(config: Config, metadata: dict[str, Any], device: torch.device) -
         )
     if any(parameter.is_complex() for parameter in task.parameters()):
         raise UsageError(f"{name} has complex parameters. Store them with torch.view_as_real.")
-    if device.type == "cuda":
+    if config.train.precision in ("bf16", "fp16"):
         guard_recurrent_layers(task)
     return task.to(device).train()
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn import Module, RNNBase
+from torch.nn import LSTM, Module, RNNBase
 from torch.nn.utils.rnn import PackedSequence
 
 from hvdtrain.data.transfer import map_tensors
@@ -24,24 +24,33 @@ def autocast(precision: str, device: torch.device) -> contextlib.AbstractContext
 
 
 def guard_recurrent_layers(model: Module) -> None:
-    """Autocast gives cuDNN's RNNs fp16 even when bf16 is asked for, and bf16 has no loss scale."""
+    """Keep autocast from handing a recurrent layer to a kernel in the wrong type."""
     for layer in model.modules():
         if isinstance(layer, RNNBase):
-            layer.forward = functools.partial(_outside_bf16, layer, layer.forward)  # type: ignore[method-assign]
+            layer.forward = functools.partial(_guarded, layer, layer.forward)  # type: ignore[method-assign]
 
 
-def _outside_bf16(layer: RNNBase, forward: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
-    if not torch.is_autocast_enabled("cuda") or torch.get_autocast_dtype("cuda") != torch.bfloat16:
-        return forward(*inputs, **named)
-    dtype = next(layer.parameters()).dtype
+def _guarded(layer: RNNBase, forward: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
+    weight = next(layer.parameters())
+    kind = weight.device.type
+    asked = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    if kind == "cuda" and asked == torch.bfloat16:
+        # cuDNN would get fp16, and a bf16 run has no loss scale.
+        inputs, named = _cast((inputs, named), weight.dtype)
+        with torch.autocast(kind, enabled=False):
+            return forward(*inputs, **named)
+    if kind == "cpu" and asked and isinstance(layer, LSTM):
+        # torch chooses oneDNN by the input's type, before autocast makes it one that the CPU lacks.
+        inputs, named = _cast((inputs, named), asked)
+    return forward(*inputs, **named)
 
+
+def _cast(values: Any, dtype: torch.dtype) -> Any:
     def cast(item: Any) -> Any:
-        values = item.data if isinstance(item, PackedSequence) else item
-        return item.to(dtype) if values.is_floating_point() else item
+        data = item.data if isinstance(item, PackedSequence) else item
+        return item.to(dtype) if torch.is_tensor(data) and data.is_floating_point() else item
 
-    inputs, named = map_tensors(cast, (inputs, named))
-    with torch.autocast("cuda", enabled=False):
-        return forward(*inputs, **named)
+    return map_tensors(cast, values)
 
 
 @dataclass

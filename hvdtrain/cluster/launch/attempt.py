@@ -56,7 +56,7 @@ class Attempts:
             status = child.wait()
         finally:
             self._child = None
-            _end_session(child.pid)
+            end_session(child.pid)
         for relay in relays:
             relay.join(2)
         return status if status in (0, 2) else 1
@@ -92,7 +92,7 @@ class Attempts:
             self._child.send_signal(signal.SIGUSR1)
 
 
-def _end_session(session: int) -> None:
+def end_session(session: int) -> None:
     """Kill what the launcher left on this host, such as its ssh to a host that is gone."""
     for pid in psutil.pids():
         with contextlib.suppress(OSError):

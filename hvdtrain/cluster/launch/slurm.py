@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from hvdtrain.cluster import remote
 from hvdtrain.cluster.launch.command import environment, program
@@ -25,31 +26,41 @@ def batch_script(cluster: Cluster, folder: Path, arguments: list[str]) -> str:
             f"cluster.slurm.warn_seconds={slurm.warn_seconds} leaves no time to train in "
             f"cluster.slurm.minutes={slurm.minutes}. Lower the first, or raise the second."
         )
-    on_gpus, memory = cluster.device != "cpu", slurm.memory_gb_per_rank
-    gpus = math.ceil(slurm.ranks_per_node / cluster.ranks_per_gpu)
-    own_cores = any(option.startswith(_CORE_OPTIONS) for option in slurm.options)
-    cores = SLURM_CPUS_PER_GPU // cluster.ranks_per_gpu if on_gpus and not own_cores else None
     settings = {
         "job-name": "hvdtrain",
-        "nodes": slurm.nodes,
-        "ntasks-per-node": slurm.ranks_per_node,
-        "gpus-per-node": gpus if on_gpus else None,
-        "cpus-per-task": slurm.cpus_per_rank or cores or None,
-        "mem": memory and f"{math.ceil(memory * slurm.ranks_per_node * 1024)}M",
         "time": slurm.minutes,
-        "partition": slurm.partition,
         "output": f"{str(folder).replace('%', '%%')}/slurm-%j.log",
         "open-mode": "append",
         "signal": f"B:USR1@{slurm.warn_seconds}",
     }
-    options = [f"--{name}={value}" for name, value in settings.items() if value is not None]
-    options += ["--requeue", *slurm.options]
+    options = [*_options(settings), "--requeue", *resource_options(cluster)]
     if broken := [option for option in options if not option.isprintable()]:
         raise UsageError(f"The sbatch option {broken[0]!r} must be one plain line. Change it.")
     command = [sys.executable, "-m", "hvdtrain", "launch", INSIDE, *arguments]
     lines = ["#!/bin/sh", *(f"#SBATCH {_directive(option)}" for option in options)]
     lines += [f"cd {shlex.quote(os.getcwd())} || exit 2", f"exec {shlex.join(command)}"]
     return "\n".join(lines) + "\n"
+
+
+def resource_options(cluster: Cluster) -> list[str]:
+    """Return what sbatch or salloc must ask for. The user's own options come last, and win."""
+    slurm, on_gpus = cluster.slurm, cluster.device != "cpu"
+    own_cores = any(option.startswith(_CORE_OPTIONS) for option in slurm.options)
+    cores = SLURM_CPUS_PER_GPU // cluster.ranks_per_gpu if on_gpus and not own_cores else None
+    megabytes = math.ceil((slurm.memory_gb_per_rank or 0) * slurm.ranks_per_node * 1024)
+    settings = {
+        "nodes": slurm.nodes,
+        "ntasks-per-node": slurm.ranks_per_node,
+        "gpus-per-node": on_gpus and math.ceil(slurm.ranks_per_node / cluster.ranks_per_gpu),
+        "cpus-per-task": slurm.cpus_per_rank or cores,
+        "mem": megabytes and f"{megabytes}M",
+        "partition": slurm.partition,
+    }
+    return [*_options(settings), *slurm.options]
+
+
+def _options(settings: dict[str, Any]) -> list[str]:
+    return [f"--{name}={value}" for name, value in settings.items() if value]
 
 
 def check_build(cluster: Cluster) -> None:

@@ -1,0 +1,1 @@
+"""`hvdtrain bundle`: all that a host with no package index needs, in one folder."""

@@ -1,0 +1,1 @@
+"""`hvdtrain selftest`: try each promise with real jobs, on the devices at hand."""
