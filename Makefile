@@ -13,7 +13,7 @@ TORCH := $(wildcard $(VENV)/lib/python*/site-packages/torch/version.py)
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-cluster chaos lint bench accept $(if $(SETUP),$(HOROVOD))
+.PHONY: install demo test test-gpu test-cluster chaos lint bench accept $(if $(SETUP),$(HOROVOD))
 
 install: $(HOROVOD)
 
@@ -22,6 +22,18 @@ demo: install
 
 test: lint install
 	$(BIN)/python -m pytest tests
+
+# With GPU_VENV=DIR, in an environment that is set up already, such as a bundle's. See docs/gpus.md.
+# A part that fails does not stop the others.
+test-gpu: GPU_BIN = $(abspath $(or $(GPU_VENV),$(VENV)))/bin
+test-gpu: $(if $(GPU_VENV),,install)
+	@$(GPU_BIN)/python -c 'import sys, torch; torch.cuda.is_available() or \
+		sys.exit(f"make test-gpu needs a GPU, and torch {torch.__version__} finds none.")'
+	status=0; \
+	$(GPU_BIN)/python -m hvdtrain selftest || status=1; \
+	$(GPU_BIN)/python -m pytest --on=cuda tests/gpu || status=1; \
+	$(GPU_BIN)/python -m benchmarks.gpu || status=1; \
+	exit $$status
 
 # Needs root, sshd and iproute2; see docs/clusters.md.
 test-cluster: install

@@ -30,6 +30,7 @@ class Bench:
     repeats: int
     contenders: Sequence[str]
     cluster: Any = None
+    on_gpus: bool = ON_GPUS
 
     @contextlib.contextmanager
     def linked(self, megabits: int | None) -> Iterator["Bench"]:
@@ -57,7 +58,7 @@ class Bench:
             "MASTER_ADDR": hosts[0] if hosts else "127.0.0.1",
         }
         # Test hosts share this machine's GPUs, and would all take the first.
-        env |= {} if ON_GPUS and not hosts else {"CUDA_VISIBLE_DEVICES": ""}
+        env |= {} if self.on_gpus and not hosts else {"CUDA_VISIBLE_DEVICES": ""}
         with (
             tempfile.NamedTemporaryFile(dir=self.folder) as log,
             subprocess.Popen(
@@ -76,7 +77,7 @@ class Bench:
 
     def train(self, *overrides: str, ranks: int | None = 2) -> "Finished":
         folder = Path(tempfile.mkdtemp(dir=self.folder))
-        device = ["cluster.device=cpu"] * bool(self.cluster or not ON_GPUS)
+        device = ["cluster.device=cpu"] * bool(self.cluster or not self.on_gpus)
         self.run(["hvdtrain", *QUIET, *device, *overrides, f"run.dir={folder}"], ranks)
         return Finished(folder)
 

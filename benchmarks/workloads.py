@@ -1,4 +1,4 @@
-"""What the benchmarks train: the recipes on the sample data, as overrides."""
+"""What the benchmarks train: the recipes on the sample data or on made-up data, as overrides."""
 
 import shutil
 import subprocess
@@ -6,7 +6,10 @@ import sys
 import tarfile
 from pathlib import Path
 
+import torch
+
 from benchmarks.measure import ON_GPUS, ROOT
+from hvdtrain.selftest.workloads import FULL_SIZE, full_size
 
 # Steps to time on CPUs: some seconds of each.
 STEPS = {"resnet20": 24, "resnet34": 4, "gnmt_small": 12, "las_small": 48, "mmi_small": 48}
@@ -37,6 +40,9 @@ def unpack(data: Path, folder: Path) -> None:
 
 
 def overrides(name: str, folder: Path, steps: int) -> list[str]:
+    if name in FULL_SIZE:
+        gpus = torch.cuda.device_count()
+        return [*full_size(name, max(1, gpus), bool(gpus), steps).overrides, "cluster.threads=1"]
     pairs = f"[{folder}/multi30k/train.en.gz,{folder}/multi30k/train.de.gz]"
     chosen = {
         "resnet20": ["experiment=cifar10", f"data.root={folder}/cifar10"],

@@ -1,7 +1,9 @@
+import os
 import tarfile
 from pathlib import Path
 
 import pytest
+import standin
 import torch
 from hypothesis import settings
 
@@ -12,6 +14,52 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--on",
+        choices=["cpu", "standin", "cuda"],
+        default="cpu",
+        help="standin: every job gets stand-in GPUs. cuda: the `gpu` fixture gives the real ones",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("on") != "cuda":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif not torch.cuda.is_available():
+        raise pytest.UsageError(f"--on=cuda needs a GPU, and torch {torch.__version__} finds none.")
+    if config.getoption("on") == "standin":
+        os.environ.update(standin.environment(gpus=4))
+
+
+@pytest.fixture
+def standin_gpus(monkeypatch):
+    """Give the jobs that this test starts stand-in GPUs; call it to set how many."""
+    if reason := standin.why_unavailable():
+        pytest.skip(reason)
+
+    def give(count):
+        for name, value in standin.environment(count).items():
+            monkeypatch.setenv(name, value)
+
+    give(4)
+    return give
+
+
+@pytest.fixture
+def gpu(request):
+    """Give this test's jobs a GPU: a real one under --on=cuda, and otherwise a stand-in."""
+    if request.config.getoption("on") != "cuda":
+        request.getfixturevalue("standin_gpus")(1)
+
+
+@pytest.fixture(params=["cpu", "standin"])
+def each_device(request):
+    """Run a test again with a GPU job's defaults: loader workers, pinned memory and streams."""
+    if request.param == "standin":
+        request.getfixturevalue("standin_gpus")
 
 
 @pytest.fixture(scope="session")

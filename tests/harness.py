@@ -5,6 +5,7 @@ import json
 import os
 import re
 import secrets
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -151,6 +152,16 @@ def hvdtrain(*arguments, ranks=None, launcher="mpi", **options):
     return execute(command(*arguments, ranks=ranks, launcher=launcher), **options)
 
 
+def planted(folder, file, old, new):
+    """Copy the product with one fault in it. Returns the variables that make a job use the copy."""
+    for name in ("hvdtrain", "conf"):
+        shutil.copytree(TESTS.parent / name, folder / name)
+    source = folder / "hvdtrain" / file
+    assert source.read_text().count(old) == 1, f"{file} has changed, so the fault must too"
+    source.write_text(source.read_text().replace(old, new))
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
+
+
 def events(run, tag):
     """Return the steps of a TensorBoard tag, as written: a reader would hide repeats."""
     from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
@@ -163,6 +174,12 @@ def events(run, tag):
 def toy(name, *overrides):
     """Return the arguments that choose a model and data set of toys.py."""
     return ["--config-dir", TESTS / "conf", f"model={name}", f"data={name}", *overrides]
+
+
+# Endless, with loader workers, and slow enough to be signalled in a step or in an evaluation.
+DAWDLING = toy("pictures", "model._target_=toys.Dawdling", "train.epochs=100000", "batch.size=2")
+DAWDLING += ["loader.workers=2", "batch.per_rank=4", "cluster.threads=1"]
+DAWDLING += ["checkpoint.every_steps=100000", "checkpoint.keep_best=0", "data.val.count=80"]
 
 
 @dataclass

@@ -20,7 +20,8 @@ while [ "$1" != -- ]; do options="$options $1"; shift; done
 export HOST="$HOSTS/$2"
 [ -d "$HOST" ] || { echo "Connection refused" >&2; exit 255; }
 echo "$options" >"$HOST/ssh"
-exec sh -c "$3"
+# A host's NVIDIA devices are in its folder.
+sed "s|/dev/nvidia|$HOST/nvidia|g" | sh -c "$3"
 """
 
 # A host's state is files: `image` holds the layers, and `container` the words of `docker run`.
@@ -86,6 +87,10 @@ def test_every_host_gets_a_worker_with_the_same_keys_and_keeps_no_copy(hosts):
     data = hosts.folder / 'it\'s "$HOME" `id` [a] *'
     data.mkdir()
     cluster = ["cluster.ssh_port=2300", "cluster.device=cuda"]
+    nodes = {hosts.file(FIRST, name) for name in ("nvidia0", "nvidiactl", "nvidia-uvm")}
+    for node in nodes:
+        node.symlink_to("/dev/null")
+    hosts.file(FIRST, "nvidia-caps").mkdir()
     result = hosts.workers(*cluster, "--host-port=2200", "--mount", f"{data}:/data:ro")
     assert result.status == 0 and f"-np 3 -H {FIRST}:2,{SECOND}:1" in result.stdout, result.output
     for host in HOSTS:
@@ -96,6 +101,7 @@ def test_every_host_gets_a_worker_with_the_same_keys_and_keeps_no_copy(hosts):
         assert hosts.values(host, "--gpus") == ["all"]
         assert hosts.values(host, "--") == ["hvdtrain:cuda"]
         assert "-p2200" in hosts.file(host, "ssh").read_text()
+    assert set(map(Path, hosts.values(FIRST, "--device"))) - {Path("/dev/infiniband")} == nodes
     for key in ("keys/host_key", "keys/user_key"):
         (text,) = {hosts.file(host, key).read_text() for host in HOSTS}
         assert "PRIVATE KEY" in text

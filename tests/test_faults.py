@@ -43,6 +43,7 @@ def test_exception_ends_the_job_while_another_rank_sleeps(tmp_path, launcher):
     assert seconds < 15
 
 
+@pytest.mark.usefixtures("each_device")
 @pytest.mark.parametrize(
     ("faults", "phrase"),
     [
@@ -82,6 +83,7 @@ def test_frozen_rank_0_is_named_by_the_others(tmp_path):
     assert report.startswith("Rank 0 ") and "went silent" in report
 
 
+@pytest.mark.usefixtures("each_device")
 def test_dead_loader_worker_ends_the_job(tmp_path):
     with Job(command(*ENDLESS, "loader.workers=1", f"run.dir={tmp_path}", ranks=2)) as job:
         job.until("step 1/")

@@ -5,7 +5,15 @@ import signal
 
 import psutil
 import pytest
-from harness import AWKWARD, AWKWARD_OVERRIDES, Job, Run, command, hvdtrain, toy
+import torch
+from harness import AWKWARD, AWKWARD_OVERRIDES, LAUNCHERS, Job, Run, command, execute, hvdtrain, toy
+
+from hvdtrain import UsageError
+from hvdtrain.cli import main, setup
+from hvdtrain.cluster import horovod_world
+from hvdtrain.cluster.launch import slurm
+from hvdtrain.cluster.launch.attempt import untagged
+from hvdtrain.config.checks import to_config
 
 TWO = ["launch", "cluster.hosts=[localhost:2]", "launch.backoff=0"]
 FAULTY = toy("pictures", "model._target_=toys.Faulty", "batch.size=8", "checkpoint.every_steps=2")
@@ -25,11 +33,61 @@ def test_slurm_script_asks_for_gpus_and_a_warning_signal(tmp_path):
     settings = ["cluster=slurm", "cluster.slurm.options=['--comment=a $b']", "run.dir='/my 5%'"]
     lines = hvdtrain("launch", "--dry-run", *settings).stdout.splitlines()
     wanted = ["--nodes=3", "--gpus-per-node=8", "--signal=B:USR1@300", "--requeue"]
-    wanted += ['--comment="a $b"', '--output="/my 5%%/slurm-%j.log"']
+    wanted += ["--cpus-per-task=8", '--comment="a $b"', '--output="/my 5%%/slurm-%j.log"']
     assert {f"#SBATCH {option}" for option in wanted} < set(lines)
     assert settings[1] in shlex.split(lines[-1])
 
 
+@pytest.mark.parametrize(
+    ("settings", "asked"),
+    [
+        (
+            {"slurm": {"memory_gb_per_rank": 1.5}},
+            {"gpus-per-node=4", "cpus-per-task=8", "mem=6144M"},
+        ),
+        ({"ranks_per_gpu": 2}, {"gpus-per-node=2", "cpus-per-task=4"}),
+        ({"device": "cpu"}, set()),
+        ({"slurm": {"options": ["--cpus-per-gpu=5"]}}, {"gpus-per-node=4", "cpus-per-gpu=5"}),
+    ],
+)
+def test_slurm_is_asked_for_cores_and_memory_beside_each_gpu(settings, asked):
+    cluster = to_config({"cluster": settings}).cluster
+    cluster.slurm.ranks_per_node = 4
+    options = {option.removeprefix("--") for option in slurm.resource_options(cluster)}
+    assert options == {"nodes=1", "ntasks-per-node=4", *asked}
+
+
+def test_build_that_cannot_use_gpus_is_refused_before_the_queue(tmp_path, monkeypatch):
+    cluster = to_config({"cluster": {"slurm": {"ranks_per_node": 2}}}).cluster
+    monkeypatch.setattr(torch.version, "cuda", None)
+    assert main(["launch", "cluster=slurm", f"run.dir={tmp_path}/run"]) == 2
+    assert not (tmp_path / "run").exists()
+    with pytest.raises(UsageError, match="is a CPU build"):
+        slurm.check_build(cluster)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(horovod_world, "has_nccl", lambda: False)
+    with pytest.raises(UsageError, match="hvdtrain setup --nccl"):
+        slurm.check_build(cluster)
+
+
+@pytest.mark.parametrize(
+    ("settings", "nccl"),
+    [(["cluster=slurm"], True), (["cluster=slurm", "cluster.device=cpu"], None), ([], None)],
+)
+def test_setup_on_a_login_node_builds_with_nccl(monkeypatch, settings, nccl):
+    requests = []
+    monkeypatch.setattr(setup, "set_up", requests.append)
+    assert setup.main(settings) == 0 and requests[0].nccl is nccl
+
+
+@pytest.mark.parametrize("launcher", ["mpi", "gloo"])
+def test_horovodrun_keeps_the_interfaces_that_the_user_chose(launcher):
+    chosen = {"NCCL_SOCKET_IFNAME": "^docker0,lo", "OMPI_MCA_btl_tcp_if_include": "127.0.0.0/8"}
+    result = execute([*LAUNCHERS[launcher], 1, "printenv", *chosen], env=chosen)
+    assert untagged(result.stdout).split() == list(chosen.values()), result.output
+
+
+@pytest.mark.usefixtures("each_device")
 def test_detached_job_outlives_its_shell_with_overrides_unchanged(tmp_path):
     folder = tmp_path / "my run [1]"
     settings = toy("pictures", *AWKWARD_OVERRIDES, "train.epochs=100000", f"run.dir='{folder}'")
@@ -44,6 +102,7 @@ def test_detached_job_outlives_its_shell_with_overrides_unchanged(tmp_path):
     assert "No job is running" in hvdtrain("stop", folder).stdout
 
 
+@pytest.mark.usefixtures("each_device")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_signal_to_launch_saves_and_exits_0(tmp_path, number):
     with Job(command(*TWO, *ENDLESS, f"run.dir={tmp_path}")) as job:

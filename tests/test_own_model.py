@@ -19,7 +19,7 @@ import hvdtrain as package
 from hvdtrain import UsageError
 from hvdtrain.checkpoint import format as layout
 from hvdtrain.config.schema import Train
-from hvdtrain.data.transfer import to_device
+from hvdtrain.data.transfer import check_fields, to_device
 from hvdtrain.recipes.supervised import Supervised
 from hvdtrain.training.mean_check import is_mean
 from hvdtrain.training.starting_weights import load_starting_weights
@@ -169,6 +169,20 @@ def test_batches_of_any_nesting_reach_the_device():
     assert all(tensor.is_meta for tensor in (first.left, second.inner.ids, moved["b"]))
     assert (first.right, second.name, type(second.inner)) == (3, "text", BatchEncoding)
     assert not original.inner.ids.is_meta
+
+    kept = ["b", "a.0.left", "a.1.0.inner.ids"]
+    check_fields(batch, kept)
+    moved = to_device(batch | {"c": one}, torch.device("meta"), kept)
+    assert moved["b"] is moved["a"][0].left is moved["a"][1][0].inner.ids is one
+    assert moved["c"].is_meta
+    with pytest.raises(UsageError, match=r"names a\.0\.lift, .* are a\.0\.left, a\.0\.right"):
+        check_fields(batch, ["a.0.lift"])
+
+
+def test_script_without_a_main_guard_is_told_of_it_by_its_loader_workers(tmp_path):
+    (tmp_path / "script.py").write_text("import hvdtrain\nhvdtrain.train({'loader.workers': 1})\n")
+    result = execute([sys.executable, "script.py"], cwd=tmp_path)
+    assert result.status == 1 and "under `if __name__ ==" in result.stderr, result.output
 
 
 @pytest.mark.parametrize(

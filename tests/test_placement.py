@@ -111,3 +111,32 @@ def test_overlapping_masks_get_a_gpu_each_whenever_that_is_possible(own, extras)
 )
 def test_usable_cores_are_shared_out(ranks, settings, threads):
     assert [seat.threads for seat in placed(ranks, **settings).seats] == threads
+
+
+@given(st.integers(1, 4), st.integers(1, 3), st.data())
+def test_ranks_share_gpus_evenly_and_only_when_they_must(gpus, sharing, data):
+    count = data.draw(st.integers(1, gpus * sharing))
+    placement = placed([rank("a", gpus)] * count, ranks_per_gpu=sharing)
+    loads = [uuids(placement).count(f"a-{index}") for index in range(gpus)]
+    assert sum(loads) == count and max(loads) - min(loads) <= 1
+    assert placement.shares_gpus == any("share a GPU" in w for w in placement.warnings)
+    assert placement.shares_gpus == (count > gpus)
+    with pytest.raises(UsageError, match=f"cluster.ranks_per_gpu={sharing + 1}"):
+        placed([rank("a", gpus)] * (gpus * sharing + 1), ranks_per_gpu=sharing)
+
+
+def test_gpu_rank_with_under_four_cores_is_warned_of():
+    assert not placed([rank("a", 2, cores=range(8))] * 2).warnings
+    (warning,) = placed([rank("a", 2, cores=range(7))] * 2).warnings
+    assert "ranks 0-1 (a), with 3 cores a rank" in warning
+
+
+def test_little_locked_memory_matters_only_with_infiniband_between_hosts():
+    tight = rank("a", 1, infiniband=("mlx5_0:1",), locked_memory=2**16)
+    assert not placed([tight]).warnings
+    (warning,) = placed([tight, rank("b", 1, locked_memory=2**16)]).warnings
+    assert "on a, with locked memory up to 66 kB" in warning
+
+
+def test_gpu_whose_mig_slice_works_is_not_called_idle():
+    assert not placed([rank("a", 1, visible=(Gpu("MIG-1", "A100 MIG 1g.5gb"),))]).warnings

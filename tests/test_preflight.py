@@ -1,16 +1,19 @@
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+import torch
 from harness import execute, hvdtrain, toy, train
 from test_placement import rank
 
 from hvdtrain import UsageError
 from hvdtrain.cli.arguments import Parser
 from hvdtrain.cli.foreign_flags import EQUIVALENTS
-from hvdtrain.cluster import nccl_log
+from hvdtrain.cluster import compilers, device, nccl_log, network
 from hvdtrain.cluster.doctor.findings import of_compute, of_links
+from hvdtrain.cluster.first_sums import describe_links, unused_infiniband
 from hvdtrain.cluster.inventory import Gpu, Inventory
 from hvdtrain.cluster.nccl_log import read_choices
 from hvdtrain.cluster.placement import place
@@ -60,8 +63,10 @@ def test_nccl_log_gives_network_and_transports():
     assert read_choices(f"{fallback}Using network Socket") == ["Socket on eth0"]
 
 
-def test_nccls_warnings_are_kept_for_a_failure_at_the_start_or_later(monkeypatch):
-    monkeypatch.setattr(os, "environ", {})
+@pytest.mark.parametrize("asked", [{}, {"NCCL_DEBUG": "WARN"}])
+def test_nccls_warnings_are_kept_for_a_failure_at_the_start_or_later(monkeypatch, capsys, asked):
+    monkeypatch.setattr(os, "environ", dict(asked))
+    monkeypatch.setattr(nccl_log, "_logs", [])
     with pytest.raises(RuntimeError), nccl_log.nccl_choices(on_gpu=True):
         log = open(os.environ["NCCL_DEBUG_FILE"], "w", buffering=1)  # noqa: SIM115
         log.write("NCCL INFO Bootstrap\nNCCL WARN no socket interface found\n")
@@ -69,7 +74,42 @@ def test_nccls_warnings_are_kept_for_a_failure_at_the_start_or_later(monkeypatch
     assert nccl_log.nccl_warnings() == ["NCCL WARN no socket interface found"]
     with log:
         log.write("NCCL WARN connection closed\n")
-    assert nccl_log.nccl_warnings() == ["NCCL WARN connection closed"]
+    assert nccl_log.nccl_warnings()[1:] == ["NCCL WARN connection closed"]
+    assert ("connection closed" in capsys.readouterr().err) == bool(asked)
+
+
+def test_active_infiniband_is_found_and_tcp_beside_it_is_warned_of(tmp_path, monkeypatch):
+    for port, state in (("mlx5_0/ports/1", "4: ACTIVE"), ("mlx5_1/ports/1", "1: DOWN")):
+        (tmp_path / port).mkdir(parents=True)
+        (tmp_path / port / "state").write_text(f"{state}\n")
+    monkeypatch.setattr(network, "_INFINIBAND", tmp_path)
+    host = Inventory("a", "a", frozenset(), infiniband=network.active_infiniband())
+    assert describe_links(host, ["IB on mlx5_0"]).endswith("mlx5_0:1; locked memory unlimited")
+    assert "leave a over TCP" in unused_infiniband(host, ["Socket on eth0"])[0]
+    assert not unused_infiniband(host, ["IB on mlx5_0"])
+    monkeypatch.setenv("NCCL_IB_DISABLE", "1")
+    assert not unused_infiniband(host, ["Socket on eth0"])
+
+
+def test_soft_limits_on_locked_memory_and_open_files_are_raised():
+    code = "import hvdtrain.cli.job as j, resource as r\nwith j.joined(j.Cluster()):"
+    code += " print(*(len(set(r.getrlimit(k))) for k in (r.RLIMIT_MEMLOCK, r.RLIMIT_NOFILE)))"
+    words = ["sh", "-c", 'ulimit -Sl 16 && ulimit -Sn 200 && exec "$@"', "sh", sys.executable]
+    assert execute([*words, "-c", code]).stdout == "1 1\n"
+
+
+@pytest.mark.parametrize("lacking", ["gcc", None])
+def test_host_without_a_compiler_gets_prebuilt_kernels_and_no_compile(monkeypatch, lacking):
+    monkeypatch.setenv("CC", "no-such-gcc" if lacking else "sh")
+    triton = torch.backends.python_native.triton if hasattr(torch, "_native") else None
+    if not triton:
+        pytest.skip("this torch sends nothing to Triton")
+    calls = []
+    monkeypatch.setattr(type(triton), "disable", calls.append)
+    device._choose_kernels(to_config({}).train)
+    assert len(calls) == bool(lacking)
+    with pytest.raises(UsageError, match="needs no-such-gcc") if lacking else nullcontext():
+        compilers.check_compile(on_gpu=True)
 
 
 def test_doctor_blames_the_host_between_two_slow_links_and_a_slow_device():

@@ -71,6 +71,7 @@ def test_default_run_grows_mid_epoch_with_every_example_once(tmp_path):
 
 
 @pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.usefixtures("each_device")
 def test_three_ranks_match_a_plain_pytorch_loop(tmp_path, exact):
     settings = ["batch.max_tokens=40", "batch.per_step=4", "train.epochs=2", "log.every_steps=1"]
     settings += ["optim.lr=0.05", "optim.weight_decay=0.01", "optim.clip_norm=0.12"]

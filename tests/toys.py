@@ -195,6 +195,16 @@ class Faulty(ConvNet):
         return super().loss(batch)
 
 
+class Dawdling(ConvNet):
+    """Says which phase it is in, and is slow enough for a signal to arrive there."""
+
+    def loss(self, batch):
+        if activity.step > 1:
+            print("in a step" if self.training else "in an evaluation", flush=True)
+            time.sleep(0.1)
+        return super().loss(batch)
+
+
 def first_time():
     if not (marker := os.environ.get("TOY_ONCE")):
         return True

@@ -24,7 +24,9 @@ def map_tensors(function: Callable[[Any], Any], value: Any, skip: Collection[str
     if (fields := _fields(value)) is None:
         return function(value) if callable(getattr(value, "to", None)) else value
     items = {
-        name: item if str(name) in skip else map_tensors(function, item, _below(name, skip))
+        name: item
+        if skip and str(name) in skip
+        else map_tensors(function, item, skip and _below(name, skip))
         for name, item in fields
     }
     if isinstance(value, list | tuple):

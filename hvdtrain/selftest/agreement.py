@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 # The share by which a loss may differ. cuDNN may use TF32 under fp32 too.
-TOLERANCES = {"fp32": 0.005, "tf32": 0.005, "bf16": 0.03, "fp16": 0.01}
+TOLERANCES = {"fp32": 0.005, "tf32": 0.005, "bf16": 0.02, "fp16": 0.005}
 # A gradient passes through twice as many roundings as its loss, and through their differences.
 _GRADIENT_ALLOWANCE = 5
 

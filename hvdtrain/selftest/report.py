@@ -88,7 +88,7 @@ def ending(outcomes: list[Outcome], machine: dict[str, Any]) -> str:
     if machine:
         lines = [*machine["ranks"], *(f"  Warning: {each}" for each in machine["warnings"])]
         cuda = listed(machine["cuda"]) if machine["gpus"] else "No GPU was used."
-        parts.append("\n".join(["Hardware: " + "\n".join(lines), *filter(None, [f"  {cuda}"])]))
+        parts.append("Hardware: " + "\n".join(lines + [f"  {cuda}"] * bool(cuda)))
     failed = [outcome for outcome in outcomes if outcome.status == "failed"]
     for outcome in {each.command: each for each in failed if each.command}.values():
         output = textwrap.indent(outcome.output, "  | ")

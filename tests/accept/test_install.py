@@ -10,10 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from hvdtrain.cluster.build.programs import started
+from hvdtrain.cluster.build.programs import output_of, started
 
 ROOT = Path(__file__).parents[2]
 CUDA_TORCH = "torch==2.14.1"
+# What a typical GPU image has: no MPI and no Hydra.
+GPU_IMAGE = """torch==2.11.0 transformers==5.17.0 cloudpickle cmake matplotlib mpi4py nvidia-ml-py
+    protobuf psutil sacrebleu scikit-learn sentencepiece toolz"""
 
 pytestmark = [pytest.mark.accept, pytest.mark.timeout(3600)]
 
@@ -21,16 +24,16 @@ pytestmark = [pytest.mark.accept, pytest.mark.timeout(3600)]
 class Environment:
     """A new virtual environment, used from a folder that knows nothing of the checkout."""
 
-    def __init__(self, folder: Path):
+    def __init__(self, folder: Path, python=sys.executable):
         self.folder, self.prefix = folder, folder / "venv"
         ours = sysconfig.get_path("scripts")
         path = [str(self.prefix / "bin"), *(entry for entry in os.get_exec_path() if entry != ours)]
         self.variables = {**os.environ, "PATH": os.pathsep.join(path), "PYTHONPATH": ""}
-        self.run(sys.executable, "-m", "venv", self.prefix)
+        self.run(python, "-m", "venv", self.prefix)
 
     def run(self, *command) -> str:
         with started(command, self.variables, self.folder) as process:
-            output, _ = process.communicate(timeout=1800)
+            output, _ = process.communicate(timeout=3000)
         assert process.returncode == 0, output
         return output
 
@@ -98,5 +101,45 @@ def test_the_nccl_build_compiles(tmp_path):
         assert "Compiling" in output and "ready: MPI, Gloo, NCCL" in output
         assert "[X] NCCL" in env.run("horovodrun", "--check-build")
         assert "ready: MPI, Gloo, NCCL" in env.run("hvdtrain", "setup")
+    finally:
+        shutil.rmtree(env.prefix)
+
+
+def other_python(version):
+    python = shutil.which(f"python{version}")
+    if not (python and output_of(python, "--version")):
+        pytest.skip(f"needs python{version} on PATH")
+    return python
+
+
+@pytest.mark.skipif(not shutil.which("nvcc") or os.geteuid(), reason="needs CUDA 13 and root")
+def test_bundle_installs_with_nccl_and_no_network_and_passes_the_selftest(tmp_path):
+    env = Environment(tmp_path, other_python("3.12"))
+    try:
+        env.run("pip", "install", "--no-compile", *GPU_IMAGE.split())
+        (tmp_path / "list").write_text(env.run("pip", "list", "--format=freeze"))
+        wanted = ["--python=3.12", "--installed=list", "--extras=speech,translation,transformers"]
+        env.run(sys.executable, "-m", "hvdtrain", "bundle", "bundle", *wanted)
+        assert sum(file.stat().st_size for file in tmp_path.glob("bundle/**/*.*")) < 40e6
+
+        env.variables["HVDTRAIN_CACHE"] = str(tmp_path / "cache")
+        offline = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+        assert "ready: MPI, Gloo, NCCL" in env.run(*offline, "sh", "bundle/install.sh", "--nccl")
+        report = env.run(*offline, "bundle/venv/bin/hvdtrain", "selftest")
+        assert "0 failed and 0 skipped" in report
+    finally:
+        shutil.rmtree(env.prefix)
+
+
+def test_oldest_python_torch_and_transformers_pass_the_selftest_and_the_engines_tests(tmp_path):
+    env = Environment(tmp_path, other_python("3.10"))
+    ranges = re.findall(r"(torch|transformers|numpy)>=([\d.]+)", (ROOT / "setup.cfg").read_text())
+    try:
+        ours = f"hvdtrain[speech,translation,transformers,test] @ git+{ROOT.as_uri()}"
+        env.run("pip", "install", "--no-compile", ours, "tensorboard", *map("==".join, ranges))
+        env.run("hvdtrain", "setup")
+        assert "0 failed and 0 skipped" in env.run("hvdtrain", "selftest")
+        names = ("same_result", "own_model", "huggingface", "export", "released", "speech_models")
+        env.run("pytest", *(ROOT / f"tests/test_{name}.py" for name in names))
     finally:
         shutil.rmtree(env.prefix)

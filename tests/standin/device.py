@@ -10,7 +10,7 @@ import traceback
 import torch
 
 ASSERT = "device-side assert triggered"
-# Each wait of the host for the device so far, as (what, "file:line").
+# Each wait of the host for the device so far, as (what, file, line).
 waits = []
 # The storages that a collective is working on, with its name.
 in_flight = {}
@@ -43,7 +43,7 @@ def wait(what):
     for frame, line in traceback.walk_stack(sys._getframe()):
         file = frame.f_code.co_filename
         if "/standin/" not in file and "/torch/" not in file:
-            waits.append((what, f"{file.rpartition('/')[2]}:{line}"))
+            waits.append((what, file, line))
             return
 
 

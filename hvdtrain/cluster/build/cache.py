@@ -33,6 +33,11 @@ def obtain_wheel(target: Target, mpi: Mpi, rebuild: bool = False) -> Path:
         print(f"Using the cached {wheel}", flush=True)
         return wheel
     check_tools(target)
+    if " " in str(mpi.prefix):
+        raise UsageError(
+            f"MPI's compiler cannot work in {mpi.prefix}, which has a space in its path. "
+            "Make the environment in a folder without one."
+        )
     lock = _acquire(wheel_folder(target))
     try:
         return (not rebuild and cached_wheel(target)) or _build(target, mpi)

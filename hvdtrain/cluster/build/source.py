@@ -17,7 +17,7 @@ def fetch_source(cache: Path) -> Path:
     """The checked archive, downloaded only when the cache lacks it."""
     archive = cache / f"{SOURCE_NAME}.tar.gz"
     if not archive.exists():
-        print(f"Downloading Horovod {HOROVOD_VERSION}", flush=True)
+        print(f"Fetching the source of Horovod {HOROVOD_VERSION}", flush=True)
         _download(archive)
     digest = hashlib.sha256(archive.read_bytes()).hexdigest()
     if digest != SOURCE_SHA256:

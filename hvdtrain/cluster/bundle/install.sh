@@ -31,6 +31,10 @@ for folder in sys.path:
     if folder in own:
         print("import site; site.addsitedir(%a)" % folder)')
 tools=$("$python" -c 'import sysconfig; print(sysconfig.get_path("scripts"))')
+case $(realpath -m "$venv") in
+*" "*) fail "MPI cannot work in $venv, whose path has a space." \
+    "Name another folder: VENV=DIR sh $0" ;;
+esac
 if [ -e "$venv" ] && [ ! -e "$venv/hvdtrain-bundle" ] && [ -n "$(ls -A "$venv")" ]; then
     fail "$venv exists, and no bundle made it. Name a new folder: VENV=DIR sh $0"
 fi

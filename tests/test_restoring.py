@@ -1,0 +1,72 @@
+"""What an evaluation and a resume put back, and how."""
+
+import torch
+from harness import toy, train
+from torch import nn
+
+from hvdtrain.checkpoint.format import Snapshot
+from hvdtrain.checkpoint.replicas import receive, share_snapshot
+from hvdtrain.cluster.world import World
+from hvdtrain.modes import eval_mode
+
+
+class Switching(nn.Sequential):
+    """Changes more than a flag in train(), as transformers' kernels and merged adapters do."""
+
+    def train(self, mode=True):
+        self.kernels = "training" if mode else "inference"
+        return super().train(mode)
+
+
+def test_modes_are_restored_through_train_with_frozen_children_left_so():
+    shared = nn.Dropout()
+    frozen = Switching(nn.BatchNorm1d(2))
+    model = Switching(Switching(frozen, shared), Switching(shared)).train()
+    frozen.eval(), shared.eval()
+    with eval_mode(model):
+        assert model[0].kernels == "inference"
+    assert [each.kernels for each in (model, model[0], frozen)] == ["training"] * 2 + ["inference"]
+    assert not frozen[0].training and not shared.training and model[1].training
+
+
+class Recording(World):
+    """Rank 0 notes what it sends in `wire`, and rank 1 then takes it from there."""
+
+    size = 2
+
+    def __init__(self, rank, wire):
+        self.rank, self.wire = rank, wire
+
+    def share(self, value):
+        return self.wire.pop(0) if self.rank else self.wire.append(value) or value
+
+    def broadcast(self, tensor, name):
+        tensor.copy_(self.share(tensor))
+
+
+def test_other_ranks_hold_no_second_copy_of_a_checkpoint():
+    weights, wire = {"w": torch.randn(3, 3), "grown": torch.ones(5)}, []
+    moments = {
+        "step": torch.tensor(4.0),
+        "exp_avg": torch.ones(3, 3),
+        "table": torch.ones(2).numpy(),
+    }
+    state = {"optimizer": {"parameters": {"w": moments}}, "metadata": {"tokenizer": b"abc"}}
+    first, second = Recording(0, wire), Recording(1, wire)
+    share_snapshot(first, Snapshot.of(weights, state))
+    outline, rest = share_snapshot(second, None).unpack()
+    theirs = rest["optimizer"]["parameters"]["w"]
+    assert outline["w"].is_meta and theirs["exp_avg"].is_meta
+    assert (theirs["step"], theirs["table"].sum(), rest["metadata"]) == (4, 2, state["metadata"])
+
+    own = {"w": torch.zeros(3, 3), "grown": torch.zeros(2)}
+    receive(first, weights)
+    received = receive(second, outline, into=own)
+    assert received["w"] is own["w"]
+    torch.testing.assert_close(received, weights)
+
+
+def test_lstm_trains_in_half_precision_on_any_cpu(tmp_path):
+    settings = toy("sentences", "model._target_=strangers.Recurrent", "train.epochs=1")
+    run = train(tmp_path, "-m", *settings, "train.precision=bf16,fp16")
+    assert run.result.stdout.count("Finished") == 2
