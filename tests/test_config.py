@@ -36,7 +36,7 @@ def load(*overrides, folder=TESTS / "conf"):
         ("train.epochs=true", "must be a whole number"),
         ("optim.lr=nan", "must be a number"),
         ("batch.size=0", "at least 1"),
-        ("train.precision=half", "one of fp32, bf16, fp16"),
+        ("train.precision=half", "one of fp32, tf32, bf16, fp16"),
         ("train=3", "is a section"),
         ("batch.total=100", "Use batch.total=128"),
         ("optim.lr=1,2", "--multirun"),

@@ -44,7 +44,7 @@ def test_named_cluster_is_compared_with_what_started(started, untraced, problem)
 
 def test_busy_gpu_and_emulated_bf16_are_warned_about():
     gpus = (Gpu("0", "V100", bf16=False), Gpu("1", "V100", processes=1, bf16=False))
-    host = Inventory("a", "m", frozenset({0}), visible=gpus, present=gpus)
+    host = Inventory("a", "m", frozenset(range(8)), visible=gpus, present=gpus)
     config = to_config({"train": {"precision": "bf16"}})
     busy, emulated = place([host] * 2, config).warnings
     assert "Another job is on the GPU of rank 1 (a)" in busy and "precision=fp16" in emulated

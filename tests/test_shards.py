@@ -1,5 +1,6 @@
 import gzip
 import itertools
+import multiprocessing
 import os
 import shutil
 import zlib
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 from test_images import encoded
 
 import hvdtrain
-from hvdtrain import UsageError
+from hvdtrain import UsageError, children
 from hvdtrain.config.schema import Batch
 from hvdtrain.data.plan import Plan, Position
 from hvdtrain.data.shards import index
@@ -60,11 +61,8 @@ def test_folder_glob_and_range_read_the_same_records(tmp_path, reader, writer, p
 
 def test_index_is_built_once_in_parallel_and_again_when_stale(tmp_path, cache, monkeypatch):
     monkeypatch.setattr(index, "_WORTH_WORKERS", 0)
-    monkeypatch.setattr(
-        index.multiprocessing,
-        "get_context",
-        lambda _, get=index.multiprocessing.get_context: get("spawn"),
-    )
+    # A fork server would keep an earlier test's cache folder.
+    monkeypatch.setattr(children, "fork_server", lambda: multiprocessing.get_context("spawn"))
     files = [tmp_path / "a.gz", tmp_path / "b"]
     files[0].write_bytes(gzip.compress(write.tfrecord(EXAMPLES[:2])))
     files[1].write_bytes(write.tfrecord(EXAMPLES[2:], packed=False))

@@ -14,6 +14,7 @@ from hvdtrain.recipes.speech.batches import padded
 from hvdtrain.recipes.speech.recognizer import alignment
 from hvdtrain.recipes.speech.speller import attend
 from hvdtrain.recipes.speech.vocabulary import Units
+from hvdtrain.training.precision import guard_recurrent_layers
 
 pytestmark = pytest.mark.usefixtures("cache")
 TEXTS = ["LOW HIGH", "MID", "HIGH MID LOW"]
@@ -88,6 +89,7 @@ def test_an_utterance_does_not_depend_on_its_batch(kind):
 def test_mixed_precision_gives_about_the_same_loss(kind):
     task = model(kind)
     given = batch(task, [torch.randn(n, 20) for n in (61, 19, 50)], TEXTS)
+    guard_recurrent_layers(task)
     with torch.autocast("cpu"):
         loss = task.loss(given)[0]
     loss.backward()

@@ -62,7 +62,7 @@ def test_users_own_transformers_model_fetches_no_kernels(tmp_path, tiny_gpt, mon
 def test_sizes_up_to_a_large_bucket_are_summed_before_the_model_is_built(tmp_path):
     settings = toy("pictures", "model._target_=strangers.Collectives", "train.max_steps=1")
     run = train(tmp_path, *settings, "loader.workers=0", ranks=2)
-    sizes = json.loads(re.search(r"summed (.*)", run.result.stdout)[1])
+    sizes = json.loads(re.search(r"summed (\[.*?\])", run.result.stdout)[1])
     assert min(sizes) <= 2**12 and 2**20 in sizes and max(sizes) >= 50 * 2**20
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.utils.checkpoint
 from torch import nn
 from torch.nn import functional
 
@@ -74,7 +75,7 @@ class ConvNet(hvdtrain.Task):
         return self.layers(image)
 
     def loss(self, batch):
-        if self.training:
+        if self.training and self.trace:
             note(self.trace, batch["id"].tolist())
         loss = functional.cross_entropy(self(batch["image"]), batch["label"], reduction="sum")
         return self.gain * loss, len(batch["label"])

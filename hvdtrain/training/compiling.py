@@ -20,8 +20,9 @@ def compiled(loss: Callable[[Any], Any], exact: bool) -> Callable[[Any], Any]:
         return torch.compile(loss)
     # Kernels for dynamic shapes depend on the shapes that this rank happened to see first.
     torch._dynamo.config.cache_size_limit = _MOST_EXACT_SHAPES  # type: ignore[attr-defined]
-    if hasattr(torch._dynamo.config, "fail_on_recompile_limit_hit"):
-        torch._dynamo.config.fail_on_recompile_limit_hit = True
+    for name in ("fail_on_recompile_limit_hit", "fail_on_cache_limit_hit"):  # torch 2.6's name
+        if hasattr(torch._dynamo.config, name):
+            setattr(torch._dynamo.config, name, True)
     return torch.compile(loss, dynamic=False)
 
 

@@ -1,8 +1,9 @@
-"""Recurrent layers, for which CUDA has kernels and rules of its own."""
+"""Recurrent layers and attention, for which CUDA has kernels and rules of its own."""
 
 import functools
 
 import torch
+from torch.nn import functional
 
 from standin import rules, shim
 from standin.kernels import library
@@ -12,6 +13,8 @@ def register():
     for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
         layer = functools.partial(_layer, getattr(torch._VF, name))
         setattr(torch._VF, name, layer)
+    attention = functools.partial(_attention, functional.scaled_dot_product_attention)
+    functional.scaled_dot_product_attention = attention
     torch.nn.RNNBase.flatten_parameters = _flatten_parameters
     library.impl("_thnn_fused_lstm_cell", _fused_lstm_cell, "CUDA")  # forward only
 
@@ -60,6 +63,25 @@ def _layer(on_host, x, *rest):
     if outputs[0].requires_grad and not training:
         outputs[0].grad_fn.register_prehook(refuse_backward)
     return outputs
+
+
+def _attention(on_host, *args, **kwargs):
+    """Use the CPU's fused kernel, where torch would fall back on a formula with other rounding."""
+    inputs = list(rules.tensors_in((*args, *kwargs.values())))
+    if not all(tensor.is_cuda for tensor in inputs):
+        return on_host(*args, **kwargs)
+    mixed = torch.is_autocast_enabled("cuda")
+    dtype = torch.get_autocast_dtype("cuda") if mixed else inputs[0].dtype
+
+    def fetch(value):
+        if not torch.is_tensor(value):
+            return value
+        return _Move.apply(
+            value, False, dtype if mixed and value.is_floating_point() else value.dtype
+        )
+
+    output = on_host(*map(fetch, args), **{name: fetch(value) for name, value in kwargs.items()})
+    return _Move.apply(output, True, dtype)
 
 
 @torch.no_grad()

@@ -34,9 +34,15 @@ def install(hvd):
 
 
 def log(line):
-    if file := os.environ.get("NCCL_DEBUG_FILE"):
-        with open(file, "a") as opened:
-            print(f"{socket.gethostname()}:{os.getpid()} [0] {line}", file=opened)
+    if file := _log_file():
+        print(f"{socket.gethostname()}:{os.getpid()} [0] {line}", file=file, flush=True)
+
+
+@functools.cache
+def _log_file():
+    """NCCL opens it once, and keeps it open."""
+    name = os.environ.get("NCCL_DEBUG_FILE")
+    return name and open(name, "w")  # noqa: SIM115
 
 
 def _start(hvd, start, tensor, *args, name, **options):
