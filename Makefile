@@ -26,6 +26,7 @@ test: lint install
 # With GPU_VENV=DIR, in an environment that is set up already, such as a bundle's. See docs/gpus.md.
 # A part that fails does not stop the others.
 test-gpu: GPU_BIN = $(abspath $(or $(GPU_VENV),$(VENV)))/bin
+test-gpu: export PYTHONPATH := $(CURDIR)
 test-gpu: $(if $(GPU_VENV),,install)
 	@$(GPU_BIN)/python -c 'import sys, torch; torch.cuda.is_available() or \
 		sys.exit(f"make test-gpu needs a GPU, and torch {torch.__version__} finds none.")'

@@ -49,8 +49,10 @@ def standin_gpus(monkeypatch):
 
 
 @pytest.fixture
-def gpu(request):
+def gpu(request, monkeypatch):
     """Give this test's jobs a GPU: a real one under --on=cuda, and otherwise a stand-in."""
+    for name in ("NCCL_DEBUG", "NCCL_DEBUG_FILE", "NCCL_NET"):
+        monkeypatch.delenv(name, raising=False)
     if request.config.getoption("on") != "cuda":
         request.getfixturevalue("standin_gpus")(1)
 

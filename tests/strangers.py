@@ -15,6 +15,7 @@ from toys import RANK, ConvNet, Pictures, Sentences
 
 import hvdtrain
 from hvdtrain.activity import activity
+from hvdtrain.cluster.launcher import detect
 
 
 class Reviews(Sentences):
@@ -129,6 +130,17 @@ class Ailing(ConvNet):
             device.stalled = True
             if self.fault == "dies":
                 os.abort()
+        return super().loss(batch)
+
+
+class Late(ConvNet):
+    """On the stand-in, the last kernel of step 3 asserts on the last rank."""
+
+    def loss(self, batch):
+        from standin import device
+
+        if activity.step == 3 and detect().size - 1 == RANK:
+            self.layers[0].weight.register_hook(lambda _: device.fire_assert("late"))
         return super().loss(batch)
 
 

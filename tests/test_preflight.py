@@ -105,7 +105,7 @@ def test_host_without_a_compiler_gets_prebuilt_kernels_and_no_compile(monkeypatc
     if not triton:
         pytest.skip("this torch sends nothing to Triton")
     calls = []
-    monkeypatch.setattr(type(triton), "disable", calls.append)
+    monkeypatch.setattr(type(triton), "disable", lambda self: calls.append(self))
     device._choose_kernels(to_config({}).train)
     assert len(calls) == bool(lacking)
     with pytest.raises(UsageError, match="needs no-such-gcc") if lacking else nullcontext():

@@ -76,3 +76,12 @@ def test_report_names_the_gpu_that_stalled_and_what_nccl_warned_of(tmp_path, fau
     report = Run(tmp_path).summary["error"]["report"]
     assert result.status != 0 and report.startswith("Rank 1 ") and phrase in report, result.output
     assert re.search("Rank 1: .*NCCL WARN NET/IB : Got completion with error 12", report), report
+
+
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_assert_that_nothing_has_noticed_does_not_abort_when_its_batch_is_freed(tmp_path, ranks):
+    settings = toy("pictures", "model._target_=strangers.Late", "batch.size=4", "loader.workers=0")
+    result = hvdtrain(*settings, f"run.dir={tmp_path}", ranks=ranks)
+    assert result.status == 1 and "Fatal Python error" not in result.output, result.output
+    report = Run(tmp_path).summary["error"]["report"]
+    assert report.startswith(f"Rank {1 if ranks else 0} ") and "GPU has failed" in report

@@ -3,9 +3,11 @@
 import difflib
 import importlib
 import io
+import os
 import sys
 import time
 
+from hvdtrain.cluster.advice import gpu_fault
 from hvdtrain.cluster.launcher import detect
 from hvdtrain.errors import JobError, ReportedError, UsageError
 
@@ -34,6 +36,8 @@ def main(argv: list[str] | None = None) -> int:
         name, args = _split_command(args)
         return importlib.import_module(f"hvdtrain.cli.{name}").main(args)
     except ReportedError as error:
+        if gpu_fault():
+            os._exit(error.exit_status)  # freeing its tensors would abort
         return error.exit_status
     except JobError as error:
         # Before the ranks have met, each finds the same fault. Rank 0 gets time to speak, and the

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 
 from hvdtrain.activity import Activity, activity
 from hvdtrain.cluster import network, signals
-from hvdtrain.cluster.advice import is_kernel_error, with_advice
+from hvdtrain.cluster.advice import gpu_fault, with_advice
 from hvdtrain.cluster.launcher import Launcher, detect
 from hvdtrain.cluster.watchdog.deadline import deadline
 from hvdtrain.cluster.watchdog.pulse import Failure, Limits
@@ -97,7 +97,7 @@ def _reporting(job: Job, watchdog: Watchdog) -> Iterator[None]:
             failure = watchdog.describe(_explain(error), status)
             job.report(failure)
             raise ReportedError(failure.report, failure.exit_status) from error
-        if type(error).__name__ == "HorovodInternalError" and not is_kernel_error(error):
+        if type(error).__name__ == "HorovodInternalError" and not gpu_fault():
             time.sleep(3)  # usually the echo of another rank's death, which should be heard first
         watchdog.fail(_explain(error), status)
 

@@ -35,6 +35,8 @@ def main(argv: list[str]) -> int:
 
     if any(config.profile.steps for _, config in jobs):
         tuning.allow_timeline()
+    if any(config.train.exact for _, config in jobs):
+        tuning.allow_exact_products()
     with joined(jobs[0][1].cluster if jobs else Cluster()) as job:
         with job.world.together():
             if problem:

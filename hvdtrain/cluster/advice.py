@@ -1,9 +1,10 @@
 """What to do about errors whose own text does not say."""
 
+import sys
+
 from hvdtrain.activity import activity
 from hvdtrain.errors import LESS_MEMORY, is_out_of_memory
 
-_KERNEL_ERRORS = ("device-side assert", "illegal memory access", "unspecified launch failure")
 _BY_PHRASE = {
     "'lengths' argument should be a 1D CPU": (
         "A batch's tensors are moved to the GPU, but these lengths must stay on the CPU. Name "
@@ -25,20 +26,31 @@ _BY_PHRASE = {
 }
 
 
-def is_kernel_error(error: BaseException) -> bool:
-    return any(phrase in str(error) for phrase in _KERNEL_ERRORS)
+def gpu_fault() -> str | None:
+    """Return the error that has ended this rank's use of its GPU, if one has.
+
+    The exception in hand may not say: cuBLAS, cuDNN and NCCL give it names of their own.
+    """
+    torch = sys.modules.get("torch")
+    try:
+        if torch and torch.cuda.is_initialized():
+            torch.cuda.current_stream().query()
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    return None
 
 
 def with_advice(text: str, error: BaseException) -> str:
     """Return an error's traceback with a remedy below it, if one is known."""
     if is_out_of_memory(error):
         return f"{text}\nMemory ran out. {LESS_MEMORY}"
-    if is_kernel_error(error):
+    if fault := gpu_fault():
         examples = "; ".join(names() for names in activity.on_device[-4:])
-        return (
-            f"{text}\nA kernel failed on this rank's GPU"
-            f"{f', whose latest examples were {examples}' if examples else ''}. The usual cause is "
-            "a label, token or index out of range. CUDA reports it late: for the true line, run "
-            "again with cluster.env.CUDA_LAUNCH_BLOCKING=1."
-        )
+        lines = [f"This rank's GPU has failed ({fault})."]
+        lines += [f"Its latest examples were {examples}."] * bool(examples)
+        lines += [
+            "If a kernel caused that, look for a label, token or index out of range. CUDA reports "
+            "late: for the true line, run again with cluster.env.CUDA_LAUNCH_BLOCKING=1."
+        ]
+        return f"{text}\n{' '.join(lines)}"
     return "\n".join([text, *(remedy for key, remedy in _BY_PHRASE.items() if key in str(error))])

@@ -43,6 +43,8 @@ def take_seats(world: World, config: Config) -> Placement:
         if placement.shares_gpus:
             # NCCL refuses two ranks on one GPU of one host, so each rank poses as a host.
             os.environ["NCCL_HOSTID"] = f"{seat.host}-rank-{world.rank}"
+            if len(set(world.hosts)) == 1:  # or it would go out over InfiniBand and back
+                os.environ.setdefault("NCCL_NET", "Socket")
         first_sums(world, placement, ranks, config)
         if seat.gpu:
             torch.cuda.empty_cache()
@@ -51,7 +53,7 @@ def take_seats(world: World, config: Config) -> Placement:
 
 def _choose_kernels(train: Train) -> None:
     if train.exact:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        tuning.allow_exact_products()
     if train.exact != torch.are_deterministic_algorithms_enabled():
         # An operation with no deterministic kernel then raises an error that names it.
         torch.use_deterministic_algorithms(train.exact)

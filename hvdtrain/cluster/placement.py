@@ -72,8 +72,8 @@ def place(ranks: list[Inventory], config: Config) -> Placement:
     placement = Placement(seats, _idle_gpus(ranks, seats, config))
     if placement.shares_gpus:
         placement.warnings.append(
-            "Ranks share a GPU (cluster.ranks_per_gpu). That suits a trial: they take turns on it "
-            "and talk through sockets, so the job is slower than one rank alone."
+            "Ranks share a GPU (cluster.ranks_per_gpu). That suits a trial: they take turns on it, "
+            "so the job is slower than one rank alone."
         )
     placement.warnings += _slow_seats(ranks, seats, config) + _starved_hosts(ranks, seats)
     return placement

@@ -28,6 +28,11 @@ def allow_timeline() -> None:
     os.environ.setdefault("HOROVOD_TIMELINE", "DYNAMIC")
 
 
+def allow_exact_products() -> None:
+    """Call this before the process's first matrix product on a GPU, when torch reads it."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
 @contextlib.contextmanager
 def tuned_mpi(ranks: int) -> Iterator[None]:
     """Start MPI inside this block."""

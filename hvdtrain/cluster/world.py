@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from hvdtrain.cluster.advice import with_advice
+from hvdtrain.cluster.advice import gpu_fault, with_advice
 from hvdtrain.errors import JobError
 from hvdtrain.text import name_ranks
 
@@ -74,6 +74,8 @@ class World:
         except JobError as error:
             failure = (str(error), error.exit_status)
         except Exception as error:
+            if gpu_fault():
+                raise  # for the watchdog: NCCL cannot be shut down in order any more
             error = error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
             failure = (with_advice("".join(traceback.format_exception(error)).rstrip(), error), 1)
         failed: dict[tuple[str, int], list[int]] = {}

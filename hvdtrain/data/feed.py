@@ -10,6 +10,11 @@ from hvdtrain.activity import activity
 from hvdtrain.data.loader import Loaded
 from hvdtrain.data.transfer import map_tensors
 
+# The batch that was taken last. Freeing it records a CUDA event, and after a kernel's error that
+# aborts the process from a destructor. So it goes only once a CUDA call has just succeeded, and
+# it is kept here, where unwinding from an error does not reach.
+_latest: list[Any] = []
+
 
 class Feed:
     """On a GPU, copies go on a stream of their own, and so overlap the backward pass."""
@@ -42,7 +47,12 @@ class Feed:
         if self._stream:
             torch.cuda.current_stream().wait_stream(self._stream)
             map_tensors(_keep_for_current_stream, result.batch)
+            _latest[:] = [result.batch]
         return result
+
+    def finish(self) -> None:
+        """Call this after the last step, if all has gone well."""
+        _latest.clear()
 
 
 def _keep_for_current_stream(item: Any) -> Any:

@@ -125,6 +125,7 @@ class Checks:
             # One job tries them in turn, and after a failure another takes the rest.
             sweep = ("--multirun", f"train.precision={','.join(left)}")
             job = self._launcher.train(f"{name}-{left[0]}", *settings, *sweep)
+            self.first = self.first or (job if job.results else None)
             for result in job.results:
                 precision = left.pop(0)
                 figures[precision], where = disagreement(result, reference)

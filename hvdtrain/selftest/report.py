@@ -13,8 +13,6 @@ from hvdtrain.selftest.checks import PROMISES, Broken, Found, Skipped
 from hvdtrain.selftest.jobs import RESULT, Job
 from hvdtrain.text import duration, plural
 
-_LOG_LINES = 40
-
 
 @dataclass
 class Outcome:
@@ -51,11 +49,14 @@ def attempt(name: str, promise: int, check: Callable[[], Found]) -> Outcome:
 
 
 def _excerpt(job: Job) -> str:
-    shown = [line for line in job.stdout.splitlines() if not line.startswith(RESULT)][-5:]
-    errors = job.stderr.splitlines()
-    if len(errors) > 2 * _LOG_LINES:
-        errors[_LOG_LINES:-_LOG_LINES] = ["..."]
-    return "\n".join(line[:300] for line in shown + errors)
+    """Return the first screen and the last steps, and then the warnings and the report."""
+    screen = [line for line in job.stdout.splitlines() if not line.startswith(RESULT)]
+    lines = _ends(screen, 6) + _ends(job.stderr.splitlines(), 40)
+    return "\n".join(line[:600] for line in lines)
+
+
+def _ends(lines: list[str], count: int) -> list[str]:
+    return lines if len(lines) <= 2 * count else [*lines[:count], "...", *lines[-count:]]
 
 
 def software() -> dict[str, str]:

@@ -14,7 +14,7 @@ from hvdtrain.files import to_json
 from hvdtrain.hook import Hook, Run
 from hvdtrain.selftest.jobs import FAULT_IS_DUE, FAULT_STEP, RESULT
 
-_STEPS_TOLD = 8
+_STEPS_TOLD, _WARM_UP_STEPS = 8, 3
 
 
 class Witness(Hook):
@@ -30,6 +30,9 @@ class Witness(Hook):
     def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
         if len(self._steps) < _STEPS_TOLD:
             self._steps.append({key: metrics.get(key) for key in ("loss", "grad_norm", "skipped")})
+        device = next(run.task.parameters()).device
+        if device.type == "cuda" and run.step == _WARM_UP_STEPS:
+            torch.cuda.reset_peak_memory_stats(device)  # cuDNN's search has tried large workspaces
         if self._fault and run.step == FAULT_STEP - 1 and run.folder:
             print(FAULT_IS_DUE, flush=True)
         if self._fault == "wait" and run.step >= FAULT_STEP - 1:
@@ -39,7 +42,6 @@ class Witness(Hook):
         if self._fault == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         elif self._fault == "kernel":
-            device = next(run.task.parameters()).device
             torch.zeros(2, device=device)[torch.full((1,), 7, device=device)]
 
     def on_end(self, run: Run, summary: dict[str, Any]) -> None:
@@ -51,11 +53,12 @@ class Witness(Hook):
             rank["gpu"]["uuid"]: rank["gpu"]["name"] for rank in environment["ranks"] if rank["gpu"]
         }
         timings = written.get("timing", {}).get("ranks", [])
+        speed = written.get("speed", {})
         result = {
             **summary,
             "steps": self._steps,
             "checkpoint": written["checkpoint"],
-            "speed": written.get("speed"),
+            "speed": {**speed, "memory": torch.cuda.max_memory_allocated()} if gpus else speed,
             "idle_ranks": [n for n, rank in enumerate(timings) if not rank["microbatches"]],
             "gpus": sorted(gpus.values()),
             "device": next(run.task.parameters()).device.type,

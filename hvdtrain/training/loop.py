@@ -92,7 +92,9 @@ class Loop:
             self.source, self._share(), self.loading, self.config.loader.max_unreadable > 0
         )
         with contextlib.closing(batches), automatic_collection(False):
-            yield Feed(batches, self.loading.device)
+            feed = Feed(batches, self.loading.device)
+            yield feed
+            feed.finish()
         self.profiler.stop()
 
     @contextlib.contextmanager

@@ -73,7 +73,7 @@ WAITING = {
     "a blocking copy to the device": lambda: host.to(GPU),
     "a tensor from numbers": lambda: torch.tensor([1.0], device=GPU),
     "assigning a number to an element": lambda: x.clone().__setitem__((0, 0), 1.0),
-    "equal": lambda: torch.equal(x, x),
+    "equal": lambda: torch.equal(x, x.clone()),
 }
 NOT_WAITING = {
     "adding a host scalar": lambda: x + torch.tensor(2.0),

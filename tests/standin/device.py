@@ -3,9 +3,11 @@
 Nothing really runs asynchronously. A use that would be a race on a GPU raises `RaceError`.
 """
 
+import os
 import sys
 import time
 import traceback
+import weakref
 
 import torch
 
@@ -52,6 +54,7 @@ class Stream:
         self.issued, self.seen = 0, {}
 
     def wait_stream(self, other):
+        raise_if_asserted()
         self.seen[other] = other.issued
 
     def synchronize(self):
@@ -88,6 +91,8 @@ def storage_of(tensor):
 def record_stream(tensor, stream):
     if origin := _origins.get(storage_of(tensor)):
         origin[2].add(stream)
+        # torch records an event when it frees such a tensor, in a destructor, which may not throw.
+        weakref.finalize(tensor, lambda: asserted and os.abort())
 
 
 def check_use(name, tensors):

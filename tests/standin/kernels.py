@@ -13,7 +13,7 @@ library = torch.library.Library("aten", "IMPL")
 
 # torch would split these into parts that have lost what the rules need, or that need cuDNN.
 _WHOLE = ("copy_", "convolution", "convolution_backward")
-# CUDA checks their indices on the device, and says so only at the next wait.
+# CUDA checks their indices on the device, and says so only later.
 _ASSERTING = rules.INDEXING | {"index_select", "gather", "nll_loss_forward", "nll_loss_backward"}
 _ASSERTING |= {"embedding_dense_backward"}
 

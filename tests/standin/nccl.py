@@ -42,7 +42,7 @@ def log(line):
 def _log_file():
     """NCCL opens it once, and keeps it open."""
     name = os.environ.get("NCCL_DEBUG_FILE")
-    return name and open(name, "w")  # noqa: SIM115
+    return name and open(name, "w")
 
 
 def _start(hvd, start, tensor, *args, name, **options):

@@ -17,7 +17,7 @@ NONDETERMINISTIC = {
     *("adaptive_max_pool2d_backward", "upsample_bicubic2d_backward", "grid_sampler_2d_backward"),
     *("nll_loss2d_forward", "_ctc_loss_backward", "put_", "histc"),
 }
-FLOATS_ONLY = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "addmv", "addmv_", "dot"}
+PRODUCTS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "addmv", "addmv_", "dot"}
 
 
 def tensors_in(values):
@@ -46,7 +46,9 @@ def check(name, op, args, kwargs, given):
     for value in (*args, *kwargs.values()):
         if isinstance(value, torch.Generator) and value.device.type != "cuda":
             raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
-    if name in FLOATS_ONLY and not (given[0].is_floating_point() or given[0].is_complex()):
+    if name in PRODUCTS and device.asserted:
+        raise RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling cublasSgemm")
+    if name in PRODUCTS and not (given[0].is_floating_point() or given[0].is_complex()):
         raise RuntimeError(f'"{name}_cuda" not implemented for {given[0].dtype}')
     if name in NONDETERMINISTIC and torch.are_deterministic_algorithms_enabled():
         raise RuntimeError(f"{name}_cuda does not have a deterministic implementation")

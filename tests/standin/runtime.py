@@ -29,6 +29,7 @@ def install(_torch):
         is_current_stream_capturing=lambda: False,
         empty_cache=lambda: None,
         max_memory_allocated=lambda which=None: 0,
+        reset_peak_memory_stats=lambda which=None: None,
         default_generators=(generator,) * shim.GPUS,
         manual_seed_all=generator.manual_seed,
         get_rng_state=lambda which=None: generator.get_state(),

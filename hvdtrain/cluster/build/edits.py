@@ -195,7 +195,13 @@ GPU_ERROR_EDITS = (
         "              if (elastic) global_state->shut_down = true;\n",
     ),
     Edit(
-        "that wait leaves the core to others",
+        "a failed communicator is not freed while later sums still use it",
+        "horovod/common/ops/nccl_operations.cc",
+        "  if (nccl_result != ncclSuccess) {\n    ncclCommAbort(nccl_comm);\n",
+        "  if (nccl_result != ncclSuccess) {\n    if (elastic) ncclCommAbort(nccl_comm);\n",
+    ),
+    Edit(
+        "the wait for a GPU's sum leaves the core to others",
         "horovod/common/ops/cuda_operations.cc",
         "std::this_thread::yield();",
         "std::this_thread::sleep_for(std::chrono::microseconds(20));",

@@ -43,7 +43,7 @@ class Host:
         if name not in self.installed:
             return False
         version = self.installed[name]
-        # NVIDIA's images have versions such as 2.4.0a0, which count as the release.
+        # NVIDIA's images have versions such as 2.6.0a0, which count as the release.
         return version is None or wanted.contains(version.base_version)
 
 
@@ -68,7 +68,9 @@ def choose(requirements: Iterable[Requirement], host: Host, fetch: Fetch) -> Cho
         name: str = canonicalize_name(requirement.name)
         wanted = ranges[name] = ranges.get(name, SpecifierSet()) & requirement.specifier
         if host.has(name, wanted):
-            choice.trusted[name] = wanted
+            # install.sh has pip check these, and pip takes 2.6.0a0 to be older than 2.6.
+            early = getattr(host.installed[name], "is_prerelease", False)
+            choice.trusted[name] = SpecifierSet() if early else wanted
             continue
         if name == "torch":
             raise UsageError(
