@@ -80,12 +80,13 @@ def _in_allocation(config: Config, folder: RunFolder, arguments: list[str]) -> i
     )
     healer.may_restart = lambda: not slurm.is_ending()
     status = healer.run()
-    if status and not healer.attempts.asked and slurm.is_ending():
+    unfinished = not healer.attempts.asked and healer.run_status("localhost") != "finished"
+    if unfinished and slurm.is_ending():
         say(
             "Slurm is taking this allocation back, so the job is not restarted in it. The run "
             "resumes from its last checkpoint."
         )
-        # A job that leaves first may count as failed, and then Slurm would not requeue it.
+        # A job that leaves first counts as over, and Slurm would not requeue it.
         healer.attempts.pause(math.inf)
     # SIGUSR1 is Slurm's warning of the time limit. SIGTERM is scancel, which is final.
     if healer.attempts.asked == [signal.SIGUSR1] and status != 2:

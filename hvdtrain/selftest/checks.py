@@ -207,7 +207,7 @@ class Checks:
         rank = self._ranks - 1
         if job.status is None or job.since_fault is None:
             raise Broken(job.error if job.status != 0 else "the job missed its fault", job)
-        report = re.search(rf"(?ms)^Error: Rank {rank} \(.*", job.stderr)
+        report = re.search(rf"(?s)Error: Rank {rank} \(.*", job.stderr)
         if job.status == 0 or not (report and (found := re.search(cause, report[0]))):
             raise Broken(f"rank {rank} and the cause are not named: {job.error}", job)
         if job.since_fault > _SECONDS_TO_END:

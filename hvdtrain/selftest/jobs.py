@@ -46,7 +46,8 @@ class Job:
         """Return the first line of the job's report, and the last of a traceback in it."""
         if self.status is None:
             return "the job did not end"
-        if first := re.search(r"(?m)^Error: (.*)", self.stderr):
+        # Open MPI's own notices end with a space, and have indented lines that start so.
+        if first := re.search(r"(?m)^ ?Error: (.*)", self.stderr):
             raised = re.findall(r"(?m)^[\w.]*(?:Error|Exception): .*", self.stderr[first.end() :])
             headline = [] if first[1].startswith("Traceback") and raised else [first[1]]
             return " ".join([*headline, *raised[-1:]])[:400]

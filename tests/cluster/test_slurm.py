@@ -107,3 +107,10 @@ def test_signal_saves_with_loader_workers_and_preemption_is_not_restarted(slurm)
     slurm.sh("head", "sbatch --partition=urgent --nodes=2 --output=/dev/null --wrap='sleep 100'")
     wait_for(lambda: slurm.sh("head", "squeue -h -j 1 -o %T") == "PENDING\n", slurm.folder)
     assert "not restarted in it" in log.read_text() and "Restart 1" not in log.read_text()
+
+
+def test_selftest_runs_in_an_allocation(slurm):
+    asked = ["cluster=slurm", "cluster.device=cpu", "cluster.slurm={nodes:2,ranks_per_node:1}"]
+    words = ["salloc", "--nodes=2", *command("selftest", *asked, "--only", "ranks")]
+    result = finish(slurm, words, cwd=slurm.folder)
+    assert result.status == 0 and "2 ranks on 2 hosts" in result.stdout, result.output

@@ -98,3 +98,11 @@ def test_hosts_with_empty_disks_go_from_nothing_to_a_finished_job(cluster):
     result = finish(cluster, launch, cwd=work)
     assert result.status == 0, result.output
     assert Run(cluster.path("server2", work / "run")).summary["world_size"] == 3
+
+
+def test_selftest_needs_no_shared_disk_and_leaves_nothing(cluster):
+    words = command("selftest", THREE, "--only", "kill,resume,allreduce")
+    result = finish(cluster, words, timeout=280, cwd=cluster.private)
+    assert result.status == 0 and "3 checks passed" in result.stdout, result.output
+    assert "rank 2 is named" in result.stdout
+    assert not any(cluster.sh(host, f"ls -A {cluster.private}") for host in cluster.addresses)
