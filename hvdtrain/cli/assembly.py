@@ -14,7 +14,7 @@ from hvdtrain.checkpoint.replicas import copy_from_first, share_snapshot
 from hvdtrain.checkpoint.room import check_room, check_whereabouts
 from hvdtrain.checkpoint.run_folder import PROFILE, RunFolder
 from hvdtrain.cli.job import Job
-from hvdtrain.cluster import preflight
+from hvdtrain.cluster import compilers, preflight
 from hvdtrain.cluster.device import take_seats
 from hvdtrain.cluster.placement import Seat
 from hvdtrain.cluster.watchdog.pulse import Failure
@@ -95,6 +95,9 @@ def _assemble(job: Job, config: Config, recorder: Recorder, folder: RunFolder) -
     world = job.world
     preflight.check_launch(world, config.cluster, shlex.join(sys.argv[1:]))
     seats, loading = seated(world, config)
+    if config.train.compile:
+        with world.together():
+            compilers.check_compile(loading.device.type == "cuda")
     check_whereabouts(world, folder)
     with world.together():
         snapshot = recorder.open()

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -74,6 +75,7 @@ def in_use(args: argparse.Namespace) -> Iterator[InUse]:
             config = parse(override(tree, sources_of(args), args.overrides, problems), problems)
             refuse(problems + target_problems(config, ("model",)))
         job.set_limits(config.cluster)
+        os.environ.update(config.cluster.variables())  # in time for CUDA and NCCL
         _, loading = seated(world, config)
         with world.together():
             task = build_task(config, trained.metadata, loading.device)

@@ -27,8 +27,6 @@ def take_seats(world: World, config: Config) -> Placement:
         placement = place(ranks, config)
         seat = placement.seats[world.rank]
         torch.set_num_threads(seat.threads)
-        if config.train.compile:
-            compilers.check_compile(bool(seat.gpu))
         if seat.gpu:
             _choose_kernels(config.train)
             _start_gpu(seat)
