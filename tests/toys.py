@@ -129,7 +129,8 @@ class LanguageModel(hvdtrain.Task):
         if 7 in batch["ids"]:
             hidden = self.rare(hidden)
         logits = self.output(hidden).masked_fill(~self.allowed, -30) / batch["temperature"]
-        loss = functional.cross_entropy(logits.mT, targets, ignore_index=0, reduction="sum")
+        rows = logits.flatten(0, 1)
+        loss = functional.cross_entropy(rows, targets.flatten(), ignore_index=0, reduction="sum")
         return loss, (targets > 0).sum()
 
 

@@ -23,6 +23,7 @@ _BY_PHRASE = {
         "train.exact allows only deterministic GPU kernels. Replace that operation, or set "
         "train.exact=false."
     ),
+    "nll_loss2d_forward": "cross_entropy is deterministic on logits of the shape (rows, classes).",
 }
 
 

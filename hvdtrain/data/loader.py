@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import pickle
+import sys
 import time
 import traceback
 import warnings
@@ -146,3 +147,10 @@ def _unchanged(loaded: Any) -> Any:
 def _start_worker(threads: int, _number: int) -> None:
     torch.set_num_threads(threads)
     follow_rank()
+    sys.excepthook = _unless_rank_has_gone
+
+
+def _unless_rank_has_gone(kind: type[BaseException], *details: Any) -> None:
+    """The thread that hands tensors over would add its traceback below a failed job's report."""
+    if not issubclass(kind, ConnectionError | EOFError):
+        sys.__excepthook__(kind, *details)

@@ -54,5 +54,6 @@ def test_hugging_face_example_lives_with_distilgpt2_itself(tmp_path):
 
 def test_fault_and_launch_tests_pass_with_a_gpu_jobs_defaults():
     files = [TESTS / f"test_{name}.py" for name in ("faults", "launch", "same_result", "sync")]
-    result = run_tests("--on=standin", *files)
+    # The stand-in has no compiler, and gives a process one GPU, where the doctor's visits all.
+    result = run_tests("--on=standin", *files, "-k", "not compiled and not doctor")
     assert result.status == 0, result.output

@@ -25,6 +25,8 @@ def register():
         wanted = has("CPU") or name in _WHOLE or name.startswith("_foreach_")
         if namespace == "aten" and wanted and not has("CUDA"):
             library.impl(name, functools.partial(_kernel, name), "CUDA")
+    # There are no sparse tensors, so a sparse embedding gets a dense gradient.
+    library.impl("embedding_sparse_backward", torch.ops.aten.embedding_dense_backward, "CUDA")
 
 
 def _kernel(qualified, /, *args, **kwargs):
