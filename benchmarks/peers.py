@@ -17,7 +17,7 @@ from typing import Any
 from benchmarks.measure import ON_GPUS, Bench, spread
 from benchmarks.workloads import STEPS, overrides
 from hvdtrain.files import replace_file
-from hvdtrain.text import byte_size, table
+from hvdtrain.text import byte_size, plural, table
 
 CONTENDERS = [
     "hvdtrain",
@@ -92,7 +92,8 @@ def compare(
         ratios[contender] = each
         rows.append([contender, *map(spread, each.values())])
     print(
-        f"A step's time over hvdtrain's, on {ranks} ranks: median (least-most) of {bench.repeats}"
+        f"A step's time over hvdtrain's, on {plural(ranks, 'rank')}: "
+        f"median (least-most) of {bench.repeats}"
     )
     print(table([["", *steps, "geometric mean"], *rows]), flush=True)
     return {"seconds": seconds, "ratios": ratios}

@@ -29,7 +29,7 @@ def gnmt_small(folder):
     (folder / "a.tsv").write_text("".join(f"{source}\t{target}\n" for source, target in pairs * 6))
     (folder / "a.en").write_text("one three\ntwo\n")
     paths = [f"data.{split}.path={folder}/a.tsv" for split in ("train", "val")]
-    settings = ["experiment=gnmt_small", "model.dropout=0", "model.width=16", "batch.size=4"]
+    settings = ["experiment=gnmt_small", "model.dropout=0", "batch.size=4"]
     return [*settings, *paths, "model.beam=2"], [f"{folder}/a.en"]
 
 
@@ -37,7 +37,7 @@ def las_small(folder, experiment="las_small"):
     kaldi_folder(folder / "train", 16)
     kaldi_folder(folder / "val", 3, seed=1)
     paths = [f"data.{split}.path={folder}/{split}" for split in ("train", "val")]
-    settings = [f"experiment={experiment}", "model.width=16", "batch.max_seconds=2", *paths]
+    settings = [f"experiment={experiment}", "batch.max_seconds=2", *paths]
     return settings, [f"{folder}/val/u000.wav", f"{folder}/val/u001.wav"]
 
 

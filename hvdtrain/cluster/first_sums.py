@@ -42,9 +42,10 @@ def _kinds(config: Config) -> list[tuple[torch.dtype, int]]:
     """NCCL picks an algorithm by size and type, and connects and allocates at its first use."""
     dtypes = [torch.int64] if config.train.exact else [torch.float32]
     dtypes += [torch.float16] * (config.sync.method == "fp16")
-    # A bucket ends with the parameter that fills it, which may be a large one.
-    largest = 2 * config.train.bucket_megabytes(on_gpu=True) * 2**20 * dtypes[0].itemsize / 4
-    sizes = [size for power in range(9) if (size := _SMALLEST * 4**power) < 2 * largest]
+    sizes = [_SMALLEST * 4**power for power in range(8)]  # up to 64 MB
+    # A bucket ends with the parameter that fills it, and so may be well over its set size.
+    if (bucket := 2 * round(config.train.bucket_megabytes(on_gpu=True)) * 2**20) > sizes[-1]:
+        sizes.append(bucket)
     return [(torch.float64, _SMALLEST), *((dtype, size) for dtype in dtypes for size in sizes)]
 
 

@@ -134,7 +134,9 @@ class Train:
     precision: str = key("fp32", "Precision of the forward pass", choices=PRECISIONS)
     compile: bool = key(False, "Run the task's loss under torch.compile")
     overlap: bool = key(True, "Send gradients while backward still runs")
-    bucket_mb: float | None = key(None, "Bucket size. Default: 25 on GPUs, 4 on CPUs", above=0)
+    bucket_mb: float | None = key(
+        None, "Bucket size. Default: 25 on GPUs, and 4 on CPUs or with `exact`", above=0
+    )
     init_from: str | None = key(None, "Starting weights: a run, an export or a safetensors file")
     init_new: list[str] = key([], "Layers that `init_from` leaves fresh, such as a new head")
     ema_decay: float | None = key(
@@ -147,7 +149,8 @@ class Train:
     max_bad_steps: int = key(10, "Non-finite steps in a row that end the run", least=1)
 
     def bucket_megabytes(self, on_gpu: bool) -> float:
-        return self.bucket_mb or (25 if on_gpu else 4)
+        # The gradient's norm is added up by bucket, so an exact run has one size on any device.
+        return self.bucket_mb or (25 if on_gpu and not self.exact else 4)
 
 
 @dataclass
