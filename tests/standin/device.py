@@ -3,6 +3,7 @@
 Nothing really runs asynchronously. A use that would be a race on a GPU raises `RaceError`.
 """
 
+import collections
 import os
 import sys
 import time
@@ -10,6 +11,7 @@ import traceback
 import weakref
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 ASSERT = "device-side assert triggered"
 # Each wait of the host for the device so far, as (what, file, line).
@@ -20,7 +22,8 @@ asserted = False
 # While this is set, the stream never finishes, as with a kernel that hangs.
 stalled = False
 
-# For a storage that was made on a side stream: that stream, its count then, and who may use it.
+# For each storage that was made on a side stream. The weak reference reserves its address.
+_Origin = collections.namedtuple("Origin", "storage stream issued users")
 _origins = {}
 
 
@@ -90,7 +93,7 @@ def storage_of(tensor):
 
 def record_stream(tensor, stream):
     if origin := _origins.get(storage_of(tensor)):
-        origin[2].add(stream)
+        origin.users.add(stream)
         # torch records an event when it frees such a tensor, in a destructor, which may not throw.
         weakref.finalize(tensor, lambda: asserted and os.abort())
 
@@ -101,18 +104,20 @@ def check_use(name, tensors):
     for key in map(storage_of, tensors) if _origins or in_flight else ():
         if key in in_flight:
             raise RaceError(f"{name} uses a tensor while the collective {in_flight[key]} has it")
-        stream, issued, users = _origins.get(key, (current, 0, ()))
-        if stream is not current and current.seen.get(stream, 0) < issued:
-            raise RaceError(f"{name} uses another stream's tensor without wait_stream")
-        if stream is not current and current not in users:
-            raise RaceError(f"{name} uses another stream's tensor without record_stream")
+        if (origin := _origins.get(key)) and origin.stream is not current:
+            if current.seen.get(origin.stream, 0) < origin.issued:
+                raise RaceError(f"{name} uses another stream's tensor without wait_stream")
+            if current not in origin.users:
+                raise RaceError(f"{name} uses another stream's tensor without record_stream")
 
 
 def note_results(tensors):
     current = streams[-1]
     current.issued += 1
-    for key in map(storage_of, tensors):
-        if current is streams[0]:
-            _origins.pop(key, None)
-        else:
-            _origins[key] = (current, current.issued, set())
+    if current is streams[0]:
+        return
+    for key in [key for key, origin in _origins.items() if origin.storage.expired()]:
+        del _origins[key]
+    for tensor in tensors:
+        storage = StorageWeakRef(tensor.untyped_storage())
+        _origins[storage_of(tensor)] = _Origin(storage, current, current.issued, set())
