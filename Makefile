@@ -20,8 +20,9 @@ install: $(HOROVOD)
 demo: install
 	$(BIN)/horovodrun -np 2 python -m hvdtrain
 
+# SKIP lists test files or folders to leave out.
 test: lint install
-	$(BIN)/python -m pytest tests
+	$(BIN)/python -m pytest tests $(addprefix --ignore=,$(SKIP))
 
 # With GPU_VENV=DIR, in an environment that is set up already, such as a bundle's. See docs/gpus.md.
 # A part that fails does not stop the others.

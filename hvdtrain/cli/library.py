@@ -31,10 +31,13 @@ def train(
     A failure raises an error in a lone process; under a launcher it is shown once, and all exit.
     """
     if getattr(multiprocessing.current_process(), "_inheriting", False):
-        raise SystemExit(
-            f"Error: each loader worker imports {sys.argv[0]}, which then starts to train again. "
-            "Put the call of hvdtrain.train under `if __name__ == '__main__':`."
+        print(
+            f"Each loader worker imports {sys.argv[0]}, which then starts to train again. "
+            "Put the call of hvdtrain.train under `if __name__ == '__main__':`.",
+            file=sys.stderr,
+            flush=True,
         )
+        raise SystemExit(2)
     settings, problem = None, None
     try:
         given = (

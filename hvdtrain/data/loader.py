@@ -132,6 +132,11 @@ def _from_workers(
                 f"{reader.source.where} cannot be sent to loader workers: {error}. Open files in "
                 "__getitem__ and keep no lambdas on the dataset, or set loader.workers=0."
             ) from error
+        except BrokenPipeError as error:
+            raise UsageError(
+                "A loader worker ended as it started. Mend what it says above, or set "
+                "loader.workers=0."
+            ) from error
     try:
         yield from stream
     finally:
