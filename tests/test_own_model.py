@@ -182,7 +182,8 @@ def test_batches_of_any_nesting_reach_the_device():
 def test_script_without_a_main_guard_is_told_of_it_by_its_loader_workers(tmp_path):
     (tmp_path / "script.py").write_text("import hvdtrain\nhvdtrain.train({'loader.workers': 1})\n")
     result = execute([sys.executable, "script.py"], cwd=tmp_path)
-    result.refused("under `if __name__ ==", "loader.workers=0")
+    assert result.status == 1 and "under `if __name__ ==" in result.stderr, result.output
+    assert "UsageError: A loader worker ended as it started" in result.stderr
 
 
 @pytest.mark.parametrize(
