@@ -10,7 +10,6 @@ import shlex
 import socket
 import sys
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -150,4 +149,4 @@ def _leave(world: World, watchdog: Watchdog, stay: bool) -> None:
 def _explain(error: BaseException) -> str:
     if isinstance(error, JobError):
         return str(error)
-    return with_advice("".join(traceback.format_exception(error)).rstrip(), error)
+    return with_advice(error)

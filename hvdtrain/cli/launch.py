@@ -80,7 +80,8 @@ def _in_allocation(config: Config, folder: RunFolder, arguments: list[str]) -> i
     )
     healer.may_restart = lambda: not slurm.is_ending()
     status = healer.run()
-    unfinished = not healer.attempts.asked and healer.run_status("localhost") != "finished"
+    summary = healer.summary("localhost")
+    unfinished = not healer.attempts.asked and summary.get("status") != "finished"
     if unfinished and slurm.is_ending():
         say(
             "Slurm is taking this allocation back, so the job is not restarted in it. The run "
@@ -89,11 +90,10 @@ def _in_allocation(config: Config, folder: RunFolder, arguments: list[str]) -> i
         # A job that leaves first counts as over, and Slurm would not requeue it.
         healer.attempts.pause(math.inf)
     # SIGUSR1 is Slurm's warning of the time limit. SIGTERM is scancel, which is final.
-    if healer.attempts.asked == [signal.SIGUSR1] and status != 2:
-        summary = (look("localhost") or {}).get("summary", {})
-        if status or summary.get("reason") == "a signal":
-            say("The time limit is near, so the job is put back in the queue.")
-            return slurm.requeue()
+    warned = healer.attempts.asked == [signal.SIGUSR1] and status != 2
+    if warned and (status or summary.get("reason") == "a signal"):
+        say("The time limit is near, so the job is put back in the queue.")
+        return slurm.requeue()
     return status
 
 

@@ -1,6 +1,7 @@
 """What to do about errors whose own text does not say."""
 
 import sys
+import traceback
 
 from hvdtrain.activity import activity
 from hvdtrain.errors import LESS_MEMORY, is_out_of_memory
@@ -41,8 +42,9 @@ def gpu_fault() -> str | None:
     return None
 
 
-def with_advice(text: str, error: BaseException) -> str:
+def with_advice(error: BaseException) -> str:
     """Return an error's traceback with a remedy below it, if one is known."""
+    text = "".join(traceback.format_exception(error)).rstrip()
     if is_out_of_memory(error):
         return f"{text}\nMemory ran out. {LESS_MEMORY}"
     if fault := gpu_fault():

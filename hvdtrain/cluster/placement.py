@@ -203,7 +203,9 @@ def _starved_hosts(ranks: list[Inventory], seats: list[Seat]) -> list[str]:
             f"{plural(seats[few[0]].cores, 'core')} a rank. Give each {_CORES_FOR_A_GPU} or more; "
             "under Slurm, with cluster.slurm.cpus_per_rank."
         )
-    for host, rank in {r.host: r for r in ranks if seats[0].gpu and len(set(hosts)) > 1}.items():
+    if not seats[0].gpu or len(set(hosts)) == 1:
+        return warnings
+    for host, rank in {rank.host: rank for rank in ranks}.items():
         if rank.infiniband and network.too_little_locked(rank.locked_memory):
             locked = network.describe_locked(rank.locked_memory)
             warnings.append(f"InfiniBand may fail on {host}, with {locked}. {network.UNLOCK}")

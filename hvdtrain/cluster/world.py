@@ -2,7 +2,6 @@
 
 import contextlib
 import socket
-import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -77,7 +76,7 @@ class World:
             if gpu_fault():
                 raise  # for the watchdog: NCCL cannot be shut down in order any more
             error = error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
-            failure = (with_advice("".join(traceback.format_exception(error)).rstrip(), error), 1)
+            failure = (with_advice(error), 1)
         failed: dict[tuple[str, int], list[int]] = {}
         for rank, outcome in enumerate(self.gather(failure)):
             if outcome:

@@ -41,7 +41,7 @@ class Healer:
             say(shlex.join(words))
             status = self.attempts.run(words, command.environment(self.config.cluster))
             # mpirun exits with 0 when Slurm has killed its daemons, and the ranks with them.
-            if status == 0 and self.run_status(next(iter(slots))) == "running":
+            if status == 0 and self.summary(next(iter(slots))).get("status") == "running":
                 status = 1
             # Status 2 is a wrong config, unless a host went away just as the job started.
             if status == 0 or self.attempts.asked or (status == 2 and not self._lost(restarts)):
@@ -64,8 +64,8 @@ class Healer:
                 if self.attempts.asked or not self.may_restart():
                     return status
 
-    def run_status(self, host: str) -> str | None:
-        return (self.look(host) or {}).get("summary", {}).get("status")
+    def summary(self, host: str) -> Facts:
+        return (self.look(host) or {}).get("summary", {})
 
     def _lost(self, restarts: int) -> bool:
         return restarts > 0 and b"cannot be reached over ssh" in b"".join(self.attempts.error)
