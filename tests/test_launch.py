@@ -2,11 +2,13 @@ import json
 import os
 import shlex
 import signal
+import subprocess
 
 import psutil
 import pytest
 import torch
 from harness import AWKWARD, AWKWARD_OVERRIDES, LAUNCHERS, Job, Run, command, execute, hvdtrain, toy
+from horovod.runner.common.util import safe_shell_exec
 
 from hvdtrain import UsageError
 from hvdtrain.cli import main, setup
@@ -85,6 +87,22 @@ def test_horovodrun_keeps_the_interfaces_that_the_user_chose(launcher):
     chosen = {"NCCL_SOCKET_IFNAME": "^docker0,lo", "OMPI_MCA_btl_tcp_if_include": "127.0.0.0/8"}
     result = execute([*LAUNCHERS[launcher], 1, "printenv", *chosen], env=chosen)
     assert untagged(result.stdout).split() == list(chosen.values()), result.output
+
+
+def test_horovodrun_is_quiet_when_a_shell_ends_just_as_it_is_stopped(monkeypatch):
+    terminate = psutil.Process.terminate
+    with subprocess.Popen("sleep 60 & echo; wait", shell=True, stdout=subprocess.PIPE) as shell:
+        shell.stdout.readline()
+        # As an ssh does whose probe of the interfaces is over.
+        monkeypatch.setattr(psutil.Process, "terminate", lambda p: (terminate(p), shell.wait()))
+        safe_shell_exec.terminate_executor_shell_and_children(shell.pid)
+    assert shell.returncode == 0
+
+
+@pytest.mark.parametrize("launcher", ["mpi", "gloo"])
+def test_horovodrun_passes_on_output_that_is_not_utf8(launcher):
+    result = execute([*LAUNCHERS[launcher], 1, "printf", r"caf\351\nafter\n"], 60)
+    assert "after" in result.stdout and "Traceback" not in result.output, result.output
 
 
 @pytest.mark.usefixtures("each_device")

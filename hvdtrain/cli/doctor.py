@@ -69,6 +69,7 @@ def _allreduce(config: Config, slots: dict[str, int], argv: list[str]) -> list[F
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        errors="replace",
     ) as job:
         try:
             output = job.communicate(timeout=_SECONDS)[0]

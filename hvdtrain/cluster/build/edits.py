@@ -302,6 +302,22 @@ LAUNCHER_EDITS = (
         "        os.execve(",
     ),
     Edit(
+        "no traceback when an ssh ends just as it is being stopped",
+        "horovod/runner/common/util/safe_shell_exec.py",
+        "def terminate_executor_shell_and_children(pid):\n",
+        "import contextlib\n"
+        "def terminate_executor_shell_and_children(pid):\n"
+        "    with contextlib.suppress(psutil.NoSuchProcess):\n"
+        "        _terminate(pid)\n"
+        "def _terminate(pid):\n",
+    ),
+    Edit(
+        "a byte that is not UTF-8 does not end a rank's output under --gloo",
+        "horovod/runner/common/util/safe_shell_exec.py",
+        "getincrementaldecoder('utf8')()",
+        "getincrementaldecoder('utf8')('backslashreplace')",
+    ),
+    Edit(
         "no distutils, which Python 3.12 lacks",
         "horovod/runner/js_run.py",
         "from distutils.spawn import find_executable",

@@ -99,7 +99,9 @@ def _copy(folder: Path, host: str, port: int | None) -> None:
     # The POSIX format keeps exact times, without which Python would compile every module again.
     pack = ["tar", "--format=posix", "-cf", "-", "-C", str(folder), "."]
     with subprocess.Popen(pack, stdout=subprocess.PIPE) as packing:
-        done = subprocess.run(unpack, stdin=packing.stdout, capture_output=True, text=True)
+        done = subprocess.run(
+            unpack, stdin=packing.stdout, capture_output=True, text=True, errors="replace"
+        )
     _check(host, done)
     if done.stdout.strip():
         print(f"  What was there is now {done.stdout.strip()}; delete it when you like.")

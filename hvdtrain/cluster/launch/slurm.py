@@ -89,7 +89,9 @@ def submit(script: str, folder: Path) -> str:
         raise UsageError("There is no sbatch here. Launch from a Slurm login node.")
     file = folder / "job.sbatch"
     file.write_text(script)
-    done = subprocess.run(["sbatch", "--parsable", file], capture_output=True, text=True)
+    done = subprocess.run(
+        ["sbatch", "--parsable", file], capture_output=True, text=True, errors="replace"
+    )
     if done.returncode:
         raise UsageError(
             f"Slurm refused {file}: {done.stderr.strip()}\nChange cluster.slurm. If no node fits, "
