@@ -135,7 +135,9 @@ def test_oldest_python_torch_and_transformers_pass_the_selftest_and_the_engines_
     env = Environment(tmp_path, other_python("3.10"))
     ranges = re.findall(r"(torch|transformers|numpy)>=([\d.]+)", (ROOT / "setup.cfg").read_text())
     try:
-        ours = f"hvdtrain[speech,translation,transformers,test] @ git+{ROOT.as_uri()}"
+        env.run("pip", "wheel", "--no-deps", f"git+{ROOT.as_uri()}")
+        (wheel,) = tmp_path.glob("hvdtrain-*.whl")
+        ours = f"{wheel}[speech,translation,transformers,test]"
         env.run("pip", "install", "--no-compile", ours, "tensorboard", *map("==".join, ranges))
         env.run("hvdtrain", "setup")
         assert "0 failed and 0 skipped" in env.run("hvdtrain", "selftest")
