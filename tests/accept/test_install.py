@@ -41,15 +41,17 @@ class Environment:
         (found,) = self.prefix.glob(f"lib/*/site-packages/{pattern}")
         return found
 
+    def build_wheel(self) -> Path:
+        self.run("pip", "wheel", "--no-deps", f"git+{ROOT.as_uri()}")
+        (wheel,) = self.folder.glob("hvdtrain-*.whl")
+        return wheel
+
 
 @pytest.fixture(scope="module", params=["wheel", "git"])
 def installed(request, tmp_path_factory):
     """The last commit, installed and set up, with what the set-up printed."""
     env = Environment(tmp_path_factory.mktemp(request.param))
-    source = f"git+{ROOT.as_uri()}"
-    if request.param == "wheel":
-        env.run("pip", "wheel", "--no-deps", source)
-        (source,) = env.folder.glob("hvdtrain-*.whl")
+    source = env.build_wheel() if request.param == "wheel" else f"git+{ROOT.as_uri()}"
     env.run("pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt", source)
     yield env, env.run("hvdtrain", "setup")
     shutil.rmtree(env.prefix)
@@ -135,9 +137,7 @@ def test_oldest_python_torch_and_transformers_pass_the_selftest_and_the_engines_
     env = Environment(tmp_path, other_python("3.10"))
     ranges = re.findall(r"(torch|transformers|numpy)>=([\d.]+)", (ROOT / "setup.cfg").read_text())
     try:
-        env.run("pip", "wheel", "--no-deps", f"git+{ROOT.as_uri()}")
-        (wheel,) = tmp_path.glob("hvdtrain-*.whl")
-        ours = f"{wheel}[speech,translation,transformers,test]"
+        ours = f"{env.build_wheel()}[speech,translation,transformers,test]"
         env.run("pip", "install", "--no-compile", ours, "tensorboard", *map("==".join, ranges))
         env.run("hvdtrain", "setup")
         assert "0 failed and 0 skipped" in env.run("hvdtrain", "selftest")
