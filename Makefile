@@ -73,7 +73,7 @@ $(PEERS): $(PACKAGES)
 	$(BIN)/python -m pip install --constraint $(VENV)/constraints.txt --editable '.[bench]'
 	@touch $@
 
-$(HOROVOD): $(PACKAGES) $(TORCH) $(wildcard hvdtrain/cluster/build/*.py)
+$(HOROVOD): $(PACKAGES) $(TORCH) $(wildcard hvdtrain/install/*.py)
 	$(BIN)/hvdtrain setup $(SETUP)
 	@touch $@
 

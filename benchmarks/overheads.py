@@ -15,9 +15,9 @@ import torch
 
 import hvdtrain
 from benchmarks.measure import Bench, spread
-from hvdtrain.cluster.world import World
 from hvdtrain.config.schema import Config
 from hvdtrain.data.plan import Microbatch, Position, Step
+from hvdtrain.distributed.world import World
 from hvdtrain.monitor.clock import Clock
 from hvdtrain.monitor.diagnosis import Diagnostician
 from hvdtrain.monitor.meter import Measured, Meter

@@ -15,9 +15,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from hvdtrain.cli.arguments import Parser, load_config, sources_of
-from hvdtrain.cluster.remote import command_on, on_each, run_on
 from hvdtrain.config.schema import Cluster
 from hvdtrain.errors import JobError, UsageError
+from hvdtrain.launch.remote import command_on, on_each, run_on
 
 DEFAULT_PORT = 2222
 KEYS = ("host_key", "user_key")

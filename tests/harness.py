@@ -17,7 +17,7 @@ import psutil
 from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
-from hvdtrain.cluster.launch.command import literal
+from hvdtrain.launch.command import literal
 
 TESTS = Path(__file__).parent
 BIN = Path(sys.executable).parent

@@ -13,7 +13,7 @@ from strangers import waits_in_step
 
 import hvdtrain
 from hvdtrain.cli import main
-from hvdtrain.cluster.launch.attempt import untagged
+from hvdtrain.launch.attempt import untagged
 
 EXACT = ["train.exact=true", "batch.per_step=2", "train.max_steps=4", "eval.every_steps=4"]
 EXACT += ["checkpoint.every_steps=4", "checkpoint.keep_last=1"]

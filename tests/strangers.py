@@ -15,7 +15,7 @@ from toys import RANK, ConvNet, Pictures, Sentences
 
 import hvdtrain
 from hvdtrain.activity import activity
-from hvdtrain.cluster.launcher import detect
+from hvdtrain.distributed.launcher import detect
 
 
 class Reviews(Sentences):

@@ -11,8 +11,8 @@ from packaging.version import Version
 
 from hvdtrain import UsageError
 from hvdtrain.cli import main
-from hvdtrain.cluster.bundle.installed import read_installed
-from hvdtrain.cluster.bundle.wheels import Host, choose
+from hvdtrain.install.bundle.installed import read_installed
+from hvdtrain.install.bundle.wheels import Host, choose
 
 INDEX = {
     "app": {"1": ["old; python_version < '3.11'", "lib", "plot; extra == 'draw'", "strict"]},

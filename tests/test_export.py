@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from test_images import encoded, make_folders
 
 from hvdtrain import UsageError
-from hvdtrain.checkpoint.trained import read_trained
+from hvdtrain.checkpoint.export import read_trained
 from hvdtrain.cli import main
 from hvdtrain.recipes.image import ResNet
 

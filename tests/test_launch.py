@@ -12,10 +12,10 @@ from horovod.runner.common.util import safe_shell_exec
 
 from hvdtrain import UsageError
 from hvdtrain.cli import main, setup
-from hvdtrain.cluster import horovod_world
-from hvdtrain.cluster.launch import slurm
-from hvdtrain.cluster.launch.attempt import untagged
 from hvdtrain.config.checks import to_config
+from hvdtrain.distributed import horovod_world
+from hvdtrain.launch import slurm
+from hvdtrain.launch.attempt import untagged
 
 TWO = ["launch", "cluster.hosts=[localhost:2]", "launch.backoff=0"]
 FAULTY = toy("pictures", "model._target_=toys.Faulty", "batch.size=8", "checkpoint.every_steps=2")

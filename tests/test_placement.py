@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvdtrain import UsageError
-from hvdtrain.cluster.inventory import Gpu, Inventory
-from hvdtrain.cluster.placement import place
 from hvdtrain.config.checks import to_config
+from hvdtrain.distributed.inventory import Gpu, Inventory
+from hvdtrain.distributed.placement import place
 
 
 def rank(host="a", gpus=0, mask=None, model="V100", machine=None, cores=range(32), **facts):

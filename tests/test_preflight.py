@@ -11,14 +11,14 @@ from test_placement import rank
 from hvdtrain import UsageError
 from hvdtrain.cli.arguments import Parser
 from hvdtrain.cli.foreign_flags import EQUIVALENTS
-from hvdtrain.cluster import compilers, device, nccl_log, network
-from hvdtrain.cluster.doctor.findings import of_compute, of_links
-from hvdtrain.cluster.first_sums import describe_links, unused_infiniband
-from hvdtrain.cluster.inventory import Gpu, Inventory
-from hvdtrain.cluster.nccl_log import read_choices
-from hvdtrain.cluster.placement import place
-from hvdtrain.cluster.preflight import differences, launch_problem
 from hvdtrain.config.checks import to_config
+from hvdtrain.distributed import compilers, device, nccl_log, network
+from hvdtrain.distributed.first_sums import describe_links, unused_infiniband
+from hvdtrain.distributed.inventory import Gpu, Inventory
+from hvdtrain.distributed.nccl_log import read_choices
+from hvdtrain.distributed.placement import place
+from hvdtrain.distributed.preflight import differences, launch_problem
+from hvdtrain.launch.doctor.findings import of_compute, of_links
 
 
 def test_the_odd_rank_is_named_even_if_it_is_rank_0():

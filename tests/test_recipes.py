@@ -4,8 +4,8 @@ import pytest
 
 from hvdtrain.cli.arguments import load_config
 from hvdtrain.config.compose import Sources
-from hvdtrain.training.optimizer import scaling_rule
-from hvdtrain.training.schedule import Rate
+from hvdtrain.training.optim.lr_schedule import Rate
+from hvdtrain.training.optim.optimizer import scaling_rule
 
 IMAGENET, WMT = 1_281_167, 3_497_728
 

@@ -5,7 +5,7 @@ import shutil
 import torch
 from harness import TESTS, Run, hvdtrain, train
 
-from hvdtrain.checkpoint.trained import read_trained
+from hvdtrain.checkpoint.export import read_trained
 
 RELEASED = TESTS / "released"
 

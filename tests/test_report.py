@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from harness import hvdtrain, toy, train
 
-from hvdtrain.cluster.launch.command import literal
+from hvdtrain.launch.command import literal
 from hvdtrain.monitor.report.history import read_history
 
 HTML = "<img src=x onerror=\"document.title='run'\"><b>$x^$ &amp; {{ 7 * 7 }}"

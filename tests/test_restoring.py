@@ -6,7 +6,7 @@ from torch import nn
 
 from hvdtrain.checkpoint.format import Snapshot
 from hvdtrain.checkpoint.replicas import receive, share_snapshot
-from hvdtrain.cluster.world import World
+from hvdtrain.distributed.world import World
 from hvdtrain.modes import eval_mode
 
 

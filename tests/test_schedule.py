@@ -4,9 +4,9 @@ from toys import ConvNet
 
 from hvdtrain.cli.arguments import load_config
 from hvdtrain.config.compose import Sources
-from hvdtrain.training import fixed_point
-from hvdtrain.training.optimizer import Optimization, scaling_rule
-from hvdtrain.training.schedule import Rate
+from hvdtrain.training.optim.lr_schedule import Rate
+from hvdtrain.training.optim.optimizer import Optimization, scaling_rule
+from hvdtrain.training.parallel import fixed_point
 
 
 def rate(*overrides, ranks=4):

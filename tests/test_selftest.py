@@ -8,10 +8,10 @@ from harness import hvdtrain, planted
 
 from hvdtrain.cli import main
 from hvdtrain.cli.arguments import load_config
-from hvdtrain.cluster.world import World
 from hvdtrain.config.checks import to_config
 from hvdtrain.config.compose import Sources
 from hvdtrain.data.opening import open_source
+from hvdtrain.distributed.world import World
 from hvdtrain.selftest import workloads
 from hvdtrain.selftest.agreement import disagreement
 from hvdtrain.selftest.jobs import Launcher
@@ -27,14 +27,14 @@ FAULTS = {
     "a dead rank is not reported": (
         3,
         "kill",
-        "cluster/watchdog/watchers.py",
+        "distributed/watchdog/watchers.py",
         "self._end(logic.died(rank, self._hosts, _fresh(self._pulses[rank])))",
         "self._exit(1)",
     ),
     "a resume drops the optimizer's state": (
         4,
         "resume",
-        "training/optimizer.py",
+        "training/optim/optimizer.py",
         "self.optimizer.load_state_dict(packed)",
         "pass",
     ),

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from hvdtrain.cluster.build import cache, edits, toolchain
-from hvdtrain.cluster.build.compiling import build_environment
-from hvdtrain.cluster.build.gpus import Gpu, has_kernels, torch_advice
-from hvdtrain.cluster.build.install import Request, choose_target
-from hvdtrain.cluster.build.mpi import system_mpi, wheel_mpi
-from hvdtrain.cluster.build.target import Target, Torch, run_path_entry
 from hvdtrain.errors import UsageError
+from hvdtrain.install import cache, edits, toolchain
+from hvdtrain.install.compiling import build_environment
+from hvdtrain.install.gpus import Gpu, has_kernels, torch_advice
+from hvdtrain.install.install import Request, choose_target
+from hvdtrain.install.mpi import system_mpi, wheel_mpi
+from hvdtrain.install.target import Target, Torch, run_path_entry
 
 CPU_TORCH = Torch("2.13.0+cpu", "abc", None, (), 20, True)
 CUDA_13 = Torch("2.13.0", "abc", "13.0", ("sm_75", "sm_80", "sm_90", "compute_90"), 20, True)

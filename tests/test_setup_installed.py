@@ -11,9 +11,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hvdtrain.cluster.build.programs import installed_version, started
-from hvdtrain.cluster.build.proof import prove
 from hvdtrain.errors import JobError
+from hvdtrain.install.programs import installed_version, started
+from hvdtrain.install.proof import prove
 
 HOROVODRUN = Path(sysconfig.get_path("scripts"), "horovodrun")
 

@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 
-from hvdtrain.cluster.build.cache import cache_folder
-from hvdtrain.cluster.build.compiling import first_error
-from hvdtrain.cluster.build.edits import LAUNCHER_EDITS, Edit, apply_edits
-from hvdtrain.cluster.build.source import SOURCE_NAME, fetch_source, unpack_source
 from hvdtrain.errors import JobError
+from hvdtrain.install.cache import cache_folder
+from hvdtrain.install.compiling import first_error
+from hvdtrain.install.edits import LAUNCHER_EDITS, Edit, apply_edits
+from hvdtrain.install.source import SOURCE_NAME, fetch_source, unpack_source
 
 EDIT = Edit("a newer standard", "CMakeLists.txt", "STANDARD 14", "STANDARD 17")
 

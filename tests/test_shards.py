@@ -17,9 +17,9 @@ from test_images import encoded
 import hvdtrain
 from hvdtrain import UsageError, children
 from hvdtrain.config.schema import Batch
+from hvdtrain.data.formats import index
+from hvdtrain.data.formats.tfrecord import masked_crc
 from hvdtrain.data.plan import Plan, Position
-from hvdtrain.data.shards import index
-from hvdtrain.data.shards.tfrecord import masked_crc
 from hvdtrain.recipes.image import ImageFolder, TFRecordImages, WebDatasetImages
 from hvdtrain.recipes.image.pixels import Pixels
 

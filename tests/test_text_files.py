@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from hvdtrain import UsageError
-from hvdtrain.data.text_files import read_lines, read_records
+from hvdtrain.data.formats.text_files import read_lines, read_records
 
 LINES = ["Grüße", "a\u2028b\x85c\x0cd\re", "", "last"]
 TEXT = "\n".join(LINES)

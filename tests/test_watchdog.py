@@ -2,7 +2,7 @@
 
 import pytest
 
-from hvdtrain.cluster.watchdog.pulse import Limits, Pulse, verdict
+from hvdtrain.distributed.watchdog.pulse import Limits, Pulse, verdict
 
 HOSTS = ["a", "a", "b", "b"]
 WAITING = Pulse(7, "the gradient exchange", idle=99, patient=False, waiting=True)

@@ -4,8 +4,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.contenders.job import Job
-from hvdtrain.cluster.tuning import keep_freed_memory
 from hvdtrain.data.transfer import to_device
+from hvdtrain.distributed.tuning import keep_freed_memory
 from hvdtrain.training.collector import automatic_collection, collect_after
 
 

@@ -10,15 +10,15 @@ from torch.utils.data import DataLoader
 
 from benchmarks.peers import WARM_UP_STEPS
 from hvdtrain.cli.arguments import load_config
-from hvdtrain.cluster.placement import MOST_WORKERS
-from hvdtrain.cluster.world import World
 from hvdtrain.config.compose import Sources
 from hvdtrain.config.targets import locate
 from hvdtrain.data.opening import open_source
 from hvdtrain.data.plan import Position
+from hvdtrain.distributed.placement import MOST_WORKERS
+from hvdtrain.distributed.world import World
 from hvdtrain.training.model import build_task
-from hvdtrain.training.optimizer import scaling_rule
-from hvdtrain.training.schedule import Rate
+from hvdtrain.training.optim.lr_schedule import Rate
+from hvdtrain.training.optim.optimizer import scaling_rule
 
 
 class MeanLoss(torch.nn.Module):

@@ -9,7 +9,7 @@ import torch
 
 from hvdtrain.checkpoint import codec
 from hvdtrain.checkpoint.format import Snapshot, as_bytes
-from hvdtrain.cluster.world import World
+from hvdtrain.distributed.world import World
 
 # The codec's names for the state that grows with the model.
 _LARGE_STATE = ("state.optimizer.parameters.", "state.average.", "state.sync.")

@@ -4,8 +4,8 @@ import shutil
 
 from hvdtrain.checkpoint.run_folder import RunFolder
 from hvdtrain.checkpoint.store import Store
-from hvdtrain.cluster.world import SharedError, World
 from hvdtrain.config.schema import Checkpoint
+from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.errors import UsageError
 from hvdtrain.text import byte_size
 

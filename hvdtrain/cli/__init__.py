@@ -7,8 +7,8 @@ import os
 import sys
 import time
 
-from hvdtrain.cluster.advice import gpu_fault
-from hvdtrain.cluster.launcher import detect
+from hvdtrain.distributed.advice import gpu_fault
+from hvdtrain.distributed.launcher import detect
 from hvdtrain.errors import JobError, ReportedError, UsageError
 
 COMMANDS = {

@@ -14,30 +14,30 @@ from hvdtrain.checkpoint.replicas import copy_from_first, share_snapshot
 from hvdtrain.checkpoint.room import check_room, check_whereabouts
 from hvdtrain.checkpoint.run_folder import PROFILE, RunFolder
 from hvdtrain.cli.job import Job
-from hvdtrain.cluster import compilers, preflight
-from hvdtrain.cluster.device import take_seats
-from hvdtrain.cluster.placement import Seat
-from hvdtrain.cluster.watchdog.pulse import Failure
-from hvdtrain.cluster.world import World
 from hvdtrain.config.schema import Config
 from hvdtrain.data.loader import Loading
 from hvdtrain.data.opening import open_source
 from hvdtrain.data.plan import Position
 from hvdtrain.data.source import Source
+from hvdtrain.distributed import compilers, preflight
+from hvdtrain.distributed.device import take_seats
+from hvdtrain.distributed.placement import Seat
+from hvdtrain.distributed.watchdog.pulse import Failure
+from hvdtrain.distributed.world import World
 from hvdtrain.errors import LESS_MEMORY, UsageError, is_out_of_memory
 from hvdtrain.monitor import first_screen
 from hvdtrain.monitor.profiling import Profiler
 from hvdtrain.monitor.recorder import FolderRecorder, Recorder
-from hvdtrain.training.average import Average
 from hvdtrain.training.dealer import Dealer
 from hvdtrain.training.evaluation import Evaluator
 from hvdtrain.training.hooks import Hooks
 from hvdtrain.training.loop import Loop
 from hvdtrain.training.model import build_task, describe_task, load_weights
-from hvdtrain.training.optimizer import scaling_rule
+from hvdtrain.training.optim.ema import Average
+from hvdtrain.training.optim.lr_schedule import Rate
+from hvdtrain.training.optim.optimizer import scaling_rule
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.resume import continued, total_steps
-from hvdtrain.training.schedule import Rate
 from hvdtrain.training.starting_weights import load_starting_weights
 from hvdtrain.training.state import TrainingState, checkpoint_bytes
 from hvdtrain.training.step import Stepper

@@ -8,11 +8,11 @@ import sys
 from pathlib import Path
 
 from hvdtrain.cli.arguments import Parser
-from hvdtrain.cluster.bundle.installed import Installed, read_installed
-from hvdtrain.cluster.bundle.wheels import Host
-from hvdtrain.cluster.bundle.writing import known_extras, write_bundle
-from hvdtrain.data.text_files import read_text
+from hvdtrain.data.formats.text_files import read_text
 from hvdtrain.errors import UsageError
+from hvdtrain.install.bundle.installed import Installed, read_installed
+from hvdtrain.install.bundle.wheels import Host
+from hvdtrain.install.bundle.writing import known_extras, write_bundle
 from hvdtrain.text import byte_size, plural, suggestion
 
 _LARGEST_LIST = 10**7

@@ -8,12 +8,12 @@ from dataclasses import asdict
 
 from hvdtrain.cli.arguments import Parser, load_config, sources_of
 from hvdtrain.cli.job import joined
-from hvdtrain.cluster.doctor import allreduce
-from hvdtrain.cluster.doctor.findings import SETUP, Finding
-from hvdtrain.cluster.doctor.rounds import examine
-from hvdtrain.cluster.launch import command
 from hvdtrain.config.schema import Config
 from hvdtrain.errors import UsageError
+from hvdtrain.launch import command
+from hvdtrain.launch.doctor import allreduce
+from hvdtrain.launch.doctor.findings import SETUP, Finding
+from hvdtrain.launch.doctor.rounds import examine
 from hvdtrain.text import plural
 
 _SECONDS = 180

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import torch
 
-from hvdtrain.checkpoint.trained import write_export
+from hvdtrain.checkpoint.export import write_export
 from hvdtrain.cli.arguments import Parser
 from hvdtrain.cli.trained import add_model_arguments, read_chosen
-from hvdtrain.cluster.launcher import detect
-from hvdtrain.cluster.world import World
 from hvdtrain.config.checks import to_config
+from hvdtrain.distributed.launcher import detect
+from hvdtrain.distributed.world import World
 from hvdtrain.monitor.console import Console, showing
 from hvdtrain.training.model import build_task, load_weights
 

@@ -14,14 +14,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from hvdtrain.activity import Activity, activity
-from hvdtrain.cluster import network, signals
-from hvdtrain.cluster.advice import gpu_fault, with_advice
-from hvdtrain.cluster.launcher import Launcher, detect
-from hvdtrain.cluster.watchdog.deadline import deadline
-from hvdtrain.cluster.watchdog.pulse import Failure, Limits
-from hvdtrain.cluster.watchdog.watchers import Watchdog, start_watchdog
-from hvdtrain.cluster.world import SharedError, World
 from hvdtrain.config.schema import Cluster
+from hvdtrain.distributed import network, signals
+from hvdtrain.distributed.advice import gpu_fault, with_advice
+from hvdtrain.distributed.launcher import Launcher, detect
+from hvdtrain.distributed.watchdog.deadline import deadline
+from hvdtrain.distributed.watchdog.pulse import Failure, Limits
+from hvdtrain.distributed.watchdog.watchers import Watchdog, start_watchdog
+from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.errors import JobError, ReportedError, UsageError
 from hvdtrain.monitor.console import Console, showing
 
@@ -118,7 +118,7 @@ def _join(launcher: Launcher, seconds: float) -> World:
             "hvdtrain runs on Horovod, not under torchrun. Start it with: "
             f"horovodrun -np {launcher.size} python -m hvdtrain {shlex.join(sys.argv[1:])}".rstrip()
         )
-    from hvdtrain.cluster.horovod_world import GlooWorld, MpiWorld
+    from hvdtrain.distributed.horovod_world import GlooWorld, MpiWorld
 
     message = (
         f"Error: rank {launcher.rank} ({socket.gethostname()}) has waited {seconds:g} s for the "

@@ -12,13 +12,12 @@ from typing import Any
 
 from hvdtrain.checkpoint.run_folder import RunFolder, new_run_dir
 from hvdtrain.cli.arguments import Parser, load_config, sources_of
-from hvdtrain.cluster import reach, ssh_guard
-from hvdtrain.cluster.launch import command, slurm
-from hvdtrain.cluster.launch.attempt import say
-from hvdtrain.cluster.launch.healing import Healer
-from hvdtrain.cluster.launcher import detect
 from hvdtrain.config.schema import Config
+from hvdtrain.distributed.launcher import detect
 from hvdtrain.errors import UsageError
+from hvdtrain.launch import command, reach, slurm, ssh_guard
+from hvdtrain.launch.attempt import say
+from hvdtrain.launch.healing import Healer
 from hvdtrain.monitor.glance import glance
 
 _OWN_FLAGS = ("--dry-run", "--detach", slurm.INSIDE)

@@ -11,11 +11,11 @@ from hvdtrain.checkpoint.run_folder import new_run_dir
 from hvdtrain.cli import assembly
 from hvdtrain.cli.arguments import load_config
 from hvdtrain.cli.job import joined
-from hvdtrain.cluster import tuning
-from hvdtrain.cluster.launcher import detect
 from hvdtrain.config.compose import Sources
 from hvdtrain.config.schema import Cluster
 from hvdtrain.config.trees import escape
+from hvdtrain.distributed import tuning
+from hvdtrain.distributed.launcher import detect
 from hvdtrain.errors import JobError, ReportedError, UsageError
 
 

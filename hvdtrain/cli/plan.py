@@ -9,20 +9,20 @@ import torch
 from hvdtrain.checkpoint.room import most_kept
 from hvdtrain.checkpoint.run_folder import ENVIRONMENT, SUMMARY, RunFolder
 from hvdtrain.cli.arguments import Parser, load_config, sources_of
-from hvdtrain.cluster.launcher import detect
-from hvdtrain.cluster.world import World
 from hvdtrain.config.schema import Config
 from hvdtrain.data.opening import open_source
 from hvdtrain.data.plan import Plan
+from hvdtrain.distributed.launcher import detect
+from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
 from hvdtrain.files import to_json
 from hvdtrain.monitor.console import Console, showing
 from hvdtrain.monitor.forecast import Forecast, bits_per_second
 from hvdtrain.text import byte_size, duration, plural, table
-from hvdtrain.training.bucket import make_buckets
 from hvdtrain.training.model import build_task, describe_task
-from hvdtrain.training.optimizer import Optimization, scaling_rule
-from hvdtrain.training.schedule import Rate
+from hvdtrain.training.optim.lr_schedule import Rate
+from hvdtrain.training.optim.optimizer import Optimization, scaling_rule
+from hvdtrain.training.parallel.bucket import make_buckets
 from hvdtrain.training.state import checkpoint_bytes
 
 Facts = dict[str, Any]

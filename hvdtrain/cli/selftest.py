@@ -6,11 +6,11 @@ import sys
 from dataclasses import asdict
 
 from hvdtrain.cli.arguments import Parser, load_config, sources_of
-from hvdtrain.cluster import reach, remote, ssh_guard
-from hvdtrain.cluster.launch import command
-from hvdtrain.cluster.launcher import detect
+from hvdtrain.distributed import network
+from hvdtrain.distributed.launcher import detect
 from hvdtrain.errors import UsageError
 from hvdtrain.files import to_json
+from hvdtrain.launch import command, reach, ssh_guard
 from hvdtrain.selftest import report
 from hvdtrain.selftest.checks import Checks
 from hvdtrain.selftest.jobs import Launcher
@@ -74,5 +74,5 @@ def _check_start(launcher: Launcher) -> None:
     command.program("horovodrun")
     ssh_guard.install(launcher.cluster.hang_timeout)
     reach.require(launcher.slots, launcher.cluster.ssh_port)
-    if remote.is_local(next(iter(launcher.slots), "localhost")) and not os.access(".", os.W_OK):
+    if network.is_local(next(iter(launcher.slots), "localhost")) and not os.access(".", os.W_OK):
         raise UsageError(f"The selftest cannot write in {os.getcwd()}. Start it in another folder.")

@@ -3,8 +3,8 @@
 import argparse
 
 from hvdtrain.cli.arguments import Parser, load_config, sources_of
-from hvdtrain.cluster.build.install import Request, set_up
-from hvdtrain.cluster.build.spreading import any_gpu, reachable_hosts, spread
+from hvdtrain.install.install import Request, set_up
+from hvdtrain.install.spreading import any_gpu, reachable_hosts, spread
 
 
 def main(argv: list[str]) -> int:

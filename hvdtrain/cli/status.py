@@ -6,9 +6,9 @@ import time
 from typing import Any
 
 from hvdtrain.cli.arguments import Parser
-from hvdtrain.cluster.remote import split_place
 from hvdtrain.errors import UsageError
 from hvdtrain.files import to_json
+from hvdtrain.launch.remote import split_place
 from hvdtrain.monitor.console import format_scores
 from hvdtrain.monitor.glance import glance, state_of
 from hvdtrain.text import duration, plural

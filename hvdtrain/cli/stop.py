@@ -3,8 +3,8 @@
 import time
 
 from hvdtrain.cli.arguments import Parser
-from hvdtrain.cluster.remote import split_place
 from hvdtrain.errors import UsageError
+from hvdtrain.launch.remote import split_place
 from hvdtrain.monitor.glance import glance
 
 

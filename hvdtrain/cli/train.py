@@ -6,12 +6,12 @@ import logging
 from hvdtrain.cli import COMMANDS
 from hvdtrain.cli.arguments import Parser, load_config, sources_of
 from hvdtrain.cli.job import import_torch, joined
-from hvdtrain.cluster import signals, tuning
-from hvdtrain.cluster.launcher import detect
 from hvdtrain.config.compose import expand_sweep
 from hvdtrain.config.reference import key_lines
 from hvdtrain.config.schema import Cluster, Config
 from hvdtrain.config.trees import to_yaml
+from hvdtrain.distributed import signals, tuning
+from hvdtrain.distributed.launcher import detect
 
 log = logging.getLogger(__name__)
 

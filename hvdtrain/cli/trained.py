@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from hvdtrain.checkpoint.export import Trained, read_trained
 from hvdtrain.checkpoint.replicas import share_snapshot
-from hvdtrain.checkpoint.trained import Trained, read_trained
 from hvdtrain.cli.arguments import Parser, sources_of
 from hvdtrain.cli.assembly import open_val, seated
 from hvdtrain.cli.job import Job, joined

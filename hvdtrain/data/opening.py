@@ -8,11 +8,11 @@ from typing import Any
 from filelock import FileLock
 
 from hvdtrain.activity import activity
-from hvdtrain.cluster.disks import disk_of
-from hvdtrain.cluster.world import World
 from hvdtrain.config.schema import paths_in
 from hvdtrain.config.targets import build
 from hvdtrain.data.source import Source
+from hvdtrain.distributed.disks import disk_of
+from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
 from hvdtrain.files import cache_folder
 from hvdtrain.seeding import derive, reseed

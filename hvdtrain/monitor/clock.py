@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hvdtrain.cluster.world import World
+from hvdtrain.distributed.world import World
 from hvdtrain.monitor.timings import Column
 
 _GAUGE_SECONDS = 2

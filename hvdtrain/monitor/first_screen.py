@@ -9,10 +9,10 @@ import time
 from typing import Any
 
 import hvdtrain
-from hvdtrain.cluster.placement import Seat
-from hvdtrain.cluster.software import versions
-from hvdtrain.cluster.world import World
 from hvdtrain.config.schema import Batch
+from hvdtrain.distributed.placement import Seat
+from hvdtrain.distributed.software import versions
+from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
 from hvdtrain.text import plural, spans
 

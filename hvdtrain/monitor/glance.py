@@ -6,8 +6,9 @@ import time
 from typing import Any
 
 from hvdtrain.checkpoint.run_folder import STOP, SUMMARY, RunFolder
-from hvdtrain.cluster import remote
+from hvdtrain.distributed import network
 from hvdtrain.errors import UsageError
+from hvdtrain.launch import remote
 
 
 def glance(host: str | None, path: str, port: int | None = None, stop: bool = False) -> Any:
@@ -15,7 +16,7 @@ def glance(host: str | None, path: str, port: int | None = None, stop: bool = Fa
 
     With `stop`, a live job is also asked to save and pause.
     """
-    if host and not remote.is_local(host):
+    if host and not network.is_local(host):
         words = [sys.executable, "-m", __name__, path, *["stop"] * stop]
         done = remote.run_on(host, words, port, timeout=30)
         if done.returncode:

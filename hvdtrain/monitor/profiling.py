@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from hvdtrain.activity import activity
-from hvdtrain.cluster.world import World
 from hvdtrain.config.schema import Profile
+from hvdtrain.distributed.world import World
 from hvdtrain.files import replace_file
 
 log = logging.getLogger(__name__)

@@ -16,9 +16,9 @@ from hvdtrain.checkpoint.format import Snapshot
 from hvdtrain.checkpoint.run_folder import RunFolder
 from hvdtrain.checkpoint.store import Store
 from hvdtrain.checkpoint.writer import Writer
-from hvdtrain.cluster.watchdog.pulse import Failure
 from hvdtrain.config.schema import Config
 from hvdtrain.config.trees import to_yaml
+from hvdtrain.distributed.watchdog.pulse import Failure
 from hvdtrain.errors import JobError, UsageError
 from hvdtrain.files import replace_file, write_texts
 from hvdtrain.monitor.console import Console, ProgressDisplay, format_scores

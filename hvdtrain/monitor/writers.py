@@ -9,7 +9,7 @@ from typing import Any
 
 from hvdtrain.checkpoint.run_folder import METRICS
 from hvdtrain.config.schema import flatten
-from hvdtrain.data.shards.tfrecord import masked_crc
+from hvdtrain.data.formats.tfrecord import masked_crc
 from hvdtrain.files import to_json
 
 

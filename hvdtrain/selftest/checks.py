@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from hvdtrain.cluster.doctor import allreduce
 from hvdtrain.config.schema import PRECISIONS
+from hvdtrain.launch.doctor import allreduce
 from hvdtrain.selftest import workloads
 from hvdtrain.selftest.agreement import TOLERANCES, disagreement
 from hvdtrain.selftest.jobs import FAULT_STEP, Job, Launcher

@@ -14,11 +14,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
-from hvdtrain.cluster import remote
-from hvdtrain.cluster.launch import command, slurm
-from hvdtrain.cluster.launch.attempt import end_session, untagged
 from hvdtrain.config.schema import Cluster
 from hvdtrain.errors import UsageError
+from hvdtrain.launch import command, remote, slurm
+from hvdtrain.launch.attempt import end_session, untagged
 
 RESULT, FAULT_IS_DUE = "selftest result ", "selftest: the fault is due"
 FAULT_STEP = 5

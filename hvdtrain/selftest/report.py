@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from hvdtrain.cluster.software import versions
+from hvdtrain.distributed.software import versions
 from hvdtrain.selftest.checks import PROMISES, Broken, Found, Skipped
 from hvdtrain.selftest.jobs import RESULT, Job
 from hvdtrain.text import duration, plural

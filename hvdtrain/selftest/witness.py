@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from hvdtrain.checkpoint.run_folder import ENVIRONMENT, SUMMARY, RunFolder
-from hvdtrain.cluster.inventory import nvml
-from hvdtrain.cluster.launcher import detect
+from hvdtrain.distributed.inventory import nvml
+from hvdtrain.distributed.launcher import detect
 from hvdtrain.files import to_json
 from hvdtrain.hook import Hook, Run
 from hvdtrain.selftest.jobs import FAULT_IS_DUE, FAULT_STEP, RESULT

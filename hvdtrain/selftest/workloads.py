@@ -4,7 +4,7 @@ import importlib.util
 from dataclasses import dataclass
 from pathlib import Path
 
-from hvdtrain.cluster.launch.command import literal
+from hvdtrain.launch.command import literal
 
 SMALL = ("images", "gnmt_small", "las_small", "mmi_small", "transformers")
 FULL_SIZE = (

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from hvdtrain.activity import activity
-from hvdtrain.cluster.world import World
 from hvdtrain.config.schema import Config
 from hvdtrain.data.loader import Loaded, Loading, load
 from hvdtrain.data.plan import EVALUATION
 from hvdtrain.data.source import Source
 from hvdtrain.data.transfer import map_tensors
+from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
 from hvdtrain.modes import eval_mode
 from hvdtrain.seeding import derive, reseed

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from hvdtrain.activity import activity
-from hvdtrain.cluster.world import World
 from hvdtrain.config.schema import Config
 from hvdtrain.config.targets import build
 from hvdtrain.data.transfer import map_tensors
+from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
 from hvdtrain.hook import Hook, Run
 from hvdtrain.seeding import derive, reseed

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.activity import activity
-from hvdtrain.cluster.signals import Signals
-from hvdtrain.cluster.world import SharedError, World
 from hvdtrain.config.schema import Config
 from hvdtrain.data.feed import Feed
 from hvdtrain.data.loader import Loading, load
 from hvdtrain.data.plan import Microbatch, Plan, Step
 from hvdtrain.data.source import Source
+from hvdtrain.distributed.signals import Signals
+from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.monitor.meter import Measured
 from hvdtrain.monitor.profiling import Profiler
 from hvdtrain.monitor.recorder import Recorder
@@ -26,10 +26,10 @@ from hvdtrain.training.collector import automatic_collection, collect_after
 from hvdtrain.training.dealer import Dealer
 from hvdtrain.training.evaluation import Evaluator
 from hvdtrain.training.mishaps import note_mishaps
+from hvdtrain.training.optim.lr_schedule import Rate
 from hvdtrain.training.outcome import Outcome
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.resume import total_steps
-from hvdtrain.training.schedule import Rate
 from hvdtrain.training.state import TrainingState
 
 _STOP_REASONS = ("a signal", "hvdtrain stop", "train.max_minutes")

@@ -2,13 +2,13 @@
 
 import logging
 
-from hvdtrain.cluster.world import SharedError, World
 from hvdtrain.config.schema import Config
 from hvdtrain.data.plan import Step
 from hvdtrain.data.source import Source
+from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.text import plural, some
-from hvdtrain.training.fixed_point import largest_term
 from hvdtrain.training.outcome import Outcome
+from hvdtrain.training.parallel.fixed_point import largest_term
 from hvdtrain.training.progress import Progress
 
 log = logging.getLogger(__name__)

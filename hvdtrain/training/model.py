@@ -7,9 +7,9 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from hvdtrain.checkpoint.replicas import receive
-from hvdtrain.cluster.world import World
 from hvdtrain.config.schema import Config
 from hvdtrain.config.targets import build
+from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
 from hvdtrain.seeding import derive, reseed
 from hvdtrain.task import Task

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hvdtrain.checkpoint.trained import read_weights
+from hvdtrain.checkpoint.export import read_weights
 from hvdtrain.config.schema import Train, within
 from hvdtrain.errors import UsageError
 from hvdtrain.task import Task

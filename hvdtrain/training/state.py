@@ -10,15 +10,15 @@ import torch
 
 from hvdtrain.checkpoint.format import Snapshot, weights_sha256
 from hvdtrain.checkpoint.replicas import copy_from_first, receive, strays
-from hvdtrain.cluster.world import SharedError, World
 from hvdtrain.config.schema import Config
 from hvdtrain.data.transfer import map_tensors
+from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.modes import in_eval_mode, set_modes
 from hvdtrain.task import Task
 from hvdtrain.text import some
-from hvdtrain.training.average import Average
 from hvdtrain.training.hooks import Hooks, host_flags
-from hvdtrain.training.optimizer import Optimization
+from hvdtrain.training.optim.ema import Average
+from hvdtrain.training.optim.optimizer import Optimization
 from hvdtrain.training.precision import LossScale
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.step import Stepper

@@ -11,22 +11,19 @@ import torch
 from torch import Tensor
 
 from hvdtrain.activity import activity
-from hvdtrain.cluster.world import World
 from hvdtrain.config.schema import Config
 from hvdtrain.data.feed import Feed
 from hvdtrain.data.loader import Loaded
+from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
 from hvdtrain.monitor.clock import Clock
 from hvdtrain.monitor.timings import Column
 from hvdtrain.seeding import derive, reseed
 from hvdtrain.task import Logged, Task, start_logging
-from hvdtrain.training.bucket import make_buckets
-from hvdtrain.training.buffers import Buffers
 from hvdtrain.training.compiling import compiled
-from hvdtrain.training.gradients import Gradients
 from hvdtrain.training.logged import as_numbers, ratios
 from hvdtrain.training.mean_check import warn_of_mean
-from hvdtrain.training.optimizer import Optimization
+from hvdtrain.training.optim.optimizer import Optimization
 from hvdtrain.training.outcome import (
     COUNT,
     LOSS,
@@ -38,8 +35,11 @@ from hvdtrain.training.outcome import (
     Outcome,
     judge,
 )
+from hvdtrain.training.parallel import METHODS
+from hvdtrain.training.parallel.bucket import make_buckets
+from hvdtrain.training.parallel.buffers import Buffers
+from hvdtrain.training.parallel.gradients import Gradients
 from hvdtrain.training.precision import LossScale, autocast
-from hvdtrain.training.sync import METHODS
 from hvdtrain.training.weight_noise import disturbed
 
 # Measuring a microbatch's gradient, for the noise scale, costs a pass over it.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from hvdtrain.cluster.build.programs import output_of, started
+from hvdtrain.install.programs import output_of, started
 
 ROOT = Path(__file__).parents[2]
 CUDA_TORCH = "torch==2.14.1"

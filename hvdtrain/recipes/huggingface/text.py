@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hvdtrain import UsageError
-from hvdtrain.data.text_files import TABLES, read_lines, read_records, suffix
+from hvdtrain.data.formats.text_files import TABLES, read_lines, read_records, suffix
 from hvdtrain.recipes.huggingface import library
 from hvdtrain.text import plural, some, suggestion
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from hvdtrain.data.folders import files_in
+from hvdtrain.data.formats.folders import files_in
 from hvdtrain.recipes.image.pixels import Pixels
 
 SUFFIXES = (

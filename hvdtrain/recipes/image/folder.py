@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from hvdtrain import UsageError
-from hvdtrain.data.folders import entries, walk
+from hvdtrain.data.formats.folders import entries, walk
 from hvdtrain.files import cache_folder, replace_file
 from hvdtrain.recipes.image.dataset import ImageDataset
 from hvdtrain.recipes.image.files import SUFFIXES

@@ -11,8 +11,8 @@ import google_crc32c
 import numpy as np
 
 from hvdtrain import UsageError
-from hvdtrain.data.shards import tar, tfrecord
-from hvdtrain.data.shards.index import CorruptError, Format, ShardSet
+from hvdtrain.data.formats import tar, tfrecord
+from hvdtrain.data.formats.index import CorruptError, Format, ShardSet
 from hvdtrain.recipes.image.dataset import ImageDataset
 from hvdtrain.recipes.image.files import SUFFIXES
 from hvdtrain.text import some

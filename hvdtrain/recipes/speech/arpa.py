@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from hvdtrain import UsageError
-from hvdtrain.data.text_files import read_lines
+from hvdtrain.data.formats.text_files import read_lines
 
 Words = tuple[str, ...]
 # From, to, word number and cost. A word of None ends the sentence, and 0 backs off.

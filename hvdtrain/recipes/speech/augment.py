@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from hvdtrain import UsageError
-from hvdtrain.data.folders import files_in
+from hvdtrain.data.formats.folders import files_in
 from hvdtrain.recipes.speech import audio
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from hvdtrain import UsageError
-from hvdtrain.data.folders import files_in
+from hvdtrain.data.formats.folders import files_in
 from hvdtrain.recipes.speech import audio
 from hvdtrain.recipes.speech.features import Features
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from hvdtrain import UsageError
-from hvdtrain.data.text_files import read_lines, read_text, suffix
+from hvdtrain.data.formats.text_files import read_lines, read_text, suffix
 from hvdtrain.recipes.extras import optional
 from hvdtrain.recipes.speech import audio
 from hvdtrain.recipes.speech.dataset import SLACK_SECONDS, Speech

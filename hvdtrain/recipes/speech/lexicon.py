@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from hvdtrain import UsageError
-from hvdtrain.data.text_files import read_lines
+from hvdtrain.data.formats.text_files import read_lines
 
 SILENCE = 1
 UNKNOWN_WORD = "<unk>"

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from hvdtrain import UsageError
-from hvdtrain.data.folders import walk
+from hvdtrain.data.formats.folders import walk
 from hvdtrain.recipes.speech import audio
 from hvdtrain.recipes.speech.dataset import Speech
 from hvdtrain.recipes.speech.index import Utterance

@@ -6,8 +6,8 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
-from hvdtrain.data.shards import tfrecord
-from hvdtrain.data.shards.index import CorruptError, Format, ShardSet
+from hvdtrain.data.formats import tfrecord
+from hvdtrain.data.formats.index import CorruptError, Format, ShardSet
 from hvdtrain.recipes.speech.dataset import Speech
 from hvdtrain.recipes.speech.features import Features
 from hvdtrain.recipes.speech.index import Utterance, read_at

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from hvdtrain import UsageError
-from hvdtrain.data.text_files import read_lines
+from hvdtrain.data.formats.text_files import read_lines
 
 
 def read_table(path: str | Path, encoding: str) -> dict[str, tuple[int, str]]:

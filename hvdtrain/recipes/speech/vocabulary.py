@@ -13,7 +13,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from hvdtrain import UsageError
-from hvdtrain.data.text_files import read_lines
+from hvdtrain.data.formats.text_files import read_lines
 from hvdtrain.recipes.extras import optional
 from hvdtrain.recipes.speech import graphs, lexicon
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain import UsageError
-from hvdtrain.data.text_files import read_lines
+from hvdtrain.data.formats.text_files import read_lines
 from hvdtrain.recipes.extras import optional
 
 PAD, UNK, BOS, EOS = range(4)

@@ -1,1 +1,0 @@
-"""Records in large files, read by an index of their offsets."""

@@ -1,0 +1,1 @@
+"""What a rank uses: the world, its device, the start-up checks and the watchdog."""

@@ -1,0 +1,129 @@
+"""The world of a launched job: Horovod carries tensors and, under MPI, mpi4py carries the rest."""
+
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvdtrain.activity import activity
+from hvdtrain.distributed import tuning
+from hvdtrain.distributed.launcher import Launcher
+from hvdtrain.distributed.world import T, World
+from hvdtrain.errors import UsageError
+
+# MPI counts elements in 32 bits.
+_BROADCAST_BYTES = 2**30
+_POLL_SECONDS, _GPU_SECONDS = 5e-5, 0.5
+
+
+def _import_horovod() -> Any:
+    try:
+        import horovod.torch as hvd
+
+        hvd.init  # noqa: B018 - missing when the extension was built for another torch
+    except Exception as error:
+        raise UsageError(
+            f"Horovod does not load with torch {torch.__version__} ({error}). Run: hvdtrain setup"
+        ) from error
+    return hvd
+
+
+def has_nccl() -> bool:
+    return bool(_import_horovod().nccl_built())
+
+
+class GlooWorld(World):
+    transport = "Gloo"
+
+    def __init__(self) -> None:
+        self._start(_import_horovod())
+        super().__init__()
+
+    def _start(self, hvd: Any) -> None:
+        tuning.tune_horovod()
+        hvd.init()
+        self._hvd = hvd
+        self.rank, self.size, self.local_rank = hvd.rank(), hvd.size(), hvd.local_rank()
+        self.has_nccl = bool(hvd.nccl_built())
+
+    def start_sum(self, tensor: Tensor, name: str) -> object:
+        if self.size == 1:  # which may be on a GPU without NCCL
+            return None
+        self.bytes_sent += tensor.nbytes * 2 * (self.size - 1) / self.size
+        return self._hvd.allreduce_async_(tensor, name=name, op=self._hvd.Sum)
+
+    def wait(self, handle: object) -> None:
+        if handle is None:
+            return
+        with activity.waiting_for_others():
+            # synchronize() would spin, on a core that the thread which does the sums may need.
+            look = time.monotonic() + _GPU_SECONDS
+            while not self._hvd.poll(handle):
+                time.sleep(_POLL_SECONDS)
+                if time.monotonic() > look and torch.cuda.is_initialized():
+                    # Sums have a stream of their own, so this one waits for no other rank.
+                    activity.gpu_busy = not torch.cuda.current_stream().query()
+                    look += _GPU_SECONDS
+            self._hvd.synchronize(handle)
+
+    def broadcast(self, tensor: Tensor, name: str) -> None:
+        # As bytes, since Horovod takes neither bf16 nor bool.
+        if tensor.numel():
+            for part in tensor.view(-1).view(torch.uint8).split(_BROADCAST_BYTES):
+                self.wait(self._hvd.broadcast_async_(part, 0, name=name))
+
+    def gather(self, value: T) -> list[T]:
+        with activity.waiting_for_others():
+            return self._hvd.allgather_object(value, name="gather")
+
+    def record_timeline(self, file: Path | None) -> None:
+        self._hvd.start_timeline(str(file)) if file else self._hvd.stop_timeline()
+
+    def close(self) -> None:
+        self._hvd.shutdown()
+
+
+class MpiWorld(GlooWorld):
+    transport = "MPI"
+
+    def __init__(self, launcher: Launcher) -> None:
+        with tuning.tuned_mpi(launcher.size):
+            try:
+                from mpi4py import MPI
+            except (ImportError, RuntimeError) as error:
+                raise UsageError(
+                    f"mpi4py finds no MPI on {socket.gethostname()} ({error}). Run: hvdtrain setup"
+                ) from error
+        self._comm = MPI.COMM_WORLD
+        self.rank, self.size = self._comm.rank, self._comm.size
+        if self.size != launcher.size:
+            raise UsageError(
+                f"{launcher.size} processes were launched, but MPI sees {self.size}: the launcher "
+                f"is not that of {MPI.get_vendor()[0]} in this environment. Start the job with "
+                "this environment's horovodrun, or run: hvdtrain setup --system-mpi"
+            )
+        World.__init__(self)
+
+    def connect(self) -> None:
+        if hasattr(self, "_hvd"):
+            return
+        with self.together():
+            hvd = _import_horovod()
+        with activity.waiting_for_others():
+            self._start(hvd)
+
+    def gather(self, value: T) -> list[T]:
+        # A blocking call would spin on a core for as long as the slowest rank takes.
+        with activity.waiting_for_others():
+            arrival, since = self._comm.Ibarrier(), time.monotonic()
+            while not arrival.Test():
+                if (waited := time.monotonic() - since) > 0.002:
+                    time.sleep(min(waited / 10, 0.05))
+            return self._comm.allgather(value)
+
+    def close(self) -> None:
+        if hasattr(self, "_hvd"):
+            super().close()

@@ -1,0 +1,70 @@
+"""Speed settings for MPI, Horovod and malloc. Whatever the user has set is kept."""
+
+import contextlib
+import ctypes
+import os
+import tempfile
+from collections.abc import Iterator
+
+from hvdtrain.distributed import network
+
+RING_FROM_BYTES = 16384
+
+# Open MPI's own choice suits powers of two: on 3 hosts one of them sends 2.5 times the data.
+# One collective (2, allreduce), one rule for any world size, two by message size:
+# recursive doubling (3) for control messages and the ring (4) for the rest.
+_ALLREDUCE_RULES = f"1\n2\n1\n1\n2\n0 3 0 0\n{RING_FROM_BYTES} 4 0 0\n"
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
+
+
+def tune_horovod() -> None:
+    # Fusion groups tensors by timing, so sums would be ordered differently from run to run.
+    os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
+
+
+def allow_timeline() -> None:
+    """Call this before Horovod starts, and only if needed: its writer's thread never sleeps."""
+    os.environ.setdefault("HOROVOD_TIMELINE", "DYNAMIC")
+
+
+def allow_exact_products() -> None:
+    """Call this before the process's first matrix product on a GPU, when torch reads it."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
+@contextlib.contextmanager
+def tuned_mpi(ranks: int) -> Iterator[None]:
+    """Start MPI inside this block."""
+    # Otherwise Horovod's background thread spins, and takes a third of the rank's core.
+    os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+    # See install/edits.py. Not under Gloo, whose collectives time out while they wait for a rank.
+    os.environ.setdefault("HVDTRAIN_WAKE_ON_WORK", "1")
+    chosen = {"OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_btl_tcp_if_exclude"} & set(os.environ)
+    if not chosen and (bridges := network.virtual_bridges()):
+        # horovodrun names the interfaces that work, but mpirun and Slurm would try them all.
+        os.environ["OMPI_MCA_btl_tcp_if_exclude"] = ",".join(["127.0.0.1/8", "sppp", *bridges])
+    if ranks == 2:
+        # Both directions share one socket. Sent whole, a message holds back the reply that lets
+        # the other rank start, and the two take turns; sent in pieces, it does not.
+        os.environ.setdefault("OMPI_MCA_btl_tcp_flags", "send,inplace")
+    if any(name.startswith("OMPI_MCA_coll_tuned_") for name in os.environ):
+        yield
+        return
+    with tempfile.NamedTemporaryFile("w", prefix="hvdtrain-", suffix=".rules") as rules:
+        rules.write(_ALLREDUCE_RULES)
+        rules.flush()
+        os.environ.setdefault("OMPI_MCA_coll", "^han")
+        os.environ["OMPI_MCA_coll_tuned_use_dynamic_rules"] = "1"
+        os.environ["OMPI_MCA_coll_tuned_dynamic_rules_filename"] = rules.name
+        yield
+
+
+def keep_freed_memory() -> None:
+    """Tell glibc to reuse freed tensors' pages, which it would return and fault in every step."""
+    if any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ):
+        return
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_TOP_PAD, 2**24)

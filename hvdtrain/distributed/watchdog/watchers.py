@@ -1,0 +1,278 @@
+"""The watchdog's threads: rank 0 is the hub, and every other rank a spoke.
+
+They use neither MPI nor a shared disk, and end the process with `os._exit`, since the main thread
+may be in a collective that never returns.
+"""
+
+import contextlib
+import faulthandler
+import hmac
+import logging
+import os
+import selectors
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any, NoReturn
+
+from hvdtrain.activity import activity
+from hvdtrain.distributed.nccl_log import nccl_warnings
+from hvdtrain.distributed.watchdog import pulse as logic
+from hvdtrain.distributed.watchdog import wire
+from hvdtrain.distributed.watchdog.pulse import Failure, Limits, Pulse
+from hvdtrain.distributed.world import World
+
+log = logging.getLogger(__name__)
+
+PERIOD = 0.5
+# A connection that ends after this has timed out, and was not closed by a dying process.
+_LONG_SILENCE = wire.HOST_SECONDS - 5
+# The longest that recording a failure may take: the disk may be what is stuck.
+_LAST_WORDS = 8.0
+
+
+class Watchdog:
+    """`on_failure` shows and records the job's one report. `terminated` tells of a SIGTERM."""
+
+    def __init__(
+        self,
+        world: World,
+        limits: Limits,
+        on_failure: Callable[[Failure], None],
+        terminated: Callable[[], bool],
+    ) -> None:
+        self.limits, self._on_failure, self._terminated = limits, on_failure, terminated
+        self._rank, self._hosts = world.rank, world.hosts
+        self._main = threading.get_ident()
+        self._selector = selectors.DefaultSelector()
+        self._closing, self._ending = threading.Event(), threading.Lock()
+        self._wake, woken = socket.socketpair()
+        self._selector.register(woken, selectors.EVENT_READ, lambda _: None)
+        self._beats, self._idle, self._leaving = -1, 0.0, False
+        self._thread = threading.Thread(target=self._run, name="watchdog", daemon=True)
+        self._arm()
+
+    def fail(self, detail: str, exit_status: int) -> NoReturn:
+        """Report this rank's error, unless another's came first, and end the job."""
+        self._end(self.describe(detail, exit_status))
+
+    def describe(self, detail: str, exit_status: int) -> Failure:
+        return logic.failed(self._rank, self._hosts, self._pulse(), detail, exit_status)
+
+    def with_gpu_facts(self, failure: Failure) -> Failure:
+        return logic.with_gpu_facts(failure, self._known_pulses(), self._hosts)
+
+    def _known_pulses(self) -> dict[int, Pulse]:
+        return {self._rank: self._pulse()}
+
+    def close(self) -> None:
+        self._closing.set()
+        self._wake.close()
+        self._thread.join()
+        faulthandler.cancel_dump_traceback_later()
+        for key in list(self._selector.get_map().values()):
+            getattr(key.fileobj, "socket", key.fileobj).close()  # type: ignore[union-attr]
+        self._selector.close()
+
+    def expect_goodbyes(self) -> None:
+        """From now on a closed connection is a rank that has finished."""
+        self._leaving = True
+
+    def _run(self) -> None:
+        last = time.monotonic() - PERIOD
+        while not self._closing.is_set():
+            for key, _ in self._selector.select(max(0.0, last + PERIOD - time.monotonic())):
+                key.data(key.fileobj)
+            if (now := time.monotonic()) - last >= PERIOD:
+                # Capped, so that suspending the whole job is not taken for a hang.
+                elapsed, last = min(now - last, 4 * PERIOD), now
+                self._idle = self._idle + elapsed if activity.beats == self._beats else 0.0
+                self._beats = activity.beats
+                self._arm()
+                self._tick(elapsed)
+
+    def _arm(self) -> None:
+        # Native code that holds the GIL stops the watchdog's thread too; this timer needs no GIL.
+        alone = len(self._hosts) == 1
+        wait = self.limits.hang + 5 if alone else max(self.limits.hang - 1, 4 * PERIOD)
+        faulthandler.dump_traceback_later(wait, exit=alone, file=2)
+
+    def _tick(self, elapsed: float) -> None:
+        raise NotImplementedError
+
+    def _pulse(self) -> Pulse:
+        now = Pulse(activity.step, activity.phase, self._idle, activity.patient, activity.waiting)
+        now.gpu_busy, now.nccl_warnings = activity.gpu_busy, nccl_warnings()
+        if names := activity.examples:
+            with contextlib.suppress(Exception):
+                now.examples = names()
+        if self._idle and (frame := sys._current_frames().get(self._main)):
+            now.stack = "".join(traceback.format_stack(frame, limit=12))
+        return now
+
+    def _end(self, failure: Failure) -> NoReturn:
+        self._ending.acquire()  # never released: a later failure waits here for the exit
+        recording = threading.Thread(target=self._on_failure, args=(failure,), daemon=True)
+        recording.start()
+        recording.join(_LAST_WORDS)
+        self._exit(failure.exit_status)
+
+    def _exit(self, status: int) -> NoReturn:
+        os._exit(status)
+
+
+class Hub(Watchdog):
+    def start(self, server: socket.socket | None, invitation: wire.Invitation | None) -> None:
+        self._invitation = invitation
+        self._ranks: dict[wire.Line, int] = {}
+        self._pulses = [Pulse() for _ in self._hosts]
+        self._unheard = [0.0 for _ in self._hosts]
+        self._noted = 0.0
+        if server:
+            self._selector.register(server, selectors.EVENT_READ, self._accept)
+        self._thread.start()
+
+    def _known_pulses(self) -> dict[int, Pulse]:
+        return dict(enumerate(self._pulses)) | super()._known_pulses()
+
+    def _accept(self, server: socket.socket) -> None:
+        assert self._invitation
+        with contextlib.suppress(OSError):
+            line = wire.Line(server.accept()[0])
+            line.send(self._invitation.greeting)
+            self._selector.register(line, selectors.EVENT_READ, self._hear)
+
+    def _hear(self, line: wire.Line) -> None:
+        messages = line.receive()
+        if messages and line not in self._ranks and not self._admit(line, messages.pop(0)):
+            messages = None
+        if messages is None:
+            self._selector.unregister(line)
+            line.socket.close()
+            if (rank := self._ranks.pop(line, None)) is not None and not self._leaving:
+                if self._terminated():
+                    self._exit(1)
+                if (seconds := self._unheard[rank]) > _LONG_SILENCE:
+                    lost = [r for r, unheard in enumerate(self._unheard) if unheard > seconds - 2]
+                    self._end(logic.silent(lost, self._hosts, _fresh(self._pulses[rank]), seconds))
+                self._end(logic.died(rank, self._hosts, _fresh(self._pulses[rank])))
+            return
+        for message in messages:
+            if "exit" in message:
+                self._exit(message["exit"])
+            if "failure" in message:
+                self._end(Failure(**message["failure"]))
+            self._pulses[self._ranks[line]] = Pulse(**message)
+            self._unheard[self._ranks[line]] = 0.0
+
+    def _admit(self, line: wire.Line, hello: dict[str, Any]) -> bool:
+        assert self._invitation
+        if hmac.compare_digest(ascii(hello.get("token")), ascii(self._invitation.token)):
+            self._ranks[line] = hello["rank"]
+        return line in self._ranks
+
+    def _tick(self, elapsed: float) -> None:
+        self._unheard = [0.0, *(seconds + elapsed for seconds in self._unheard[1:])]
+        self._pulses[0] = self._pulse()
+        for line in self._ranks:
+            line.send({"step": activity.step, "phase": activity.phase})
+        if failure := logic.verdict(self._pulses, self._unheard, self._hosts, self.limits):
+            self._end(failure)
+        self._mention_long_work()
+
+    def _mention_long_work(self) -> None:
+        working = [(p.idle, rank) for rank, p in enumerate(self._pulses) if not p.waiting]
+        idle, rank = max(working, default=(0.0, 0))
+        if idle < 30:
+            self._noted = 0.0
+        elif idle > 2 * self._noted:
+            self._noted = idle
+            place = self._pulses[rank].place
+            log.info(f"Rank {rank} ({self._hosts[rank]}) has been {place} for {idle:.0f} s.")
+
+    def _exit(self, status: int) -> NoReturn:
+        for line in list(self._ranks):
+            line.send({"exit": status})
+        os._exit(status)
+
+
+class Spoke(Watchdog):
+    def start(self, line: wire.Line) -> None:
+        self._line, self._first, self._unheard = line, Pulse(), 0.0
+        self._selector.register(line, selectors.EVENT_READ, self._hear)
+        self._thread.start()
+
+    def fail(self, detail: str, exit_status: int) -> NoReturn:
+        failure = self.describe(detail, exit_status)
+        self._line.send(asdict(self._pulse()))
+        self._line.send({"failure": asdict(failure)})
+        time.sleep(_LAST_WORDS + 2)  # rank 0 ends the job, unless it is lost too
+        self._end(failure)
+
+    def _hear(self, line: wire.Line) -> None:
+        messages = line.receive()
+        if messages is None:
+            self._selector.unregister(line)
+            line.socket.close()
+            if not self._leaving:
+                if self._terminated():
+                    self._exit(1)
+                if self._unheard > _LONG_SILENCE:
+                    self._lose_first(self._silence())
+                self._lose_first(logic.died(0, self._hosts, _fresh(self._first)))
+        for message in messages or []:
+            if "exit" in message:
+                self._exit(message["exit"])
+            self._first, self._unheard = Pulse(**message), 0.0
+
+    def _tick(self, elapsed: float) -> None:
+        self._line.send(asdict(self._pulse()))
+        self._unheard += elapsed
+        # Later than rank 0 would speak of this rank: if a link is cut, it can record the report.
+        if self._unheard > self.limits.hang + 2:
+            self._lose_first(self._silence())
+
+    def _silence(self) -> Failure:
+        return logic.silent([0], self._hosts, _fresh(self._first), self._unheard)
+
+    def _lose_first(self, failure: Failure) -> NoReturn:
+        # Rank 1 speaks first, and the launcher then ends the rest. If it cannot, each host does.
+        if self._rank > 1:
+            leads_host = self._hosts.index(self._hosts[self._rank]) == self._rank
+            time.sleep(3 if leads_host else 5)
+            if not leads_host or self._terminated():
+                self._exit(1)
+        # A frozen rank 0 is woken to be killed, and must not give a second report.
+        self._line.send({"exit": 1})
+        self._end(failure)
+
+
+def _fresh(pulse: Pulse) -> Pulse:
+    """Steps may be quicker than heartbeats, but no rank is a whole step behind this one."""
+    return pulse if pulse.step + 1 >= activity.step else Pulse(activity.step, "")
+
+
+def start_watchdog(
+    world: World,
+    limits: Limits,
+    on_failure: Callable[[Failure], None],
+    terminated: Callable[[], bool],
+) -> Watchdog:
+    """Connect every rank to rank 0. All ranks must call this."""
+    invitation = None
+    watchdog: Watchdog
+    if world.rank == 0:
+        server, invitation = wire.listen(world.hosts) if world.size > 1 else (None, None)
+        watchdog = hub = Hub(world, limits, on_failure, terminated)
+        hub.start(server, invitation)
+    invitation = world.share(invitation)
+    with world.together():
+        if world.rank:
+            assert invitation
+            watchdog = spoke = Spoke(world, limits, on_failure, terminated)
+            spoke.start(wire.call(invitation, world.rank))
+    return watchdog

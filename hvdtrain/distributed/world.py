@@ -1,0 +1,89 @@
+"""The ranks of a job, behind one small interface. This base class is the world of one."""
+
+import contextlib
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from hvdtrain.distributed.advice import gpu_fault, with_advice
+from hvdtrain.errors import JobError
+from hvdtrain.text import name_ranks
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+T = TypeVar("T")
+
+
+class SharedError(JobError):
+    """An error that every rank raises alike, so that one can report it and all can leave."""
+
+
+class World:
+    """Every rank must make the same calls, with the same names."""
+
+    rank = 0
+    size = 1
+    local_rank = 0
+    transport = "none"
+    has_nccl = False
+    # What a ring makes this rank send, for all its sums so far.
+    bytes_sent = 0.0
+
+    def __init__(self) -> None:
+        self.hosts = self.gather(socket.gethostname())
+
+    def connect(self) -> None:
+        """Start what carries tensors. `gather` works before this, to report a host that cannot."""
+
+    def start_sum(self, tensor: "Tensor", name: str) -> object:
+        """Begin to sum `tensor` over the ranks, in place. Returns a handle for `wait`."""
+        return None
+
+    def wait(self, handle: object) -> None:
+        pass
+
+    def broadcast(self, tensor: "Tensor", name: str) -> None:
+        """Overwrite a contiguous `tensor` with rank 0's."""
+
+    def gather(self, value: T) -> list[T]:
+        """Return every rank's value, in rank order."""
+        return [value]
+
+    def share(self, value: T) -> T:
+        """Return rank 0's value."""
+        return self.gather(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
+
+    def record_timeline(self, file: Path | None) -> None:
+        """On rank 0, start writing Horovod's timeline to a file, or with None stop."""
+
+    def close(self) -> None:
+        pass
+
+    def name(self, *ranks: int) -> str:
+        return name_ranks(ranks, self.hosts)
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Run a block, with no collective in it; if any rank fails, all raise one `SharedError`."""
+        failure = None
+        try:
+            yield
+        except JobError as error:
+            failure = (str(error), error.exit_status)
+        except Exception as error:
+            if gpu_fault():
+                raise  # for the watchdog: NCCL cannot be shut down in order any more
+            error = error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+            failure = (with_advice(error), 1)
+        failed: dict[tuple[str, int], list[int]] = {}
+        for rank, outcome in enumerate(self.gather(failure)):
+            if outcome:
+                failed.setdefault(outcome, []).append(rank)
+        if failed:
+            messages = [
+                message if len(ranks) == self.size else f"On {self.name(*ranks)}: {message}"
+                for (message, _), ranks in failed.items()
+            ]
+            raise SharedError("\n".join(messages[:4]), max(status for _, status in failed))

@@ -1,0 +1,96 @@
+"""The order of the doctor's checks. A host that fails one is left out of those that need it."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from hvdtrain.config.schema import Config, paths_in
+from hvdtrain.distributed import network
+from hvdtrain.distributed.placement import Placement
+from hvdtrain.launch import reach, remote
+from hvdtrain.launch.doctor import findings
+from hvdtrain.launch.doctor.findings import SETUP, Finding
+from hvdtrain.launch.doctor.visit import NoAnswerError, Visit
+
+
+def examine(config: Config, slots: dict[str, int]) -> Iterator[Finding]:
+    cluster = config.cluster
+    obstacles = reach.obstacles(slots, cluster.ssh_port)
+    for host in slots:
+        yield from _of_reach(host, obstacles.get(host))
+    with contextlib.ExitStack() as stack:
+        visits = {
+            host: stack.enter_context(contextlib.closing(Visit(host, cluster.ssh_port)))
+            for host in slots
+            if host not in obstacles
+        }
+        paths = paths_in({name: config.data.get(name) for name in ("train", "val")})
+        question = ("facts", list(slots), paths, cluster.variables())
+        facts = remote.on_each(visits, lambda host: _ask(visits[host], *question))
+        for host, answer in list(facts.items()):
+            if isinstance(answer, NoAnswerError):
+                del facts[host]
+                yield Finding(host, "hvdtrain", "failed", f"does not start: {answer}", SETUP)
+        if not facts:
+            return
+        yield from findings.of_hosts(facts, slots, config)
+        found, placement = findings.of_gpus(facts, slots, config)
+        yield from found
+        yield from _links(visits, facts, cluster.interface)
+        if placement:
+            yield from _compute(visits, placement)
+
+
+def _of_reach(host: str, obstacle: reach.Obstacle | None) -> Iterator[Finding]:
+    if address := network.address_of(host):
+        yield Finding(host, "address", "ok", address)
+    else:
+        status = "failed" if obstacle and obstacle.kind == "ssh" else "warning"
+        yield Finding(host, "address", status, "does not resolve", "Add it to /etc/hosts or DNS.")
+    for check, detail in (
+        ("ssh", "answers"),
+        ("python", sys.executable),
+        ("directory", "is there"),
+    ):
+        if obstacle and obstacle.kind == check:
+            yield Finding(host, check, "failed", obstacle.problem, obstacle.remedy)
+            return
+        yield Finding(
+            host, check, "ok", "this host" if check == "ssh" and network.is_local(host) else detail
+        )
+
+
+def _ask(visit: Visit, *question: Any) -> Any:
+    try:
+        return visit.ask(*question)
+    except NoAnswerError as error:
+        return error
+
+
+def _links(
+    visits: dict[str, Visit], facts: dict[str, Any], interface: str | None
+) -> Iterator[Finding]:
+    """Measure the ring's links one at a time, so that none competes with another."""
+    hosts, speeds = list(facts), {}
+    for source, target in zip(hosts, hosts[1:] + hosts[:1], strict=True) if hosts[1:] else ():
+        address = facts[target]["interfaces"].get(interface, target)
+        try:
+            speeds[source, target] = visits[source].ask(
+                "send", address, visits[target].ask("listen")
+            )
+        except NoAnswerError as error:
+            remedy = "Let the hosts open TCP connections to each other on any port."
+            yield Finding(source, "link", "failed", f"{source} -> {target}: {error}", remedy)
+    yield from findings.of_links(speeds)
+
+
+def _compute(visits: dict[str, Visit], placement: Placement) -> Iterator[Finding]:
+    rates = {}
+    for host, device in dict.fromkeys((seat.host, seat.device) for seat in placement.seats):
+        try:
+            rates[host, device] = visits[host].ask("compute", device)
+        except NoAnswerError as error:
+            remedy = "Run hvdtrain setup there, which says if this torch cannot drive the GPU."
+            yield Finding(host, "compute", "failed", f"{device}: {error}", remedy)
+    yield from findings.of_compute(rates)

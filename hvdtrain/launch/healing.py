@@ -1,0 +1,125 @@
+"""Restart a failed job from its last checkpoint, on the hosts that still answer."""
+
+import re
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from hvdtrain.config.schema import STEP_SIZE_KEYS, Config
+from hvdtrain.launch import command, reach
+from hvdtrain.launch.attempt import Attempts, say
+from hvdtrain.text import plural
+
+_LONGEST_WAIT = 600
+_LOCK_WAIT = 30
+
+Facts = dict[str, Any]
+
+
+@dataclass
+class Healer:
+    """`start` makes the command for some hosts. `look` asks a host about the run folder."""
+
+    config: Config
+    slots: dict[str, int]
+    arguments: list[str]
+    start: Callable[[dict[str, int], list[str]], list[str]]
+    look: Callable[[str], Facts | None]
+    attempts: Attempts = field(default_factory=Attempts)
+    may_restart: Callable[[], bool] = lambda: True
+
+    def run(self) -> int:
+        """Return the job's exit status."""
+        rules, slots, previous = self.config.launch, self.slots, None
+        self._first = next(iter(slots))
+        self._facts = self.look(self._first) or {}
+        restarts = 0
+        while True:
+            words = self.start(slots, self._arguments_for(slots))
+            say(shlex.join(words))
+            status = self.attempts.run(words, command.environment(self.config.cluster))
+            # mpirun exits with 0 when Slurm has killed its daemons, and the ranks with them.
+            if status == 0 and self.summary(next(iter(slots))).get("status") == "running":
+                status = 1
+            # Status 2 is a wrong config, unless a host went away just as the job started.
+            if status == 0 or self.attempts.asked or (status == 2 and not self._lost(restarts)):
+                return status
+            if not self.may_restart():
+                return status
+            failure = self._failure(next(iter(slots)))
+            if failure and failure == previous:
+                say("The job failed in the same way at the same step, so it is not tried again.")
+                return status
+            previous, slots = failure, {}
+            while not slots:
+                if (restarts := restarts + 1) > rules.max_restarts:
+                    say(f"Giving up after {plural(restarts - 1, 'restart')} (launch.max_restarts).")
+                    return 1
+                wait = min(rules.backoff * 2 ** (restarts - 1), max(rules.backoff, _LONGEST_WAIT))
+                say(f"Restart {restarts} of {rules.max_restarts} in {wait:g} s.")
+                self.attempts.pause(wait)
+                slots = self._usable_hosts()
+                if self.attempts.asked or not self.may_restart():
+                    return status
+
+    def summary(self, host: str) -> Facts:
+        return (self.look(host) or {}).get("summary", {})
+
+    def _lost(self, restarts: int) -> bool:
+        return restarts > 0 and b"cannot be reached over ssh" in b"".join(self.attempts.error)
+
+    def _failure(self, host: str) -> tuple[Any, ...] | None:
+        """Return what a repeat of the failure would share, or None if it is not the job's own."""
+        before, self._facts = self._facts, self.look(host) or self._facts
+        summary = self._facts.get("summary", {})
+        error = summary.get("error")
+        if error and summary.get("started") != before.get("summary", {}).get("started"):
+            rank = error["rank"] if error["kind"] == "died" else None
+            own = error["kind"] != "silent" and (error["step"] or error["kind"] != "died")
+            return (error["step"], error["cause"], rank) if own else None
+        text = b"".join(self.attempts.error)
+        return (re.sub(rb"[Rr]anks? [\d, -]+\(.*?\)", b"", text),) if b"Traceback" in text else None
+
+    def _usable_hosts(self) -> dict[str, int]:
+        """Return the hosts for the next attempt, or none if it must wait."""
+        cluster = self.config.cluster
+        obstacles = reach.obstacles(self.slots, cluster.ssh_port) if cluster.slots() else {}
+        slots = {host: count for host, count in self.slots.items() if host not in obstacles}
+        for obstacle in obstacles.values():
+            say(obstacle.message)
+        if len(slots) < min(self.config.launch.min_hosts, len(self.slots)):
+            say(f"Only {plural(len(slots), 'host')} can work, fewer than launch.min_hosts.")
+            return {}
+        host = next(iter(slots))
+        facts = self.look(host) or {}
+        if host != self._first and not facts.get("id"):
+            say(
+                f"The run folder is on {self._first}, and {host} cannot see it. Going on without "
+                f"{self._first} would start afresh, so the job waits for it."
+            )
+            return {}
+        # A rank 0 that was cut off holds the folder until its own watchdog ends it.
+        for _ in range(_LOCK_WAIT):
+            if not facts.get("live") or self.attempts.asked:
+                break
+            self.attempts.pause(1)
+            facts = self.look(host) or {}
+        self._facts = facts
+        return slots
+
+    def _arguments_for(self, slots: dict[str, int]) -> list[str]:
+        """On fewer hosts, hold the step at the size that all of them gave it."""
+        if slots == self.slots:
+            return self.arguments
+        batch = self.config.batch
+        per_step = self._facts.get("summary", {}).get("per_step")
+        per_step = per_step or batch.step_size(sum(self.slots.values()))
+        replaced = tuple(f"batch.{name}=" for name in STEP_SIZE_KEYS)
+        kept = [word for word in self.arguments if not word.lstrip("+").startswith(replaced)]
+        hosts = ",".join(f"{host}:{count}" for host, count in slots.items())
+        gpus = self.config.cluster.gpus
+        kept += (
+            [f"~cluster.gpus.{h}" for h in gpus if h not in slots] if isinstance(gpus, dict) else []
+        )
+        return [*kept, f"cluster.hosts=[{hosts}]", f"batch.per_step={per_step}"]

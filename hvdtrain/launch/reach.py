@@ -1,0 +1,68 @@
+"""Before a launch: can each host be reached, and does it have this Python and this folder?
+
+Our build of horovodrun calls `require` in place of its own check, which takes a minute to fail,
+remembers a success for an hour, and does not look for Python.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from hvdtrain.launch import remote, ssh_guard
+
+_CHECK = 'test -x "$1" || exit 91; test -d "$2" || exit 92'
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """`kind` is ssh, python or directory."""
+
+    kind: str
+    problem: str
+    remedy: str
+
+    @property
+    def message(self) -> str:
+        return f"{self.problem}. {self.remedy}"
+
+
+def obstacles(hosts: Iterable[str], port: int | None = None) -> dict[str, Obstacle]:
+    """Return what keeps each host from starting a rank. Hosts that can are left out."""
+    found = remote.on_each(hosts, lambda host: _obstacle(host, port))
+    return {host: obstacle for host, obstacle in found.items() if obstacle}
+
+
+def require(hosts: Iterable[str], port: int | None = None) -> None:
+    """Exit unless every host can start a rank, and prepare for the loss of one later."""
+    # horovodrun knows no config, but its command line may.
+    given = re.findall(r"\bcluster\.hang_timeout=(\d+)", " ".join(sys.argv))
+    ssh_guard.install(*map(float, given[-1:]))
+    if found := obstacles(hosts, port):
+        print("Error:", "\n".join(each.message for each in found.values()), file=sys.stderr)
+        sys.exit(2)
+
+
+def _obstacle(host: str, port: int | None) -> Obstacle | None:
+    done = remote.run_on(host, ["sh", "-c", _CHECK, "sh", sys.executable, os.getcwd()], port, 30)
+    if done.returncode == 91:
+        return Obstacle(
+            "python",
+            f"{host} has no {sys.executable}, and every host needs Python at the same path",
+            "Put it there with: hvdtrain setup cluster=...",
+        )
+    if done.returncode == 92:
+        return Obstacle(
+            "directory",
+            f"{host} has no folder {os.getcwd()}, where the job starts",
+            "Copy it there, with your own code and configs, or start from one that all hosts have.",
+        )
+    if done.returncode:
+        ssh = f"ssh -p {port}" if port else "ssh"
+        return Obstacle(
+            "ssh",
+            f"{host} cannot be reached over ssh ({remote.last_words(done)})",
+            f"Check that it is up and that `{ssh} {host} true` needs no password, or leave it out.",
+        )
+    return None

@@ -1,0 +1,8 @@
+"""How replicas agree: one file for each choice of `sync=`, behind `Sync`."""
+
+from hvdtrain.training.parallel.fp16 import HalfRing
+from hvdtrain.training.parallel.interface import Sync
+from hvdtrain.training.parallel.local import LocalSteps
+from hvdtrain.training.parallel.ring import Ring
+
+METHODS: dict[str, type[Sync]] = {"ring": Ring, "fp16": HalfRing, "local": LocalSteps}

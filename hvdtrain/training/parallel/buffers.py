@@ -1,0 +1,146 @@
+"""Keep buffers, such as BatchNorm statistics, independent of how microbatches were dealt.
+
+Each microbatch starts from the step's buffers. Float buffers gain the mean of the microbatches'
+changes; the others take their value after the step's first microbatch.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from hvdtrain.distributed.world import World
+from hvdtrain.errors import UsageError
+from hvdtrain.training.parallel import fixed_point
+
+# Larger buffers are mostly constant tables and masks: they travel only in steps that change them.
+_LARGE = 2**16
+
+Slot = tuple[str, Module, str]
+
+
+class _Group:
+    """Buffers of one type, handled as one flat tensor."""
+
+    def __init__(self, number: int, slots: list[Slot], exact: bool) -> None:
+        self.name, self._slots = f"buffers.{number}", slots
+        live = self._live()
+        self._shapes = [tensor.shape for tensor in live]
+        self.large = live[0].numel() > _LARGE
+        self.floating = live[0].is_floating_point()
+        self._fixed = exact and self.floating
+        self._start, self._start_views = self._flat_like(live)
+        self._now, self._now_views = self._flat_like(live)
+        wide = torch.promote_types(live[0].dtype, torch.float32) if self.floating else torch.int64
+        self._wide = wide
+        self.change = torch.zeros_like(self._start, dtype=torch.int64 if exact else wide)
+
+    def _live(self) -> list[Tensor]:
+        # Looked up each time, since a module may assign a new tensor to a buffer.
+        return [module._buffers[key] for _, module, key in self._slots]  # type: ignore[misc]
+
+    def _flat_like(self, live: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        flat = live[0].new_empty(sum(tensor.numel() for tensor in live))
+        parts = flat.split([tensor.numel() for tensor in live])
+        return flat, [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
+
+    @torch.no_grad()
+    def remember(self) -> None:
+        torch._foreach_copy_(self._start_views, self._live())
+        self.change.zero_()
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        torch._foreach_copy_(self._live(), self._start_views)
+
+    @torch.no_grad()
+    def collect(self, first: bool, terms: int) -> Tensor | None:
+        """Add what a microbatch changed. Returns whether that was not finite, if it can be."""
+        live = self._live()
+        for (name, _, _), tensor, shape in zip(self._slots, live, self._shapes, strict=True):
+            if tensor is None or tensor.shape != shape:
+                raise UsageError(
+                    f"The buffer {name} changed its shape during training, so ranks cannot agree "
+                    "on it. If it is a cache, register it with persistent=False."
+                )
+        torch._foreach_copy_(self._now_views, live)
+        if not self.floating:
+            if first:
+                self.change.copy_(self._now.long() - self._start.long())
+            return None
+        change = self._now.to(self._wide) - self._base()
+        # A mask may hold infinities, which have no difference.
+        change.masked_fill_(self._now == self._start, 0)
+        if not self._fixed:
+            self.change.add_(change)
+            return ~change.isfinite().all()
+        rounded = torch.empty_like(self.change)
+        unfit = fixed_point.to_fixed(change, rounded, terms)
+        self.change.add_(rounded)
+        return unfit
+
+    @torch.no_grad()
+    def apply(self, terms: int) -> None:
+        if self.floating:
+            mean = self.change.to(self._wide) / (terms * (fixed_point.SCALE if self._fixed else 1))
+            self._now.copy_(torch.where(mean == 0, self._start, self._base() + mean))
+        else:
+            self._now.copy_(self._start.long() + self.change)
+        torch._foreach_copy_(self._live(), self._now_views)
+
+    def _base(self) -> Tensor:
+        return self._start.to(self._wide).nan_to_num(0, 0, 0)
+
+
+class Buffers:
+    """A model's persistent buffers. The others are caches, and each rank keeps its own."""
+
+    def __init__(self, model: Module, world: World, exact: bool) -> None:
+        self._world = world
+        groups: dict[object, list[Slot]] = {}
+        seen = set()
+        for prefix, module in model.named_modules():
+            for key, tensor in module._buffers.items():
+                if tensor is None or key in module._non_persistent_buffers_set:
+                    continue
+                if tensor.numel() and id(tensor) not in seen:
+                    seen.add(id(tensor))
+                    kind = id(tensor) if tensor.numel() > _LARGE else tensor.dtype
+                    groups.setdefault(kind, []).append((f"{prefix}.{key}".lstrip("."), module, key))
+        self._groups = [_Group(n, slots, exact) for n, slots in enumerate(groups.values())]
+        self._small = [group for group in self._groups if not group.large]
+        self._large = [group for group in self._groups if group.large]
+        self._handles: list[object] = []
+
+    def remember(self) -> None:
+        for group in self._groups:
+            group.remember()
+
+    def restore(self) -> None:
+        for group in self._groups:
+            group.restore()
+
+    def collect(self, first: bool, terms: int) -> list[Tensor]:
+        """Note a microbatch's changes. Returns flags that are set if they cannot be used."""
+        flags = [group.collect(first, terms) for group in self._groups]
+        return [flag for flag in flags if flag is not None]
+
+    def send(self) -> list[Tensor]:
+        """Send the small buffers' changes. Returns whether each large buffer changed here."""
+        self._handles = [self._world.start_sum(group.change, group.name) for group in self._small]
+        return [group.change.any() for group in self._large]
+
+    def receive(self) -> None:
+        for handle in self._handles:
+            self._world.wait(handle)
+
+    def apply(self, terms: int, large_changed: Iterable[float]) -> None:
+        for group in self._small:
+            group.apply(terms)
+        for group, changed in zip(self._large, large_changed, strict=True):
+            if changed:
+                self._world.wait(self._world.start_sum(group.change, group.name))
+                group.apply(terms)
+            else:
+                group.restore()
