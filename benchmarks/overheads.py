@@ -19,7 +19,7 @@ from hvdtrain.config.schema import Config
 from hvdtrain.data.plan import Microbatch, Position, Step
 from hvdtrain.distributed.world import World
 from hvdtrain.monitor.clock import Clock
-from hvdtrain.monitor.diagnosis import Diagnostician
+from hvdtrain.monitor.diagnosis import Diagnoser
 from hvdtrain.monitor.meter import Measured, Meter
 from hvdtrain.monitor.timings import Column
 
@@ -111,7 +111,7 @@ def engine(bench: Bench) -> Any:
 def _timing_milliseconds(steps: int) -> float:
     """Return what the clock and the meter cost rank 0 in a step."""
     clock, step = Clock(torch.device("cpu"), World()), Step([Microbatch(0, 0, [0])], Position(1))
-    meter = Meter(Diagnostician(Config(), [{"host": "here"}], 1), "tokens")
+    meter = Meter(Diagnoser(Config(), [{"host": "here"}], 1), "tokens")
     start = time.perf_counter()
     for _ in range(steps):
         for phase in range(9):

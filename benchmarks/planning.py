@@ -5,7 +5,7 @@ import tracemalloc
 
 import numpy as np
 
-from hvdtrain.config.schema import Batch
+from hvdtrain.config.schema import BatchConfig
 from hvdtrain.data.plan import Plan, Position
 
 PAIRS, PER_STEP = 4_500_000, 24
@@ -17,7 +17,7 @@ def lengths(count: int) -> np.ndarray:
     return np.column_stack([source, source * random.normal(1.05, 0.2, count)]).round().clip(3, 100)
 
 
-def first_step(sizes: np.ndarray, batch: Batch, step: int = 0) -> tuple[float, Plan]:
+def first_step(sizes: np.ndarray, batch: BatchConfig, step: int = 0) -> tuple[float, Plan]:
     started = time.process_time()
     plan = Plan(len(sizes), sizes, batch, seed=0)
     next(plan.steps(Position(PER_STEP, 0, step)))
@@ -29,8 +29,8 @@ def main(_: object) -> dict[str, list[float]]:
     sizes = lengths(PAIRS).astype(np.float32)
     print(f"An epoch's plan for {PAIRS:,} pairs, in processor time")
     for name, batch in (
-        ("128 sentences", Batch(size=128)),
-        ("4096 tokens", Batch(max_tokens=4096)),
+        ("128 sentences", BatchConfig(size=128)),
+        ("4096 tokens", BatchConfig(max_tokens=4096)),
     ):
         tenth = first_step(sizes[: PAIRS // 10], batch)[0]
         seconds, plan = first_step(sizes, batch)

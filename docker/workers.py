@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from hvdtrain.cli.arguments import Parser, load_config, sources_of
-from hvdtrain.config.schema import Cluster
+from hvdtrain.config.schema import ClusterConfig
 from hvdtrain.errors import JobError, UsageError
 from hvdtrain.launch.remote import command_on, on_each, run_on
 
@@ -150,7 +150,7 @@ def docker_arguments(image: str, port: int, volumes: Iterable[str], start_id: st
     ]
 
 
-def start(cluster: Cluster, args: argparse.Namespace) -> None:
+def start(cluster: ClusterConfig, args: argparse.Namespace) -> None:
     hosts, port = cluster.slots(), cluster.ssh_port or DEFAULT_PORT
     if port < 1024 or port == args.host_port:
         raise UsageError(
@@ -186,7 +186,7 @@ def start(cluster: Cluster, args: argparse.Namespace) -> None:
         )
 
 
-def stop(cluster: Cluster, args: argparse.Namespace) -> None:
+def stop(cluster: ClusterConfig, args: argparse.Namespace) -> None:
     text = script(STOP, name=args.name, label="hvdtrain.worker")
     for host, output in run_everywhere(cluster.slots(), text, args).items():
         print(f"{host}: {'removed' if output.strip() else 'there is no worker'} {args.name}")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Activity:
-    """`beats` rises with any progress. A `patient` phase may honestly take hours.
+    """`beats` rises with any progress. A `long_running` phase may honestly take hours.
 
     `examples` names those in hand, and is only called for a report. `on_device` does
     the same for this step's microbatches, on which a GPU may fail later. `gpu_busy` is set while
@@ -17,21 +17,21 @@ class Activity:
     step: int = 0
     phase: str = "start-up"
     beats: int = 0
-    patient: bool = True
+    long_running: bool = True
     waiting: bool = False
     examples: Callable[[], str] | None = None
     on_device: list[Callable[[], str]] = field(default_factory=list)
     gpu_busy: bool = False
 
-    def enter(self, phase: str, patient: bool = False) -> None:
-        self.phase, self.patient = phase, patient
+    def enter(self, phase: str, long_running: bool = False) -> None:
+        self.phase, self.long_running = phase, long_running
         self.beats += 1
 
     @contextlib.contextmanager
-    def patiently(self, phase: str) -> Iterator[None]:
+    def long_phase(self, phase: str) -> Iterator[None]:
         """Mark long work. After an error the phase stays, for the report."""
-        before = self.phase, self.patient
-        self.enter(phase, patient=True)
+        before = self.phase, self.long_running
+        self.enter(phase, long_running=True)
         yield
         self.enter(*before)
 

@@ -10,7 +10,7 @@ from hvdtrain.checkpoint import format as layout
 from hvdtrain.checkpoint.format import Snapshot
 from hvdtrain.checkpoint.retention import to_keep
 from hvdtrain.checkpoint.store import Store
-from hvdtrain.config.schema import Checkpoint
+from hvdtrain.config.schema import CheckpointConfig
 
 
 def snapshot(step):
@@ -81,6 +81,6 @@ def test_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
 
 def test_a_checkpoint_that_any_rule_keeps_is_kept():
     scores = {10: 0.2, 20: 0.9, 30: None, 40: 0.9, 50: 0.1, 100: 0.3}
-    rules = Checkpoint(keep_last=1, keep_best=1, keep_every=30)
+    rules = CheckpointConfig(keep_last=1, keep_best=1, keep_every=30)
     assert to_keep(scores, rules, "max") == {100, 20, 30}
     assert to_keep(scores, rules, "min") == {100, 50, 30}

@@ -12,12 +12,12 @@ from hvdtrain import UsageError
 from hvdtrain.cli.arguments import load_config
 from hvdtrain.config.compose import Sources
 from hvdtrain.config.schema import Config
-from hvdtrain.monitor.diagnosis import Diagnostician
+from hvdtrain.monitor.diagnosis import Diagnoser
 from hvdtrain.monitor.forecast import Forecast, bits_per_second
 from hvdtrain.monitor.noise_scale import NoiseScale
 from hvdtrain.monitor.timings import PHASES, Column, Timings
 
-SEATS = [
+PLACEMENTS = [
     {"host": f"server{2 + rank // 8}", "gpu": True, "cores": 7, "threads": 1, "loader_workers": 2}
     for rank in range(24)
 ]
@@ -78,7 +78,7 @@ HOST = list(range(8, 16))
 def test_the_verdict_names_the_cause_the_ranks_and_a_real_override(
     measured, per_step, verdict, ranks, words
 ):
-    found = Diagnostician(Config(), SEATS, per_step)(measured)
+    found = Diagnoser(Config(), PLACEMENTS, per_step)(measured)
     assert (found.verdict, found.ranks) == (verdict, ranks) and words in found.text
     assert all(override in found.text for override in found.advice)
     assert (load_config(Sources(), found.advice) != load_config(Sources(), [])) == (

@@ -27,12 +27,17 @@ def placed(ranks, exact=False, **cluster):
 
 
 def uuids(placement):
-    return [seat.gpu.uuid for seat in placement.seats]
+    return [each.gpu.uuid for each in placement.ranks]
 
 
 def test_unequal_hosts_pin_by_local_rank():
     placement = placed([rank("a", 3)] * 3 + [rank("b", 1)])
-    assert [seat.device for seat in placement.seats] == ["cuda:0", "cuda:1", "cuda:2", "cuda:0"]
+    assert [each.device for each in placement.ranks] == [
+        "cuda:0",
+        "cuda:1",
+        "cuda:2",
+        "cuda:0",
+    ]
     assert not placement.warnings
 
 
@@ -46,7 +51,7 @@ def test_mask_is_honoured_and_hidden_gpus_are_mentioned():
 def test_a_mask_for_each_rank_as_slurm_gives():
     placement = placed([rank("a", 2, mask=[1]), rank("a", 2, mask=[0])])
     assert uuids(placement) == ["a-1", "a-0"]
-    assert {seat.device for seat in placement.seats} == {"cuda:0"}
+    assert {each.device for each in placement.ranks} == {"cuda:0"}
 
 
 def test_chosen_gpus_per_host():
@@ -110,7 +115,7 @@ def test_overlapping_masks_get_a_gpu_each_whenever_that_is_possible(own, extras)
     ],
 )
 def test_usable_cores_are_shared_out(ranks, settings, threads):
-    assert [seat.threads for seat in placed(ranks, **settings).seats] == threads
+    assert [placement.threads for placement in placed(ranks, **settings).ranks] == threads
 
 
 @given(st.integers(1, 4), st.integers(1, 3), st.data())

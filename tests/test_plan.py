@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvdtrain import UsageError
-from hvdtrain.config.schema import Batch
-from hvdtrain.data.plan import Plan, Position, deal
+from hvdtrain.config.schema import BatchConfig
+from hvdtrain.data.plan import Plan, Position, assign_evenly
 
 
 @st.composite
@@ -15,7 +15,7 @@ def plans(draw):
     length, columns = draw(st.integers(1, 300)), draw(st.integers(0, 2))
     seed = draw(st.integers(0, 99))
     sizes = np.random.default_rng(seed).integers(1, 40, (length, columns)).astype(np.float32)
-    batch = Batch(size=draw(st.none() | st.integers(1, 20)))
+    batch = BatchConfig(size=draw(st.none() | st.integers(1, 20)))
     if columns:
         setattr(
             batch,
@@ -68,20 +68,20 @@ def test_resuming_continues_the_same_steps(plan, per_step, skip):
 
 @given(st.integers(1, 100), st.integers(1, 30))
 def test_deal_is_even(count, ranks):
-    shares = np.bincount(deal(count, ranks), minlength=ranks)
+    shares = np.bincount(assign_evenly(count, ranks), minlength=ranks)
     assert shares.sum() == count and shares.max() - shares.min() <= 1
 
 
 def test_leftovers_are_evened_out():
-    assert sorted(Plan(25, None, Batch(size=4), 0).epoch(0).costs) == [2, 3, 4, 4, 4, 4, 4]
-    by_tokens = Plan(25, np.full((25, 1), 10, np.float32), Batch(max_tokens=40), 0)
+    assert sorted(Plan(25, None, BatchConfig(size=4), 0).epoch(0).costs) == [2, 3, 4, 4, 4, 4, 4]
+    by_tokens = Plan(25, np.full((25, 1), 10, np.float32), BatchConfig(max_tokens=40), 0)
     assert sorted(by_tokens.epoch(0).costs) == [20, 30, 40, 40, 40, 40, 40]
 
 
 @pytest.mark.parametrize("count", [40, 4000])
 def test_membership_changes_every_epoch_even_if_all_lengths_differ(count):
     sizes = np.geomspace(1, 1000, count, dtype=np.float32)[:, None]
-    plan = Plan(count, sizes, Batch(size=4), 0)
+    plan = Plan(count, sizes, BatchConfig(size=4), 0)
     first, second = (
         {frozenset(epoch[n].examples) for n in range(len(epoch))}
         for epoch in map(plan.epoch, (0, 1))
@@ -90,7 +90,7 @@ def test_membership_changes_every_epoch_even_if_all_lengths_differ(count):
 
 
 def test_example_over_the_limit_is_refused_with_the_limit_that_fits():
-    plan = Plan(3, np.array([[5], [70], [9]], np.float32), Batch(max_tokens=50), 0)
+    plan = Plan(3, np.array([[5], [70], [9]], np.float32), BatchConfig(max_tokens=50), 0)
     with pytest.raises(UsageError, match=r"number 1\).*batch.max_tokens=70"):
         plan.check_fits("data.train")
 
@@ -98,7 +98,9 @@ def test_example_over_the_limit_is_refused_with_the_limit_that_fits():
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=200))
 def test_a_microbatch_keeps_the_limit_of_its_longest_examples_bucket(lengths):
     sizes = np.array(lengths, np.float32)[:, None]
-    epoch = Plan(len(sizes), sizes, Batch(bucket_bounds=[10, 20], bucket_sizes=[8, 3]), 0).epoch(0)
+    epoch = Plan(
+        len(sizes), sizes, BatchConfig(bucket_bounds=[10, 20], bucket_sizes=[8, 3]), 0
+    ).epoch(0)
     groups = [epoch[number].examples for number in range(len(epoch))]
     assert sorted(itertools.chain(*groups)) == list(range(len(sizes)))
     assert all(len(group) <= (8 if sizes[group].max() <= 10 else 3) for group in groups)

@@ -13,7 +13,7 @@ from hvdtrain.cli.arguments import Parser
 from hvdtrain.cli.foreign_flags import EQUIVALENTS
 from hvdtrain.config.checks import to_config
 from hvdtrain.distributed import compilers, device, nccl_log, network
-from hvdtrain.distributed.first_sums import describe_links, unused_infiniband
+from hvdtrain.distributed.allreduce_check import describe_links, unused_infiniband
 from hvdtrain.distributed.inventory import Gpu, Inventory
 from hvdtrain.distributed.nccl_log import read_choices
 from hvdtrain.distributed.placement import place
@@ -92,7 +92,7 @@ def test_active_infiniband_is_found_and_tcp_beside_it_is_warned_of(tmp_path, mon
 
 
 def test_soft_limits_on_locked_memory_and_open_files_are_raised():
-    code = "import hvdtrain.cli.job as j, resource as r\nwith j.joined(j.Cluster()):"
+    code = "import hvdtrain.cli.job as j, resource as r\nwith j.joined(j.ClusterConfig()):"
     code += " print(*(len(set(r.getrlimit(k))) for k in (r.RLIMIT_MEMLOCK, r.RLIMIT_NOFILE)))"
     words = ["sh", "-c", 'ulimit -Sl 16 && ulimit -Sn 200 && exec "$@"', "sh", sys.executable]
     assert execute([*words, "-c", code]).stdout == "1 1\n"

@@ -4,7 +4,7 @@ import pytest
 
 from hvdtrain.cli.arguments import load_config
 from hvdtrain.config.compose import Sources
-from hvdtrain.training.optim.lr_schedule import Rate
+from hvdtrain.training.optim.lr_schedule import LrSchedule
 from hvdtrain.training.optim.optimizer import scaling_rule
 
 IMAGENET, WMT = 1_281_167, 3_497_728
@@ -13,7 +13,7 @@ IMAGENET, WMT = 1_281_167, 3_497_728
 def rate(experiment, ranks, examples, *overrides, per_microbatch=None):
     config = load_config(Sources(), [f"experiment={experiment}", "data.root=/data", *overrides])
     microbatches = round(examples / (per_microbatch or config.batch.size))
-    return Rate(config, ranks, scaling_rule(config.optim), examples, microbatches)
+    return LrSchedule(config, ranks, scaling_rule(config.optim), examples, microbatches)
 
 
 def rate_at(rate, step):

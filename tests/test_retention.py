@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hvdtrain.checkpoint import format as layout
 from hvdtrain.checkpoint.format import Snapshot
 from hvdtrain.checkpoint.store import Store
-from hvdtrain.config.schema import Checkpoint
+from hvdtrain.config.schema import CheckpointConfig
 
 
 class Crash(BaseException):
@@ -52,7 +52,7 @@ saves = st.tuples(
     st.booleans(),
 )
 rules = st.builds(
-    Checkpoint,
+    CheckpointConfig,
     keep_last=st.integers(1, 3),
     keep_best=st.integers(1, 2),
     keep_every=st.none() | st.just(5),

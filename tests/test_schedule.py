@@ -4,14 +4,16 @@ from toys import ConvNet
 
 from hvdtrain.cli.arguments import load_config
 from hvdtrain.config.compose import Sources
-from hvdtrain.training.optim.lr_schedule import Rate
-from hvdtrain.training.optim.optimizer import Optimization, scaling_rule
+from hvdtrain.training.optim.lr_schedule import LrSchedule
+from hvdtrain.training.optim.optimizer import ScheduledOptimizer, scaling_rule
 from hvdtrain.training.parallel import fixed_point
 
 
 def rate(*overrides, ranks=4):
     config = load_config(Sources(), ["batch.size=10", "train.epochs=10", *overrides])
-    return Rate(config, config.batch.step_size(ranks), scaling_rule(config.optim), 4000, 400)
+    return LrSchedule(
+        config, config.batch.microbatches_per_step(ranks), scaling_rule(config.optim), 4000, 400
+    )
 
 
 def at(rate, share):
@@ -57,7 +59,7 @@ def test_norms_and_biases_can_escape_weight_decay():
     before = [parameter.detach().clone() for parameter in model.parameters()]
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
-    Optimization(model, load_config(Sources(), overrides).optim).step(1.0)
+    ScheduledOptimizer(model, load_config(Sources(), overrides).optim).step(1.0)
     for old, new in zip(before, model.parameters(), strict=True):
         torch.testing.assert_close(new, old / 2 if old.dim() > 1 else old)
 

@@ -14,7 +14,7 @@ from hvdtrain.data.opening import open_source
 from hvdtrain.distributed.world import World
 from hvdtrain.selftest import workloads
 from hvdtrain.selftest.agreement import disagreement
-from hvdtrain.selftest.jobs import Launcher
+from hvdtrain.selftest.jobs import JobRunner
 
 FAULTS = {
     "dropout seeded by the rank": (
@@ -28,7 +28,7 @@ FAULTS = {
         3,
         "kill",
         "distributed/watchdog/watchers.py",
-        "self._end(logic.died(rank, self._hosts, _fresh(self._pulses[rank])))",
+        "self._end(logic.died(rank, self._hosts, _fresh(self._heartbeats[rank])))",
         "self._exit(1)",
     ),
     "a resume drops the optimizer's state": (
@@ -80,10 +80,10 @@ def test_wrong_use_is_refused_before_any_job(capsys, arguments, message):
 def test_jobs_get_the_clusters_settings_without_its_file():
     settings = {"hosts": ["a.lab:2", "b:1"], "gpus": {"a.lab": [2, 3]}, "interface": "ib0"}
     settings |= {"env": {"NCCL_IB_HCA": "^mlx5_1:1,mlx5_2", "CUDA_VISIBLE_DEVICES": "0,1"}}
-    launcher = Launcher(to_config({"cluster": settings}).cluster)
-    cluster = load_config(Sources(), launcher._cluster_overrides(None)).cluster
-    assert (launcher.ranks, cluster.gpus, cluster.ranks_per_gpu) == (3, {"a": [2, 3]}, 1)
-    assert cluster.variables() == launcher.cluster.variables()
+    runner = JobRunner(to_config({"cluster": settings}).cluster)
+    cluster = load_config(Sources(), runner._cluster_overrides(None)).cluster
+    assert (runner.ranks, cluster.gpus, cluster.ranks_per_gpu) == (3, {"a": [2, 3]}, 1)
+    assert cluster.variables() == runner.cluster.variables()
 
 
 @pytest.mark.parametrize("name", workloads.FULL_SIZE)

@@ -13,7 +13,7 @@ import pytest
 
 from hvdtrain.errors import JobError
 from hvdtrain.install.programs import installed_version, started
-from hvdtrain.install.proof import prove
+from hvdtrain.install.verify import verify_horovod
 
 HOROVODRUN = Path(sysconfig.get_path("scripts"), "horovodrun")
 
@@ -66,7 +66,7 @@ def test_the_proof_fails_with_the_workers_own_error(tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("raise ImportError('undefined symbol: c10')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     with pytest.raises(JobError, match="undefined symbol: c10"):
-        prove()
+        verify_horovod()
 
 
 def test_the_extension_does_not_name_the_environment_it_was_built_in():

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from toys import LanguageModel, Sentences
 
 from hvdtrain.monitor.timings import Column
-from hvdtrain.training.dealer import Dealer, by_pace
+from hvdtrain.training.balancer import Balancer, assign_by_speed
 
 
 def test_fp16_halves_the_bytes_survives_a_surge_and_resumes_bit_identically(tmp_path):
@@ -70,7 +70,7 @@ def test_dealing_by_pace_finishes_as_early_as_any_deal_that_gives_all_work(paces
     def finish(owners):
         return max(paces[rank] * count for rank, count in collections.Counter(owners).items())
 
-    ranks, owners = range(len(paces)), by_pace(len(paces) + more, paces)
+    ranks, owners = range(len(paces)), assign_by_speed(len(paces) + more, paces)
     assert set(owners) == set(ranks) and len(owners) == len(paces) + more
     others = itertools.combinations_with_replacement(ranks, more)
     assert finish(owners) == pytest.approx(min(finish([*ranks, *rest]) for rest in others))
@@ -78,8 +78,8 @@ def test_dealing_by_pace_finishes_as_early_as_any_deal_that_gives_all_work(paces
 
 @given(st.lists(st.integers(1, 7), min_size=1, max_size=40), st.integers(1, 5), st.integers(0, 2))
 def test_a_loader_that_reads_ahead_gets_the_deal_that_the_loop_will(sizes, reach, rank):
-    dealer, chance = Dealer(3, True, reach), np.random.default_rng(0)
-    loop, loader = dealer.turns(deciding=True), dealer.turns(deciding=False)
+    balancer, chance = Balancer(3, True, reach), np.random.default_rng(0)
+    loop, loader = balancer.turns(deciding=True), balancer.turns(deciding=False)
     share = (
         (n, slot)
         for n, size in enumerate(sizes)
@@ -91,7 +91,7 @@ def test_a_loader_that_reads_ahead_gets_the_deal_that_the_loop_will(sizes, reach
         for slot in np.flatnonzero(np.array(loop(size)) == rank):
             assert asked.popleft() == (number, slot)
             asked.extend(itertools.islice(share, 1))
-        dealer.note(chance.exponential(size=(3, len(Column))))
+        balancer.note(chance.exponential(size=(3, len(Column))))
     assert not asked
 
 

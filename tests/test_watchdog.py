@@ -1,11 +1,11 @@
-"""What rank 0 concludes from the pulses."""
+"""What rank 0 concludes from the heartbeats."""
 
 import pytest
 
-from hvdtrain.distributed.watchdog.pulse import Limits, Pulse, verdict
+from hvdtrain.distributed.watchdog.heartbeat import Heartbeat, Limits, verdict
 
 HOSTS = ["a", "a", "b", "b"]
-WAITING = Pulse(7, "the gradient exchange", idle=99, patient=False, waiting=True)
+WAITING = Heartbeat(7, "the gradient exchange", idle=99, long_running=False, waiting=True)
 
 
 def judged(third, unheard=(0, 0, 0, 0)):
@@ -13,7 +13,8 @@ def judged(third, unheard=(0, 0, 0, 0)):
 
 
 @pytest.mark.parametrize(
-    "third", [Pulse(7, "evaluation", idle=5, patient=False), Pulse(7, "saving", idle=599)]
+    "third",
+    [Heartbeat(7, "evaluation", idle=5, long_running=False), Heartbeat(7, "saving", idle=599)],
 )
 def test_long_honest_work_is_not_a_hang(third):
     assert judged(third) is None
@@ -22,8 +23,8 @@ def test_long_honest_work_is_not_a_hang(third):
 @pytest.mark.parametrize(
     ("third", "unheard", "phrase"),
     [
-        (Pulse(7, "saving", idle=601), [0] * 4, "raise cluster.long_work_timeout"),
-        (Pulse(7, "logging", 61, False), [0] * 4, "Rank 2 (b) is stuck at step 7, in logging"),
+        (Heartbeat(7, "saving", idle=601), [0] * 4, "raise cluster.long_work_timeout"),
+        (Heartbeat(7, "logging", 61, False), [0] * 4, "Rank 2 (b) is stuck at step 7, in logging"),
         (WAITING, [0] * 4, "Every rank has waited"),
         (WAITING, [0, 0, 60.4, 59.9], "Ranks 2-3 (b) went silent"),
         (WAITING, [0, 0, 60.4, 59.9], "The host is down"),

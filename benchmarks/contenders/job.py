@@ -17,7 +17,7 @@ from hvdtrain.data.plan import Position
 from hvdtrain.distributed.placement import MOST_WORKERS
 from hvdtrain.distributed.world import World
 from hvdtrain.training.model import build_task
-from hvdtrain.training.optim.lr_schedule import Rate
+from hvdtrain.training.optim.lr_schedule import LrSchedule
 from hvdtrain.training.optim.optimizer import scaling_rule
 
 
@@ -56,7 +56,7 @@ class Job:
             pin_memory=on_gpu,
         )
         self.model = MeanLoss(build_task(config, source.metadata(), self.device))
-        self._rate = Rate(
+        self._rate = LrSchedule(
             config, size, scaling_rule(config.optim), source.length, len(plan.epoch(0))
         )
         self._ends: list[float] = []

@@ -16,8 +16,8 @@ from safetensors.torch import load_file
 
 from hvdtrain.checkpoint import codec
 from hvdtrain.checkpoint import format as layout
-from hvdtrain.checkpoint.choice import choose, read_checked
 from hvdtrain.checkpoint.format import Snapshot
+from hvdtrain.checkpoint.selection import choose, read_checked
 from hvdtrain.config.trees import from_yaml, repointed, to_yaml
 from hvdtrain.errors import UsageError
 from hvdtrain.files import to_json

@@ -53,12 +53,12 @@ def receive(
         return own if fits else torch.empty_like(value, device="cpu")
 
     placed = {name: place(name, value) for name, value in saved.items()}
-    copy_from_first(world, placed)
+    broadcast_state(world, placed)
     return placed
 
 
 @torch.no_grad()
-def copy_from_first(world: World, state: Mapping[Any, Any]) -> None:
+def broadcast_state(world: World, state: Mapping[Any, Any]) -> None:
     """Overwrite the tensors of `state` with rank 0's."""
     batch: list[torch.Tensor] = []
     tensors = [value for value in state.values() if torch.is_tensor(value) and value.numel()]
@@ -77,7 +77,7 @@ def copy_from_first(world: World, state: Mapping[Any, Any]) -> None:
         batch, size = [], 0
 
 
-def strays(world: World, state: Mapping[str, Any]) -> tuple[list[int], list[str]]:
+def diverged_ranks(world: World, state: Mapping[str, Any]) -> tuple[list[int], list[str]]:
     """Return the ranks whose tensors differ from most ranks', and those tensors' names."""
     if world.size == 1:
         return [], []

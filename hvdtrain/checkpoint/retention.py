@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from hvdtrain.config.schema import Checkpoint
+from hvdtrain.config.schema import CheckpointConfig
 
 
 def ranked(scores: Mapping[int, float | None], mode: str) -> list[int]:
@@ -12,7 +12,7 @@ def ranked(scores: Mapping[int, float | None], mode: str) -> list[int]:
     return [step for _, step in sorted(pairs)]
 
 
-def to_keep(scores: Mapping[int, float | None], rules: Checkpoint, mode: str) -> set[int]:
+def to_keep(scores: Mapping[int, float | None], rules: CheckpointConfig, mode: str) -> set[int]:
     """Return the steps that any rule keeps, given every checkpoint's score or None."""
     newest = sorted(scores, reverse=True)[: rules.keep_last]
     periodic = [step for step in scores if rules.keep_every and step % rules.keep_every == 0]

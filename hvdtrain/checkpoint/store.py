@@ -11,7 +11,7 @@ from typing import Any
 from hvdtrain.checkpoint import format as layout
 from hvdtrain.checkpoint.format import DamagedError, Snapshot
 from hvdtrain.checkpoint.retention import ranked, to_keep
-from hvdtrain.config.schema import Checkpoint
+from hvdtrain.config.schema import CheckpointConfig
 from hvdtrain.errors import UsageError
 from hvdtrain.files import sync
 
@@ -62,7 +62,7 @@ class Store:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    def prune(self, rules: Checkpoint) -> None:
+    def prune(self, rules: CheckpointConfig) -> None:
         """Delete this run's checkpoints that no rule keeps, and no file that it did not write."""
         own = {
             step: manifest

@@ -12,7 +12,7 @@ from hvdtrain.config.schema import Config
 log = logging.getLogger(__name__)
 
 
-class Writer:
+class BackgroundWriter:
     """`failure` says why the latest write failed, or is None."""
 
     def __init__(self, store: Store, config: Config, on_saved: Callable[[int], None]) -> None:

@@ -10,34 +10,34 @@ from typing import Any
 import torch
 
 from hvdtrain.activity import activity
-from hvdtrain.checkpoint.replicas import copy_from_first, share_snapshot
-from hvdtrain.checkpoint.room import check_room, check_whereabouts
+from hvdtrain.checkpoint.disk_space import check_disk_space, check_run_location
+from hvdtrain.checkpoint.replicas import broadcast_state, share_snapshot
 from hvdtrain.checkpoint.run_folder import PROFILE, RunFolder
 from hvdtrain.cli.job import Job
 from hvdtrain.config.schema import Config
-from hvdtrain.data.loader import Loading
+from hvdtrain.data.loader import LoaderOptions
 from hvdtrain.data.opening import open_source
 from hvdtrain.data.plan import Position
 from hvdtrain.data.source import Source
 from hvdtrain.distributed import compilers, preflight
-from hvdtrain.distributed.device import take_seats
-from hvdtrain.distributed.placement import Seat
-from hvdtrain.distributed.watchdog.pulse import Failure
+from hvdtrain.distributed.device import set_up_devices
+from hvdtrain.distributed.placement import Placement
+from hvdtrain.distributed.watchdog.heartbeat import Failure
 from hvdtrain.distributed.world import World
 from hvdtrain.errors import LESS_MEMORY, UsageError, is_out_of_memory
 from hvdtrain.monitor import first_screen
 from hvdtrain.monitor.profiling import Profiler
 from hvdtrain.monitor.recorder import FolderRecorder, Recorder
-from hvdtrain.training.dealer import Dealer
+from hvdtrain.training.balancer import Balancer
 from hvdtrain.training.evaluation import Evaluator
 from hvdtrain.training.hooks import Hooks
 from hvdtrain.training.loop import Loop
 from hvdtrain.training.model import build_task, describe_task, load_weights
-from hvdtrain.training.optim.ema import Average
-from hvdtrain.training.optim.lr_schedule import Rate
+from hvdtrain.training.optim.ema import Ema
+from hvdtrain.training.optim.lr_schedule import LrSchedule
 from hvdtrain.training.optim.optimizer import scaling_rule
 from hvdtrain.training.progress import Progress
-from hvdtrain.training.resume import continued, total_steps
+from hvdtrain.training.resume import resumed_progress, total_steps
 from hvdtrain.training.starting_weights import load_starting_weights
 from hvdtrain.training.state import TrainingState, checkpoint_bytes
 from hvdtrain.training.step import Stepper
@@ -49,7 +49,7 @@ def train(job: Job, config: Config) -> dict[str, Any]:
     """Start or resume the run in `config.run.dir`. Returns its summary."""
     assert config.run.dir
     activity.step = 0
-    activity.enter("start-up", patient=True)
+    activity.enter("start-up", long_running=True)
     folder = RunFolder(config.run.dir)
     recorder = FolderRecorder(folder, job.console) if job.console else Recorder()
     job.record_failure = recorder.fail
@@ -60,24 +60,24 @@ def train(job: Job, config: Config) -> dict[str, Any]:
     return summary
 
 
-def seated(world: World, config: Config) -> tuple[list[Seat], Loading]:
-    """Give every rank its device. Returns all the seats, and how this rank loads data."""
+def set_up_rank(world: World, config: Config) -> tuple[list[Placement], LoaderOptions]:
+    """Give every rank its device. Returns all placements, and how this rank loads data."""
     preflight.check_software(world)
     preflight.check_config(world, config)
-    placement = take_seats(world, config)
-    first_screen.show_cluster(world, placement.seats)
-    for line in placement.links:
+    job_placement = set_up_devices(world, config)
+    first_screen.show_cluster(world, job_placement.ranks)
+    for line in job_placement.links:
         log.info(f"  {line}")
-    for warning in placement.warnings + placement.link_warnings:
+    for warning in job_placement.warnings + job_placement.link_warnings:
         log.warning(warning)
-    seat = placement.seats[world.rank]
+    placement = job_placement.ranks[world.rank]
     # An exact run must not depend on whether the rank or a worker did the loading.
-    threads = seat.threads if config.train.exact else 1
-    device = torch.device(seat.device)
-    return placement.seats, Loading(
+    threads = placement.threads if config.train.exact else 1
+    device = torch.device(placement.device)
+    return job_placement.ranks, LoaderOptions(
         device,
         config.seed,
-        seat.workers,
+        placement.workers,
         config.loader.prefetch,
         threads,
         config.batch.keep_on_host,
@@ -94,11 +94,11 @@ def open_val(world: World, config: Config, metadata: dict[str, Any]) -> dict[str
 def _assemble(job: Job, config: Config, recorder: Recorder, folder: RunFolder) -> Loop:
     world = job.world
     preflight.check_launch(world, config.cluster, shlex.join(sys.argv[1:]))
-    seats, loading = seated(world, config)
+    placements, loader_options = set_up_rank(world, config)
     if config.train.compile:
         with world.together():
-            compilers.check_compile(loading.device.type == "cuda")
-    check_whereabouts(world, folder)
+            compilers.check_compile(loader_options.device.type == "cuda")
+    check_run_location(world, folder)
     with world.together():
         snapshot = recorder.open()
     snapshot = share_snapshot(world, snapshot)
@@ -117,57 +117,59 @@ def _assemble(job: Job, config: Config, recorder: Recorder, folder: RunFolder) -
     with world.together():
         plan = source.plan(config.batch, config.seed)
         plan.check_fits(source.where)
-        evaluator = Evaluator(val, world, loading, config)
+        evaluator = Evaluator(val, world, loader_options, config)
         if saved:
-            progress = continued(saved, config, fingerprints, plan, world.size)
+            progress = resumed_progress(saved, config, fingerprints, plan, world.size)
         else:
-            progress = Progress(Position(config.batch.step_size(world.size)))
+            progress = Progress(Position(config.batch.microbatches_per_step(world.size)))
         per_step, per_epoch = progress.position.per_step, len(plan.epoch(0))
-        first_screen.check_share(per_step, per_epoch, world.size, config.batch)
-        task = build_task(config, metadata, loading.device)
+        first_screen.check_utilization(per_step, per_epoch, world.size, config.batch)
+        task = build_task(config, metadata, loader_options.device)
         if config.train.init_from and not saved and job.console:
             load_starting_weights(task, config.train)
     if weights is None:
-        copy_from_first(world, task.state_dict())
+        broadcast_state(world, task.state_dict())
     else:
-        load_weights(task, weights, world, loading.device)
+        load_weights(task, weights, world, loader_options.device)
 
     with world.together():
-        stepper = Stepper(task, world, loading.device, config)
-        mixed = len({seat.hardware for seat in seats}) > 1
-        hooks = Hooks(config, world, task, loading.device, folder.path if job.console else None)
-        average = Average(task, config.train.ema_decay) if config.train.ema_decay else None
+        stepper = Stepper(task, world, loader_options.device, config)
+        mixed = len({placement.hardware for placement in placements}) > 1
+        hooks = Hooks(
+            config, world, task, loader_options.device, folder.path if job.console else None
+        )
+        average = Ema(task, config.train.ema_decay) if config.train.ema_decay else None
         facts = (metadata, fingerprints, mixed)
         state = TrainingState(config, world, task, stepper, progress, *facts, hooks, average)
-        rate = Rate(config, per_step, scaling_rule(config.optim), source.length, per_epoch)
+        rate = LrSchedule(config, per_step, scaling_rule(config.optim), source.length, per_epoch)
         sizes = ", ".join(f"{s.where} {s.length:,}" for s in (source, *val.values()))
         log.info(f"Examples: {sizes}\n{describe_task(task, config)}\n{rate.describe()}")
     state.start(saved)
-    on_gpu = loading.device.type == "cuda"
+    on_gpu = loader_options.device.type == "cuda"
     # Where shapes repeat, the search for the fastest kernel pays.
     torch.backends.cudnn.benchmark = on_gpu and plan.sizes is None and not config.train.exact
-    reach = max(seat.workers for seat in seats) * config.loader.prefetch + 2
-    dealer = Dealer(world.size, config.batch.deal == "speed", reach)
+    reach = max(placement.workers for placement in placements) * config.loader.prefetch + 2
+    balancer = Balancer(world.size, config.batch.deal == "speed", reach)
     profiler = Profiler(
         config.profile, world, on_gpu, folder.path / PROFILE if job.console else None
     )
-    parts = (rate, dealer, state, evaluator, recorder, profiler, job.signals)
-    loop = Loop(config, world, source, plan, loading, *parts)
-    _begin(job, loop, folder, seats)
+    parts = (rate, balancer, state, evaluator, recorder, profiler, job.signals)
+    loop = Loop(config, world, source, plan, loader_options, *parts)
+    _begin(job, loop, folder, placements)
     return loop
 
 
-def _begin(job: Job, loop: Loop, folder: RunFolder, seats: list[Seat]) -> None:
+def _begin(job: Job, loop: Loop, folder: RunFolder, placements: list[Placement]) -> None:
     """Make the last checks, and only then write to the run folder."""
     world, config, progress = job.world, loop.config, loop.progress
     with world.together(), _memory_check():
-        loop.rehearse()
+        loop.probe_memory()
     with world.together():
         if job.console:
             steps = total_steps(config, progress, loop.plan)
-            size = checkpoint_bytes(loop.state.task, loop.state.stepper.optimization, config)
-            check_room(folder, config.checkpoint, steps, size, bool(loop.evaluator.sources))
-        environment = first_screen.environment(world, seats)
+            size = checkpoint_bytes(loop.state.task, loop.state.stepper.optimizer, config)
+            check_disk_space(folder, config.checkpoint, steps, size, bool(loop.evaluator.sources))
+        environment = first_screen.environment(world, placements)
         unit = loop.source.size_unit(config.batch)
         run_id = loop.recorder.begin(config, environment, progress.step, loop.rate.per_step, unit)
         start = f"resumes after step {progress.step:,}" if progress.step else "new"

@@ -12,8 +12,8 @@ from hvdtrain.config.schema import Config
 from hvdtrain.errors import UsageError
 from hvdtrain.launch import command
 from hvdtrain.launch.doctor import allreduce
+from hvdtrain.launch.doctor.checks import examine
 from hvdtrain.launch.doctor.findings import SETUP, Finding
-from hvdtrain.launch.doctor.rounds import examine
 from hvdtrain.text import plural
 
 _SECONDS = 180

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from hvdtrain.cli.arguments import Parser
-from hvdtrain.cli.trained import add_model_arguments, in_use
+from hvdtrain.cli.trained import add_model_arguments, loaded_model
 from hvdtrain.errors import UsageError
 from hvdtrain.files import to_json, write_texts
 from hvdtrain.monitor.console import format_scores
@@ -19,10 +19,10 @@ def main(argv: list[str]) -> int:
     parser.add_config()
     parser.add_argument("--output", "-o", metavar="DIR", help="write the model's reports there")
     args = parser.read(argv)
-    with in_use(args) as model:
+    with loaded_model(args) as model:
         world, sources = model.job.world, model.open_val()
         with world.together():
-            evaluator = Evaluator(sources, world, model.loading, model.config)
+            evaluator = Evaluator(sources, world, model.loader_options, model.config)
         scores, reports = evaluator.run(model.task)
         log.info(f"val: {format_scores(scores)}")
         if model.job.console:

@@ -14,12 +14,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from hvdtrain.activity import Activity, activity
-from hvdtrain.config.schema import Cluster
+from hvdtrain.config.schema import ClusterConfig
 from hvdtrain.distributed import network, signals
 from hvdtrain.distributed.advice import gpu_fault, with_advice
 from hvdtrain.distributed.launcher import Launcher, detect
 from hvdtrain.distributed.watchdog.deadline import deadline
-from hvdtrain.distributed.watchdog.pulse import Failure, Limits
+from hvdtrain.distributed.watchdog.heartbeat import Failure, Limits
 from hvdtrain.distributed.watchdog.watchers import Watchdog, start_watchdog
 from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.errors import JobError, ReportedError, UsageError
@@ -41,7 +41,7 @@ class Job:
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     watchdog: Watchdog = field(init=False)
 
-    def set_limits(self, cluster: Cluster) -> None:
+    def set_limits(self, cluster: ClusterConfig) -> None:
         self.watchdog.limits = _limits(cluster)
 
     def report(self, failure: Failure) -> None:
@@ -56,7 +56,7 @@ class Job:
 
 
 @contextlib.contextmanager
-def joined(cluster: Cluster, quiet_stdout: bool = False, stay: bool = False) -> Iterator[Job]:
+def joined(cluster: ClusterConfig, quiet_stdout: bool = False, stay: bool = False) -> Iterator[Job]:
     """Run a block as one rank of a job.
 
     With `quiet_stdout`, messages go to standard error. With `stay`, the ranks remain connected
@@ -129,13 +129,13 @@ def _join(launcher: Launcher, seconds: float) -> World:
         return MpiWorld(launcher) if launcher.kind == "mpi" else GlooWorld()
 
 
-def _limits(cluster: Cluster) -> Limits:
+def _limits(cluster: ClusterConfig) -> Limits:
     return Limits(cluster.hang_timeout, cluster.long_work_timeout)
 
 
 def _leave(world: World, watchdog: Watchdog, stay: bool) -> None:
     # Nobody exits before rank 0 has spoken, since the launcher would then kill it.
-    activity.enter("leaving", patient=True)
+    activity.enter("leaving", long_running=True)
     world.gather(None)
     watchdog.expect_goodbyes()
     world.gather(None)

@@ -15,10 +15,10 @@ from hvdtrain.cli.arguments import Parser, load_config, sources_of
 from hvdtrain.config.schema import Config
 from hvdtrain.distributed.launcher import detect
 from hvdtrain.errors import UsageError
-from hvdtrain.launch import command, reach, slurm, ssh_guard
+from hvdtrain.launch import command, host_checks, slurm, ssh_guard
 from hvdtrain.launch.attempt import say
-from hvdtrain.launch.healing import Healer
-from hvdtrain.monitor.glance import glance
+from hvdtrain.launch.restart import Supervisor
+from hvdtrain.monitor.run_status import run_status
 
 _OWN_FLAGS = ("--dry-run", "--detach", slurm.INSIDE)
 
@@ -59,37 +59,39 @@ def main(argv: list[str]) -> int:
         print(*settings, shlex.join(start(slots, arguments)))
         return 0
     ssh_guard.install(config.cluster.hang_timeout)
-    reach.require(slots, config.cluster.ssh_port)
+    host_checks.require(slots, config.cluster.ssh_port)
     if args.detach:
         return _detach(folder, next(iter(slots)), arguments)
-    return Healer(config, slots, arguments, start, functools.partial(_look, config, folder)).run()
+    return Supervisor(
+        config, slots, arguments, start, functools.partial(_look, config, folder)
+    ).run()
 
 
 def _look(config: Config, folder: RunFolder, host: str) -> Any:
     try:
-        return glance(host, str(folder.path), config.cluster.ssh_port)
+        return run_status(host, str(folder.path), config.cluster.ssh_port)
     except UsageError:
         return None
 
 
 def _in_allocation(config: Config, folder: RunFolder, arguments: list[str]) -> int:
     look = functools.partial(_look, config, folder)
-    healer = Healer(
+    supervisor = Supervisor(
         config, {"localhost": 1}, arguments, lambda _, a: slurm.mpirun(config.cluster, a), look
     )
-    healer.may_restart = lambda: not slurm.is_ending()
-    status = healer.run()
-    summary = healer.summary("localhost")
-    unfinished = not healer.attempts.asked and summary.get("status") != "finished"
+    supervisor.may_restart = lambda: not slurm.is_ending()
+    status = supervisor.run()
+    summary = supervisor.summary("localhost")
+    unfinished = not supervisor.attempts.asked and summary.get("status") != "finished"
     if unfinished and slurm.is_ending():
         say(
             "Slurm is taking this allocation back, so the job is not restarted in it. The run "
             "resumes from its last checkpoint."
         )
         # A job that leaves first counts as over, and Slurm would not requeue it.
-        healer.attempts.pause(math.inf)
+        supervisor.attempts.pause(math.inf)
     # SIGUSR1 is Slurm's warning of the time limit. SIGTERM is scancel, which is final.
-    warned = healer.attempts.asked == [signal.SIGUSR1] and status != 2
+    warned = supervisor.attempts.asked == [signal.SIGUSR1] and status != 2
     if warned and (status or summary.get("reason") == "a signal"):
         say("The time limit is near, so the job is put back in the queue.")
         return slurm.requeue()

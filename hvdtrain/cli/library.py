@@ -12,7 +12,7 @@ from hvdtrain.cli import assembly
 from hvdtrain.cli.arguments import load_config
 from hvdtrain.cli.job import joined
 from hvdtrain.config.compose import Sources
-from hvdtrain.config.schema import Cluster
+from hvdtrain.config.schema import ClusterConfig
 from hvdtrain.config.trees import escape
 from hvdtrain.distributed import tuning
 from hvdtrain.distributed.launcher import detect
@@ -56,7 +56,7 @@ def train(
     if settings and settings.profile.steps:
         tuning.allow_timeline()
     try:
-        with joined(settings.cluster if settings else Cluster(), stay=True) as job:
+        with joined(settings.cluster if settings else ClusterConfig(), stay=True) as job:
             with job.world.together():
                 if problem:
                     raise problem

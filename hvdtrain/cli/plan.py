@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hvdtrain.checkpoint.room import most_kept
+from hvdtrain.checkpoint.disk_space import most_kept
 from hvdtrain.checkpoint.run_folder import ENVIRONMENT, SUMMARY, RunFolder
 from hvdtrain.cli.arguments import Parser, load_config, sources_of
 from hvdtrain.config.schema import Config
@@ -20,8 +20,8 @@ from hvdtrain.monitor.console import Console, showing
 from hvdtrain.monitor.forecast import Forecast, bits_per_second
 from hvdtrain.text import byte_size, duration, plural, table
 from hvdtrain.training.model import build_task, describe_task
-from hvdtrain.training.optim.lr_schedule import Rate
-from hvdtrain.training.optim.optimizer import Optimization, scaling_rule
+from hvdtrain.training.optim.lr_schedule import LrSchedule
+from hvdtrain.training.optim.optimizer import ScheduledOptimizer, scaling_rule
 from hvdtrain.training.parallel.bucket import make_buckets
 from hvdtrain.training.state import checkpoint_bytes
 
@@ -41,14 +41,14 @@ def main(argv: list[str]) -> int:
         task = build_task(config, source.metadata(), torch.device("cpu"))
     slots = _slots(config)
     ranks = args.ranks or sum(slots) or 1
-    if (per_step := config.batch.step_size(ranks)) < ranks:
+    if (per_step := config.batch.microbatches_per_step(ranks)) < ranks:
         raise UsageError(
             f"A step of {plural(per_step, 'microbatch')} cannot keep {ranks} ranks at work. "
             f"Set batch.per_step={ranks}, or --ranks {per_step}."
         )
     facts = _shape(config, plan, ranks)
     del facts["load"]
-    size = checkpoint_bytes(task, Optimization(task, config.optim), config)
+    size = checkpoint_bytes(task, ScheduledOptimizer(task, config.optim), config)
     kept = most_kept(config.checkpoint, facts["steps"], bool(config.val_nodes()))
     facts |= {"examples": plan.length, "checkpoint_bytes": size, "disk_bytes": size * kept}
     lines = [
@@ -108,21 +108,21 @@ def _slots(config: Config) -> list[int]:
 
 def _measured(path: str) -> Facts:
     folder = RunFolder.existing(path)
-    summary, seats = folder.read(SUMMARY), folder.read(ENVIRONMENT).get("ranks", [])
+    summary, placements = folder.read(SUMMARY), folder.read(ENVIRONMENT).get("ranks", [])
     if not (steady := summary.get("timing", {}).get("steady", {})).get("steps"):
         raise UsageError(
             f"{path} has too few timed steps. Run it with train.stop_after=30 or more."
         )
-    on_gpu = any(seat["gpu"] for seat in seats)
+    on_gpu = any(placement["gpu"] for placement in placements)
     return {"name": path, "steady": steady, "noise": summary["noise_scale"], "on_gpu": on_gpu}
 
 
-def _rate(config: Config, plan: Plan, per_step: int) -> Rate:
-    return Rate(config, per_step, scaling_rule(config.optim), plan.length, len(plan.epoch(0)))
+def _rate(config: Config, plan: Plan, per_step: int) -> LrSchedule:
+    return LrSchedule(config, per_step, scaling_rule(config.optim), plan.length, len(plan.epoch(0)))
 
 
 def _shape(config: Config, plan: Plan, ranks: int) -> Facts:
-    epoch, per_step = plan.epoch(0), config.batch.step_size(ranks)
+    epoch, per_step = plan.epoch(0), config.batch.microbatches_per_step(ranks)
     rate, loads = _rate(config, plan, per_step), plan.busiest(per_step, ranks)
     return {
         "ranks": ranks,
@@ -141,7 +141,7 @@ def _shape(config: Config, plan: Plan, ranks: int) -> Facts:
 def _predictions(forecast: Forecast, plan: Plan, counts: list[int]) -> list[Facts]:
     """Efficiency is each rank's speed over a lone rank's."""
     config, microbatch, rows = forecast.config, float(plan.epoch(0).costs.mean()), []
-    for ranks in (n for n in counts if n <= config.batch.step_size(n)):
+    for ranks in (n for n in counts if n <= config.batch.microbatches_per_step(n)):
         row = _shape(config, plan, ranks)
         seconds = forecast.step_seconds(ranks, row.pop("load"), microbatch)
         examples = plan.length / row["steps_per_epoch"]

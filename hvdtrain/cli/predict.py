@@ -11,7 +11,7 @@ from typing import Any
 
 from hvdtrain.activity import activity
 from hvdtrain.cli.arguments import Parser
-from hvdtrain.cli.trained import InUse, add_model_arguments, in_use
+from hvdtrain.cli.trained import LoadedModel, add_model_arguments, loaded_model
 from hvdtrain.data.opening import adopt_source
 from hvdtrain.data.source import Source
 from hvdtrain.errors import UsageError
@@ -33,7 +33,7 @@ def main(argv: list[str]) -> int:
     args = parser.read(argv)
     files = [word for word in args.overrides if _is_file(word)]
     args.overrides = [word for word in args.overrides if not _is_file(word)]
-    with in_use(args) as model, tempfile.TemporaryDirectory(prefix="hvdtrain-") as scratch:
+    with loaded_model(args) as model, tempfile.TemporaryDirectory(prefix="hvdtrain-") as scratch:
         world = model.job.world
         with world.together(), _writing(args.output):
             if args.output and model.job.console:
@@ -43,13 +43,13 @@ def main(argv: list[str]) -> int:
             sources = {"": _given(model, files or ["-"], Path(scratch, "standard input"))}
         else:
             sources = model.open_val()
-        evaluator = Evaluator(sources, world, model.loading, model.config)
+        evaluator = Evaluator(sources, world, model.loader_options, model.config)
         text = "".join(
             _line(source, index, result, args.json)
             for name, source in sources.items()
             for index, result in enumerate(evaluator.predict(model.task, name))
         )
-        with activity.patiently("writing"), world.together(), _writing(args.output):
+        with activity.long_phase("writing"), world.together(), _writing(args.output):
             if model.job.console and args.output:
                 replace_file(Path(args.output), text)
             elif model.job.console:
@@ -62,7 +62,7 @@ def _is_file(word: str) -> bool:
     return os.path.exists(word) or not ("=" in word or word.startswith("~"))
 
 
-def _given(model: InUse, files: list[str], spool: Path) -> Source:
+def _given(model: LoadedModel, files: list[str], spool: Path) -> Source:
     world = model.job.world
     if "-" in files:
         with world.together():

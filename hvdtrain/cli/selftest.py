@@ -10,10 +10,10 @@ from hvdtrain.distributed import network
 from hvdtrain.distributed.launcher import detect
 from hvdtrain.errors import UsageError
 from hvdtrain.files import to_json
-from hvdtrain.launch import command, reach, ssh_guard
+from hvdtrain.launch import command, host_checks, ssh_guard
 from hvdtrain.selftest import report
 from hvdtrain.selftest.checks import Checks
-from hvdtrain.selftest.jobs import Launcher
+from hvdtrain.selftest.jobs import JobRunner
 from hvdtrain.text import suggestion
 
 
@@ -31,8 +31,8 @@ def main(argv: list[str]) -> int:
         raise UsageError("hvdtrain selftest starts the ranks itself. Run it without a launcher.")
     if other := [word for word in args.overrides if not word.lstrip("+~").startswith("cluster")]:
         raise UsageError(f"The selftest takes only the cluster's settings. Leave out {other[0]}.")
-    launcher = Launcher(load_config(sources_of(args), args.overrides, import_targets=False).cluster)
-    checks = Checks(launcher)
+    runner = JobRunner(load_config(sources_of(args), args.overrides, import_targets=False).cluster)
+    checks = Checks(runner)
     chosen = checks.by_name()
     if args.only is not None:
         names = [name.strip() for name in args.only.split(",")]
@@ -42,11 +42,11 @@ def main(argv: list[str]) -> int:
                 f"There is no check {unknown[0]!r}.{hint} They are {', '.join(chosen)}."
             )
         chosen = {name: check for name, check in chosen.items() if name in names}
-    _check_start(launcher)
+    _check_start(runner)
 
     screen, software = sys.stderr if args.json else sys.stdout, report.software()
     print(f"hvdtrain selftest: {report.listed(software)}", file=screen, flush=True)
-    outcomes: list[report.Outcome] = []
+    outcomes: list[report.CheckResult] = []
     for number in (signal.SIGTERM, signal.SIGHUP):  # these too must end the job and clear up
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
@@ -59,7 +59,7 @@ def main(argv: list[str]) -> int:
     except KeyboardInterrupt:
         print(f"\nInterrupted after {len(outcomes)} of {len(chosen)} checks.", file=screen)
     finally:
-        launcher.remove()
+        runner.remove()
     hardware = report.hardware(checks.first)
     ok = len(outcomes) == len(chosen) and all(each.status != "failed" for each in outcomes)
     print(f"\n{report.ending(outcomes, hardware)}", file=screen)
@@ -69,10 +69,10 @@ def main(argv: list[str]) -> int:
     return 0 if ok else 1
 
 
-def _check_start(launcher: Launcher) -> None:
+def _check_start(runner: JobRunner) -> None:
     """Say once what would make every job fail."""
     command.program("horovodrun")
-    ssh_guard.install(launcher.cluster.hang_timeout)
-    reach.require(launcher.slots, launcher.cluster.ssh_port)
-    if network.is_local(next(iter(launcher.slots), "localhost")) and not os.access(".", os.W_OK):
+    ssh_guard.install(runner.cluster.hang_timeout)
+    host_checks.require(runner.slots, runner.cluster.ssh_port)
+    if network.is_local(next(iter(runner.slots), "localhost")) and not os.access(".", os.W_OK):
         raise UsageError(f"The selftest cannot write in {os.getcwd()}. Start it in another folder.")

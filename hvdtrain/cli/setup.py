@@ -3,8 +3,8 @@
 import argparse
 
 from hvdtrain.cli.arguments import Parser, load_config, sources_of
+from hvdtrain.install.copy_environment import any_gpu, copy_environment, reachable_hosts
 from hvdtrain.install.install import Request, set_up
-from hvdtrain.install.spreading import any_gpu, reachable_hosts, spread
 
 
 def main(argv: list[str]) -> int:
@@ -37,5 +37,5 @@ def main(argv: list[str]) -> int:
     if nccl is None and cluster.device != "cpu":
         nccl = cluster.scheduler == "slurm" or any_gpu(hosts, cluster.ssh_port) or None
     set_up(Request(nccl=nccl, system_mpi=args.system_mpi, force=args.force))
-    spread(hosts, cluster.ssh_port)
+    copy_environment(hosts, cluster.ssh_port)
     return 0

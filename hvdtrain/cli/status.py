@@ -10,7 +10,7 @@ from hvdtrain.errors import UsageError
 from hvdtrain.files import to_json
 from hvdtrain.launch.remote import split_place
 from hvdtrain.monitor.console import format_scores
-from hvdtrain.monitor.glance import glance, state_of
+from hvdtrain.monitor.run_status import run_status, state_of
 from hvdtrain.text import duration, plural
 
 _WATCH_SECONDS = 2
@@ -27,7 +27,7 @@ def main(argv: list[str]) -> int:
     shown = None
     with contextlib.suppress(KeyboardInterrupt):
         while True:
-            facts = glance(host, path, args.ssh_port)
+            facts = run_status(host, path, args.ssh_port)
             if not (facts["id"] or facts["live"]):
                 raise UsageError(f"{args.run} is not a run folder. Give it as the job printed it.")
             status = _status(facts)

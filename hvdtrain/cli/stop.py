@@ -5,7 +5,7 @@ import time
 from hvdtrain.cli.arguments import Parser
 from hvdtrain.errors import UsageError
 from hvdtrain.launch.remote import split_place
-from hvdtrain.monitor.glance import glance
+from hvdtrain.monitor.run_status import run_status
 
 
 def main(argv: list[str]) -> int:
@@ -15,7 +15,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--no-wait", action="store_true", help="return without waiting for it")
     args = parser.read(argv)
     host, path = split_place(args.run)
-    facts = glance(host, path, args.ssh_port, stop=True)
+    facts = run_status(host, path, args.ssh_port, stop=True)
     if not (facts["id"] or facts["live"]):
         raise UsageError(f"{args.run} is not a run folder. Give it as the job printed it.")
     if not facts["live"]:
@@ -26,7 +26,7 @@ def main(argv: list[str]) -> int:
         return 0
     while facts["live"]:
         time.sleep(1 if host else 0.2)
-        facts = glance(host, path, args.ssh_port)
+        facts = run_status(host, path, args.ssh_port)
     summary = facts["summary"]
     if summary.get("status") not in ("paused", "finished"):
         print(f"The job failed to save; its last checkpoint is step {summary.get('checkpoint')}.")

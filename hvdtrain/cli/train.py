@@ -8,7 +8,7 @@ from hvdtrain.cli.arguments import Parser, load_config, sources_of
 from hvdtrain.cli.job import import_torch, joined
 from hvdtrain.config.compose import expand_sweep
 from hvdtrain.config.reference import key_lines
-from hvdtrain.config.schema import Cluster, Config
+from hvdtrain.config.schema import ClusterConfig, Config
 from hvdtrain.config.trees import to_yaml
 from hvdtrain.distributed import signals, tuning
 from hvdtrain.distributed.launcher import detect
@@ -37,7 +37,7 @@ def main(argv: list[str]) -> int:
         tuning.allow_timeline()
     if any(config.train.exact for _, config in jobs):
         tuning.allow_exact_products()
-    with joined(jobs[0][1].cluster if jobs else Cluster()) as job:
+    with joined(jobs[0][1].cluster if jobs else ClusterConfig()) as job:
         with job.world.together():
             if problem:
                 raise problem

@@ -10,13 +10,13 @@ from typing import Any
 from hvdtrain.checkpoint.export import Trained, read_trained
 from hvdtrain.checkpoint.replicas import share_snapshot
 from hvdtrain.cli.arguments import Parser, sources_of
-from hvdtrain.cli.assembly import open_val, seated
+from hvdtrain.cli.assembly import open_val, set_up_rank
 from hvdtrain.cli.job import Job, joined
 from hvdtrain.config.checks import parse, refuse
 from hvdtrain.config.compose import override
-from hvdtrain.config.schema import Cluster, Config
+from hvdtrain.config.schema import ClusterConfig, Config
 from hvdtrain.config.targets import target_problems
-from hvdtrain.data.loader import Loading
+from hvdtrain.data.loader import LoaderOptions
 from hvdtrain.data.source import Source
 from hvdtrain.errors import UsageError
 from hvdtrain.task import Task
@@ -24,12 +24,12 @@ from hvdtrain.training.model import build_task, load_weights
 
 
 @dataclass
-class InUse:
+class LoadedModel:
     job: Job
     config: Config
     task: Task
     metadata: dict[str, Any]
-    loading: Loading
+    loader_options: LoaderOptions
 
     def open_val(self) -> dict[str, Source]:
         with self.job.world.together():
@@ -57,9 +57,9 @@ def read_chosen(args: argparse.Namespace) -> Trained:
 
 
 @contextlib.contextmanager
-def in_use(args: argparse.Namespace) -> Iterator[InUse]:
+def loaded_model(args: argparse.Namespace) -> Iterator[LoadedModel]:
     """Join the job, read the model on rank 0 alone, and build it on every rank."""
-    with joined(Cluster(), quiet_stdout=True) as job:
+    with joined(ClusterConfig(), quiet_stdout=True) as job:
         world = job.world
         with world.together():
             snapshot = read_chosen(args).pack() if world.rank == 0 else None
@@ -76,9 +76,9 @@ def in_use(args: argparse.Namespace) -> Iterator[InUse]:
             refuse(problems + target_problems(config, ("model",)))
         job.set_limits(config.cluster)
         os.environ.update(config.cluster.variables())  # in time for CUDA and NCCL
-        _, loading = seated(world, config)
+        _, loader_options = set_up_rank(world, config)
         with world.together():
-            task = build_task(config, trained.metadata, loading.device)
+            task = build_task(config, trained.metadata, loader_options.device)
         if trained.weights:
-            load_weights(task, trained.weights, world, loading.device)
-        yield InUse(job, config, task.eval(), trained.metadata, loading)
+            load_weights(task, trained.weights, world, loader_options.device)
+        yield LoadedModel(job, config, task.eval(), trained.metadata, loader_options)

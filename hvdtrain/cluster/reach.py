@@ -1,5 +1,5 @@
 """A horovodrun that release 0.1.0 built imports this, until `hvdtrain setup` replaces it."""
 
-from hvdtrain.launch.reach import require
+from hvdtrain.launch.host_checks import require
 
 __all__ = ["require"]

@@ -5,7 +5,7 @@ import re
 from dataclasses import Field, fields, is_dataclass
 from typing import Any, get_args, get_origin
 
-from hvdtrain.config.schema import STEP_SIZE_KEYS, Cluster, Config, Optim, flatten
+from hvdtrain.config.schema import GLOBAL_BATCH_KEYS, ClusterConfig, Config, OptimConfig, flatten
 from hvdtrain.errors import UsageError
 from hvdtrain.text import plural, suggestion
 
@@ -60,7 +60,7 @@ def _fill(section: Any, tree: dict[str, Any], prefix: str, problems: list[str]) 
     for name, value in tree.items():
         where = f"{prefix}{name}"
         if name not in declared:
-            if isinstance(section, Optim):
+            if isinstance(section, OptimConfig):
                 section.arguments[name] = value
             else:
                 problems.extend(_unknown(key) for key in flatten({where: value}))
@@ -113,7 +113,7 @@ def _checked(value: Any, kind: Any, declaration: Field[Any]) -> Any:
 
 def _conflicts(config: Config) -> list[str]:
     batch, schedule, problems = config.batch, config.schedule, []
-    ways = [f"batch.{name}" for name in STEP_SIZE_KEYS if getattr(batch, name) is not None]
+    ways = [f"batch.{name}" for name in GLOBAL_BATCH_KEYS if getattr(batch, name) is not None]
     if len(ways) > 1:
         problems.append(f"{' and '.join(ways)} each set the step's size. Keep one.")
     if batch.max_tokens and batch.max_seconds:
@@ -166,7 +166,7 @@ def _conflicts(config: Config) -> list[str]:
     return problems + _cluster_problems(config.cluster)
 
 
-def _cluster_problems(cluster: Cluster) -> list[str]:
+def _cluster_problems(cluster: ClusterConfig) -> list[str]:
     problems, gpus = [], cluster.gpus
     try:
         slots = cluster.slots()

@@ -24,7 +24,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from hvdtrain.config.checks import refuse
-from hvdtrain.config.schema import STEP_SIZE_KEYS, SYNC_METHODS, Config
+from hvdtrain.config.schema import GLOBAL_BATCH_KEYS, SYNC_METHODS, Config
 from hvdtrain.config.trees import escape, repointed
 from hvdtrain.errors import UsageError
 from hvdtrain.text import suggestion
@@ -86,8 +86,8 @@ def compose(
             value = {part: value}
         if "_target_" in _node(value, "data", "train"):
             files["data"] = {}
-        if any(name in _node(value, "batch") for name in STEP_SIZE_KEYS):
-            _merge(files, {"batch": dict.fromkeys(STEP_SIZE_KEYS)})
+        if any(name in _node(value, "batch") for name in GLOBAL_BATCH_KEYS):
+            _merge(files, {"batch": dict.fromkeys(GLOBAL_BATCH_KEYS)})
         _merge(files, value, whole_targets=True)
     return _apply(files, values, problems)
 
@@ -194,9 +194,9 @@ def _apply(files: dict[str, Any], values: list[Override], problems: list[str]) -
     tree = Config().to_dict()
     _merge(tree, files)
     # A step size on the command line replaces the files', whichever way each is given.
-    step_keys = {f"batch.{name}" for name in STEP_SIZE_KEYS}
+    step_keys = {f"batch.{name}" for name in GLOBAL_BATCH_KEYS}
     if any(item.key_or_group in step_keys and item.value() is not None for item in values):
-        _merge(tree, {"batch": dict.fromkeys(STEP_SIZE_KEYS)})
+        _merge(tree, {"batch": dict.fromkeys(GLOBAL_BATCH_KEYS)})
     for item in values:
         _set(tree, item, problems)
     try:

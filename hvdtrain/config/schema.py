@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 DEFAULT_BATCH_SIZE = 32
-STEP_SIZE_KEYS = ("per_rank", "per_step", "total")
+GLOBAL_BATCH_KEYS = ("per_rank", "per_step", "total")
 SYNC_METHODS = ("ring", "fp16", "local")
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
 SLURM_CPUS_PER_GPU = 8
@@ -22,13 +22,13 @@ def key(default: Any, meaning: str, **limits: Any) -> Any:
 
 
 @dataclass
-class Run:
+class RunConfig:
     dir: str | None = key(None, "The run folder; one that holds a run resumes it. Default: new")
     allow_changes: list[str] = key([], "Keys that may differ from the checkpoint's on a resume")
 
 
 @dataclass
-class Batch:
+class BatchConfig:
     size: int | None = key(None, "Most examples in a microbatch; 32 if no limit is set", least=1)
     max_tokens: int | None = key(None, "Most tokens in a microbatch, padding included", least=1)
     max_seconds: float | None = key(None, "Most seconds in a microbatch, padding included", above=0)
@@ -57,7 +57,7 @@ class Batch:
         counts = [count for count in (self.size, *self.bucket_sizes) if count]
         return self.max_seconds or self.max_tokens or min(counts, default=DEFAULT_BATCH_SIZE)
 
-    def step_size(self, ranks: int) -> int:
+    def microbatches_per_step(self, ranks: int) -> int:
         """Return the microbatches in a step of a run that starts on `ranks` ranks."""
         if self.total:
             return round(self.total / self.limit)
@@ -65,7 +65,7 @@ class Batch:
 
 
 @dataclass
-class Optim:
+class OptimConfig:
     """Other keys under `optim` are the optimizer's constructor arguments."""
 
     _target_: str = key("torch.optim.SGD", "The optimizer's class")
@@ -93,7 +93,7 @@ class Optim:
 
 
 @dataclass
-class Schedule:
+class ScheduleConfig:
     shape: str = key(
         "cosine",
         "How the rate falls from its peak",
@@ -125,7 +125,7 @@ class Schedule:
 
 
 @dataclass
-class Train:
+class TrainConfig:
     epochs: int = key(30, "Length of the run and its schedule", least=1)
     max_steps: int | None = key(None, "The length in steps; wins over `epochs`", least=1)
     stop_after: int | None = key(None, "Save and pause at this step", least=1)
@@ -154,7 +154,7 @@ class Train:
 
 
 @dataclass
-class Sync:
+class SyncConfig:
     method: str = key("ring", "How replicas agree; `sync=` sets it", choices=SYNC_METHODS)
     local_steps: int = key(16, "`local`: steps from one average to the next", least=1)
     outer_lr: float = key(0.7, "`local`: the rate of the outer step", above=0)
@@ -162,7 +162,7 @@ class Sync:
 
 
 @dataclass
-class Eval:
+class EvalConfig:
     every_steps: int | None = key(None, "When to evaluate. Default: after each epoch", least=1)
     metric: str = key("loss", "The score that decides which checkpoint is best")
     mode: str | None = key(
@@ -173,7 +173,7 @@ class Eval:
 
 
 @dataclass
-class Checkpoint:
+class CheckpointConfig:
     every_steps: int | None = key(
         None, "When to save. Default: after each epoch and evaluation", least=1
     )
@@ -184,7 +184,7 @@ class Checkpoint:
 
 
 @dataclass
-class Slurm:
+class SlurmConfig:
     nodes: int = key(1, "Nodes to ask for", least=1)
     ranks_per_node: int = key(1, "Ranks on each; each gets a GPU unless `device` is cpu", least=1)
     cpus_per_rank: int | None = key(
@@ -200,7 +200,7 @@ class Slurm:
 
 
 @dataclass
-class Cluster:
+class ClusterConfig:
     hosts: Any = key(None, "Hosts and slots, as in [server2:8,server3:8]. Default: as launched")
     gpus: Any = key(None, "Which visible GPUs to use: a list, or a list for each host name")
     ranks_per_gpu: int = key(1, "Most ranks that may share a GPU, for trials", least=1)
@@ -210,7 +210,7 @@ class Cluster:
     ssh_port: int | None = key(None, "The hosts' ssh port", least=1, most=65535)
     env: dict[str, Any] = key({}, "Environment variables for every rank")
     scheduler: str = key("none", "What `launch` submits to", choices=("none", "slurm"))
-    slurm: Slurm = field(default_factory=Slurm)
+    slurm: SlurmConfig = field(default_factory=SlurmConfig)
     hang_timeout: float = key(300.0, "Seconds without progress that end the job", least=2)
     long_work_timeout: float = key(
         21600.0, "The same for building, preparing data, scoring and saving", least=2
@@ -238,14 +238,14 @@ class Cluster:
 
 
 @dataclass
-class Launch:
+class LaunchConfig:
     max_restarts: int = key(5, "How often `launch` restarts a failed job", least=0)
     backoff: float = key(10.0, "Seconds before the first restart; doubles, up to 600", least=0)
     min_hosts: int = key(1, "The fewest hosts that a restart may use", least=1)
 
 
 @dataclass
-class Loader:
+class LoaderConfig:
     workers: int | None = key(
         None, "Loader processes per rank. Default: up to 8 for a GPU, none for a CPU", least=0
     )
@@ -254,7 +254,7 @@ class Loader:
 
 
 @dataclass
-class Log:
+class LogConfig:
     every_steps: int = key(10, "How often metrics are written", least=1)
     weight_norm: bool = key(False, "Write the norm of all parameters too")
     tensorboard: bool = key(True, "Write TensorBoard events too")
@@ -264,7 +264,7 @@ class Log:
 
 
 @dataclass
-class Profile:
+class ProfileConfig:
     steps: list[int] = key([], "The first and the last step to trace, as in [10,12]", least=1)
     ranks: list[int] = key([0], "The ranks to trace", least=0)
 
@@ -275,19 +275,19 @@ class Config:
     model: dict[str, Any] = key({}, "`_target_`, a Task, and its constructor arguments")
     data: dict[str, Any] = key({}, "`train` and `val`, each a `_target_` and its arguments")
     hooks: dict[str, Any] = key({}, "Hooks by name, each a `_target_` and its arguments")
-    run: Run = field(default_factory=Run)
-    batch: Batch = field(default_factory=Batch)
-    optim: Optim = field(default_factory=Optim)
-    schedule: Schedule = field(default_factory=Schedule)
-    train: Train = field(default_factory=Train)
-    sync: Sync = field(default_factory=Sync)
-    eval: Eval = field(default_factory=Eval)
-    checkpoint: Checkpoint = field(default_factory=Checkpoint)
-    cluster: Cluster = field(default_factory=Cluster)
-    launch: Launch = field(default_factory=Launch)
-    loader: Loader = field(default_factory=Loader)
-    log: Log = field(default_factory=Log)
-    profile: Profile = field(default_factory=Profile)
+    run: RunConfig = field(default_factory=RunConfig)
+    batch: BatchConfig = field(default_factory=BatchConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    sync: SyncConfig = field(default_factory=SyncConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    launch: LaunchConfig = field(default_factory=LaunchConfig)
+    loader: LoaderConfig = field(default_factory=LoaderConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+    profile: ProfileConfig = field(default_factory=ProfileConfig)
 
     def to_dict(self) -> dict[str, Any]:
         tree = asdict(self)

@@ -10,7 +10,7 @@ from typing import Any
 
 from hydra._internal.utils import _locate
 
-from hvdtrain.config.schema import Config, Optim, flatten
+from hvdtrain.config.schema import Config, OptimConfig, flatten
 from hvdtrain.errors import UsageError
 from hvdtrain.text import suggestion
 
@@ -72,7 +72,7 @@ def accepts(target: Callable[..., Any], name: str) -> bool:
     return name in known or any(item.kind is item.VAR_KEYWORD for item in known.values())
 
 
-def drop_inherited_arguments(optim: Optim, overrides: list[str]) -> None:
+def drop_inherited_arguments(optim: OptimConfig, overrides: list[str]) -> None:
     """When the command line names another optimizer, drop the files' arguments that it lacks."""
     given = {text.lstrip("+").partition("=")[0] for text in overrides}
     if "optim._target_" in given:

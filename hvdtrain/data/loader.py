@@ -25,7 +25,7 @@ from hvdtrain.seeding import derive, reseed
 
 
 @dataclass(frozen=True)
-class Loading:
+class LoaderOptions:
     """How one rank loads. `threads` is for each worker; see `batch.keep_on_host`."""
 
     device: torch.device
@@ -78,7 +78,7 @@ class _Reader(Dataset[Loaded]):
 
 
 def load(
-    source: Source, microbatches: Iterable[Microbatch], how: Loading, tolerant: bool = False
+    source: Source, microbatches: Iterable[Microbatch], how: LoaderOptions, tolerant: bool = False
 ) -> Generator[Loaded, None, None]:
     """Yield the microbatches on the device, in order. Closing the generator ends its workers."""
     reader = _Reader(source, how.seed)
@@ -109,9 +109,9 @@ def _unreadable(source: Source, loaded: Loaded) -> UsageError:
 
 
 def _from_workers(
-    reader: _Reader, microbatches: Iterable[Microbatch], how: Loading
+    reader: _Reader, microbatches: Iterable[Microbatch], how: LoaderOptions
 ) -> Generator[Loaded, None, None]:
-    with warnings.catch_warnings(), activity.patiently("starting loader workers"):
+    with warnings.catch_warnings(), activity.long_phase("starting loader workers"):
         warnings.filterwarnings("ignore", "This DataLoader will create")
         loader = DataLoader(
             reader,

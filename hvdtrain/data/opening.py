@@ -53,7 +53,7 @@ def _prepare(world: World, source: Source, node: dict[str, Any], seed: int) -> N
     for my_turn in (world.rank == 0, leads and world.rank != 0):
         with world.together(), _as_usage_error(source.where):
             if my_turn:
-                with activity.patiently(f"preparing {source.where}"), lock:
+                with activity.long_phase(f"preparing {source.where}"), lock:
                     reseed(derive(seed, "prepare"))
                     source.dataset.prepare()
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdtrain.config.schema import DEFAULT_BATCH_SIZE, Batch
+from hvdtrain.config.schema import DEFAULT_BATCH_SIZE, BatchConfig
 from hvdtrain.errors import UsageError
 from hvdtrain.seeding import derive
 from hvdtrain.text import plural, some
@@ -99,7 +99,7 @@ class Epoch:
         return Microbatch(self.number, int(index), examples.tolist())
 
 
-def deal(count: int, ranks: int) -> list[int]:
+def assign_evenly(count: int, ranks: int) -> list[int]:
     """Return the rank of each of a step's microbatches: there and back, as they fall in cost."""
     there_and_back = [*range(ranks), *reversed(range(ranks))]
     return [there_and_back[slot % (2 * ranks)] for slot in range(count)]
@@ -116,7 +116,7 @@ class Plan:
         self,
         length: int,
         sizes: Sizes | None,
-        batch: Batch,
+        batch: BatchConfig,
         seed: int,
         shards: Indices | None = None,
     ) -> None:
@@ -169,7 +169,7 @@ class Plan:
         """Return the cost that falls to the busiest rank in each step of the first epoch."""
         order, edges = self._grouping(Position(per_step))
         steps = np.repeat(np.arange(len(edges) - 1), np.diff(edges))
-        owners = np.array(deal(per_step, ranks))[np.arange(len(order)) - edges[steps]]
+        owners = np.array(assign_evenly(per_step, ranks))[np.arange(len(order)) - edges[steps]]
         loads = np.zeros((len(edges) - 1, ranks))
         np.add.at(loads, (steps, owners), self.epoch(0).costs[order])
         return loads.max(axis=1)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset, default_collate
 
-from hvdtrain.config.schema import Batch
+from hvdtrain.config.schema import BatchConfig
 from hvdtrain.data.plan import Plan, Sizes
 from hvdtrain.errors import UsageError
 
@@ -54,7 +54,7 @@ class Source:
             raise UsageError(f"{wanted}, finite and not negative; {bad[0]} has {sizes[bad[0]]}.")
         return sizes
 
-    def size_unit(self, batch: Batch) -> str | None:
+    def size_unit(self, batch: BatchConfig) -> str | None:
         """Return what `sizes` counts, if there are any."""
         if self.sizes is None:
             return None
@@ -80,7 +80,7 @@ class Source:
             digest.update(str(self.dataset.fingerprint()).encode())
         return f"{self.length:,} examples, {digest.hexdigest()[:16]}"
 
-    def plan(self, batch: Batch, seed: int) -> Plan:
+    def plan(self, batch: BatchConfig, seed: int) -> Plan:
         if (batch.unit != "examples" or batch.bucket_bounds) and self.sizes is None:
             limit = "bucket_bounds" if batch.bucket_bounds else f"max_{batch.unit}"
             raise UsageError(

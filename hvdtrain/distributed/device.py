@@ -1,15 +1,15 @@
-"""Put this process in its seat."""
+"""Choose and start this rank's device."""
 
 import os
 from dataclasses import replace
 
 import torch
 
-from hvdtrain.config.schema import Config, Train
+from hvdtrain.config.schema import Config, TrainConfig
 from hvdtrain.distributed import compilers, tuning
-from hvdtrain.distributed.first_sums import first_sums
+from hvdtrain.distributed.allreduce_check import check_allreduce
 from hvdtrain.distributed.inventory import take_inventory
-from hvdtrain.distributed.placement import Placement, Seat, place
+from hvdtrain.distributed.placement import JobPlacement, Placement, place
 from hvdtrain.distributed.preflight import own_name
 from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
@@ -18,38 +18,38 @@ from hvdtrain.errors import UsageError
 _before_tf32: list[tuple[bool, bool]] = []
 
 
-def take_seats(world: World, config: Config) -> Placement:
+def set_up_devices(world: World, config: Config) -> JobPlacement:
     """Agree on every rank's device, and check that this rank's works."""
     with world.together():
         mine = take_inventory(look_at_cuda=config.cluster.device != "cpu")
     ranks = world.gather(replace(mine, host=own_name(config.cluster, mine.host)))
     with world.together():
-        placement = place(ranks, config)
-        seat = placement.seats[world.rank]
-        torch.set_num_threads(seat.threads)
-        if seat.gpu:
+        job_placement = place(ranks, config)
+        placement = job_placement.ranks[world.rank]
+        torch.set_num_threads(placement.threads)
+        if placement.gpu:
             _choose_kernels(config.train)
-            _start_gpu(seat)
+            _start_gpu(placement)
         else:
             tuning.keep_freed_memory()
-        if seat.gpu and world.size > 1 and not world.has_nccl:
+        if placement.gpu and world.size > 1 and not world.has_nccl:
             raise UsageError(
                 "Horovod was built without NCCL, so gradients would crawl through host memory. "
                 "Run: hvdtrain setup --nccl"
             )
     if world.size > 1:
-        if placement.shares_gpus:
+        if job_placement.shares_gpus:
             # NCCL refuses two ranks on one GPU of one host, so each rank poses as a host.
-            os.environ["NCCL_HOSTID"] = f"{seat.host}-rank-{world.rank}"
+            os.environ["NCCL_HOSTID"] = f"{placement.host}-rank-{world.rank}"
             if len(set(world.hosts)) == 1:  # or it would go out over InfiniBand and back
                 os.environ.setdefault("NCCL_NET", "Socket")
-        first_sums(world, placement, ranks, config)
-        if seat.gpu:
+        check_allreduce(world, job_placement, ranks, config)
+        if placement.gpu:
             torch.cuda.empty_cache()
-    return placement
+    return job_placement
 
 
-def _choose_kernels(train: Train) -> None:
+def _choose_kernels(train: TrainConfig) -> None:
     if train.exact:
         tuning.allow_exact_products()
     if train.exact != torch.are_deterministic_algorithms_enabled():
@@ -66,14 +66,14 @@ def _choose_kernels(train: Train) -> None:
         matmul.allow_tf32 = cudnn.allow_tf32 = True
 
 
-def _start_gpu(seat: Seat) -> None:
-    assert seat.gpu
-    torch.cuda.set_device(seat.device)
+def _start_gpu(placement: Placement) -> None:
+    assert placement.gpu
+    torch.cuda.set_device(placement.device)
     try:
-        ones = torch.ones(64, 64, device=seat.device)
+        ones = torch.ones(64, 64, device=placement.device)
         result = (ones @ ones).sum().item()
     except RuntimeError as error:
-        major, minor = torch.cuda.get_device_capability(seat.device)
+        major, minor = torch.cuda.get_device_capability(placement.device)
         too_old = (major, minor) < (7, 5) and "kernel image" in str(error)
         remedy = (
             "Install PyTorch's CUDA 12.6 build, which supports it, then run hvdtrain setup."
@@ -81,8 +81,8 @@ def _start_gpu(seat: Seat) -> None:
             else "Check nvidia-smi, or leave it out with cluster.gpus."
         )
         raise UsageError(
-            f"GPU {seat.index} ({seat.gpu.name}) cannot run a kernel of torch {torch.__version__}: "
-            f"{str(error).splitlines()[0]}. {remedy}"
+            f"GPU {placement.index} ({placement.gpu.name}) cannot run a kernel of torch "
+            f"{torch.__version__}: {str(error).splitlines()[0]}. {remedy}"
         ) from error
     if result != 64**3:
-        raise UsageError(f"GPU {seat.index} computes wrongly. Leave it out with cluster.gpus.")
+        raise UsageError(f"GPU {placement.index} computes wrongly. Leave it out with cluster.gpus.")

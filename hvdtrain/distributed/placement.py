@@ -15,7 +15,7 @@ _CORES_FOR_A_GPU = 4
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     """Where one rank works. `index` is its GPU's number as that rank sees it."""
 
     host: str
@@ -35,25 +35,25 @@ class Seat:
 
 
 @dataclass
-class Placement:
-    seats: list[Seat]
+class JobPlacement:
+    ranks: list[Placement]
     warnings: list[str] = field(default_factory=list)
     links: list[str] = field(default_factory=list)
     link_warnings: list[str] = field(default_factory=list)
 
     @property
     def shares_gpus(self) -> bool:
-        uuids = [seat.gpu.uuid for seat in self.seats if seat.gpu]
+        uuids = [placement.gpu.uuid for placement in self.ranks if placement.gpu]
         return len(set(uuids)) < len(uuids)
 
 
-def place(ranks: list[Inventory], config: Config) -> Placement:
-    """Return a seat for every rank, or refuse with the override that mends it."""
+def place(ranks: list[Inventory], config: Config) -> JobPlacement:
+    """Return every rank's placement, or refuse with the override that mends it."""
     device = config.cluster.device
     wants_gpus = config.cluster.gpus is not None or any(r.visible or _hidden(r) for r in ranks)
     use_gpus = device == "cuda" or (device == "auto" and wants_gpus)
     indices = _assign_gpus(ranks, config) if use_gpus else {}
-    seats = []
+    placements = []
     for rank, mine in enumerate(ranks):
         cores, index = _share_of_cores(mine, ranks), indices.get(rank)
         workers = config.loader.workers
@@ -62,21 +62,23 @@ def place(ranks: list[Inventory], config: Config) -> Placement:
         # Thread count changes gradients, so an exact run may not take it from the cluster.
         threads = config.cluster.threads or (1 if config.train.exact else max(1, cores - workers))
         gpu = None if index is None else mine.visible[index]
-        seats.append(Seat(mine.host, cores, threads, workers, gpu, index))
-    models = sorted({seat.gpu.name for seat in seats if seat.gpu})
+        placements.append(Placement(mine.host, cores, threads, workers, gpu, index))
+    models = sorted({placement.gpu.name for placement in placements if placement.gpu})
     if len(models) > 1 and config.train.exact:
         raise UsageError(
             f"train.exact needs one GPU model, but the job has {' and '.join(models)}. "
             "Choose with cluster.gpus, or set train.exact=false."
         )
-    placement = Placement(seats, _idle_gpus(ranks, seats, config))
-    if placement.shares_gpus:
-        placement.warnings.append(
+    job_placement = JobPlacement(placements, _idle_gpus(ranks, placements, config))
+    if job_placement.shares_gpus:
+        job_placement.warnings.append(
             "Ranks share a GPU (cluster.ranks_per_gpu). That suits a trial: they take turns on it, "
             "so the job is slower than one rank alone."
         )
-    placement.warnings += _slow_seats(ranks, seats, config) + _starved_hosts(ranks, seats)
-    return placement
+    job_placement.warnings += _slow_devices(ranks, placements, config) + _starved_hosts(
+        ranks, placements
+    )
+    return job_placement
 
 
 def _hidden(rank: Inventory) -> bool:
@@ -120,14 +122,14 @@ def _assign_gpus(ranks: list[Inventory], config: Config) -> dict[int, int]:
     # A GPU has ranks_per_gpu places, each known by the GPU and a number.
     owners: dict[tuple[str, int], tuple[int, int]] = {}
 
-    def seat(number: int, depth: int, tried: set[tuple[str, int]]) -> bool:
+    def claim(number: int, depth: int, tried: set[tuple[str, int]]) -> bool:
         # Masks may overlap, so a rank with no free place asks another to move.
         visible = ranks[number].visible
         places = [((visible[i].uuid, n), i) for n in range(depth) for i in choices[number]]
         for place, index in sorted(places, key=lambda pair: pair[0] in owners):
             if place not in tried:
                 tried.add(place)
-                if place not in owners or seat(owners[place][0], depth, tried):
+                if place not in owners or claim(owners[place][0], depth, tried):
                     owners[place] = (number, index)
                     return True
         return False
@@ -135,7 +137,7 @@ def _assign_gpus(ranks: list[Inventory], config: Config) -> dict[int, int]:
     # No GPU gets a second rank while another could have its first.
     waiting, sharing = list(range(len(ranks))), config.cluster.ranks_per_gpu
     for depth in range(1, min(sharing, len(ranks)) + 1):
-        waiting = [number for number in waiting if not seat(number, depth, set())]
+        waiting = [number for number in waiting if not claim(number, depth, set())]
     crowded = {ranks[number].host: ranks[number] for number in waiting}
     if crowded:
         hosts = [rank.host for rank in ranks]
@@ -173,21 +175,27 @@ def _why_no_gpu(rank: Inventory) -> str:
     return f"{found} CUDA does not start. Update the driver, or install torch for an older CUDA"
 
 
-def _slow_seats(ranks: list[Inventory], seats: list[Seat], config: Config) -> list[str]:
+def _slow_devices(ranks: list[Inventory], placements: list[Placement], config: Config) -> list[str]:
     hosts, warnings = [rank.host for rank in ranks], []
     taken = {gpu.uuid for rank in ranks for gpu in rank.present if gpu.processes}
-    if shared := [n for n, seat in enumerate(seats) if seat.gpu and seat.gpu.uuid in taken]:
+    if shared := [
+        n for n, placement in enumerate(placements) if placement.gpu and placement.gpu.uuid in taken
+    ]:
         warnings.append(
             f"Another job is on the GPU of {name_ranks(shared, hosts)}, and every step will wait "
             "for it. See nvidia-smi there, and choose others with cluster.gpus."
         )
-    emulated = [n for n, s in enumerate(seats) if not (s.gpu.bf16 if s.gpu else ranks[n].cpu_bf16)]
+    emulated = [
+        n for n, s in enumerate(placements) if not (s.gpu.bf16 if s.gpu else ranks[n].cpu_bf16)
+    ]
     if emulated and config.train.precision == "bf16":
         warnings.append(
             f"bf16 is emulated, and slow, on {name_ranks(emulated, hosts)}. "
-            f"Use train.precision={'fp16' if seats[0].gpu else 'fp32'}."
+            f"Use train.precision={'fp16' if placements[0].gpu else 'fp32'}."
         )
-    plain = [n for n, seat in enumerate(seats) if not (seat.gpu and seat.gpu.bf16)]
+    plain = [
+        n for n, placement in enumerate(placements) if not (placement.gpu and placement.gpu.bf16)
+    ]
     if plain and config.train.precision == "tf32":
         warnings.append(
             f"tf32 needs an A100 or a later GPU, so it is plain fp32 on {name_ranks(plain, hosts)}."
@@ -195,15 +203,19 @@ def _slow_seats(ranks: list[Inventory], seats: list[Seat], config: Config) -> li
     return warnings
 
 
-def _starved_hosts(ranks: list[Inventory], seats: list[Seat]) -> list[str]:
+def _starved_hosts(ranks: list[Inventory], placements: list[Placement]) -> list[str]:
     hosts, warnings = [rank.host for rank in ranks], []
-    if few := [n for n, seat in enumerate(seats) if seat.gpu and seat.cores < _CORES_FOR_A_GPU]:
+    if few := [
+        n
+        for n, placement in enumerate(placements)
+        if placement.gpu and placement.cores < _CORES_FOR_A_GPU
+    ]:
         warnings.append(
             f"A GPU may wait for its CPU on {name_ranks(few, hosts)}, with "
-            f"{plural(seats[few[0]].cores, 'core')} a rank. Give each {_CORES_FOR_A_GPU} or more; "
-            "under Slurm, with cluster.slurm.cpus_per_rank."
+            f"{plural(placements[few[0]].cores, 'core')} a rank. Give each {_CORES_FOR_A_GPU} or "
+            "more; under Slurm, with cluster.slurm.cpus_per_rank."
         )
-    if not seats[0].gpu or len(set(hosts)) == 1:
+    if not placements[0].gpu or len(set(hosts)) == 1:
         return warnings
     for host, rank in {rank.host: rank for rank in ranks}.items():
         if rank.infiniband and network.too_little_locked(rank.locked_memory):
@@ -212,8 +224,8 @@ def _starved_hosts(ranks: list[Inventory], seats: list[Seat]) -> list[str]:
     return warnings
 
 
-def _idle_gpus(ranks: list[Inventory], seats: list[Seat], config: Config) -> list[str]:
-    used = {seat.gpu.uuid for seat in seats if seat.gpu}
+def _idle_gpus(ranks: list[Inventory], placements: list[Placement], config: Config) -> list[str]:
+    used = {placement.gpu.uuid for placement in placements if placement.gpu}
     warnings = []
     for host, rank in {rank.host: rank for rank in ranks}.items():
         # A MIG slice has a UUID of its own, which the driver's list of whole GPUs lacks.

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hvdtrain.config.schema import Cluster, Config, flatten, is_path
+from hvdtrain.config.schema import ClusterConfig, Config, flatten, is_path
 from hvdtrain.distributed import network, software
 from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.text import plural
@@ -56,12 +56,12 @@ def check_data(world: World, fingerprints: dict[str, str]) -> None:
     require_same(world, fingerprints, "Copy the same data to every host.")
 
 
-def own_name(cluster: Cluster, hostname: str) -> str:
+def own_name(cluster: ClusterConfig, hostname: str) -> str:
     """Return what the config calls this host: its name, an alias or an address."""
     return next((name for name in cluster.slots() if network.is_local(name)), hostname)
 
 
-def check_launch(world: World, cluster: Cluster, arguments: str) -> None:
+def check_launch(world: World, cluster: ClusterConfig, arguments: str) -> None:
     """Compare a named cluster with what really started."""
     if not (slots := cluster.slots()):
         return

@@ -14,13 +14,13 @@ OLDEST_IN_CUDA_12_6_BUILD = (5, 0)
 
 
 @dataclass(frozen=True)
-class Gpu:
+class DriverGpu:
     name: str
     capability: tuple[int, int]
     driver_cuda: int  # The newest major version of CUDA that its driver runs.
 
 
-def find_gpus() -> list[Gpu]:
+def find_gpus() -> list[DriverGpu]:
     """Ask the driver, since torch sees no GPU in just the cases that need advice."""
     try:
         pynvml.nvmlInit()
@@ -32,7 +32,9 @@ def find_gpus() -> list[Gpu]:
             try:
                 device = pynvml.nvmlDeviceGetHandleByIndex(index)
                 major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(device)
-                gpus.append(Gpu(pynvml.nvmlDeviceGetName(device), (major, minor), driver_cuda))
+                gpus.append(
+                    DriverGpu(pynvml.nvmlDeviceGetName(device), (major, minor), driver_cuda)
+                )
             except pynvml.NVMLError:
                 continue  # A scheduler may deny this job some of the host's GPUs.
         return gpus
@@ -40,7 +42,7 @@ def find_gpus() -> list[Gpu]:
         pynvml.nvmlShutdown()
 
 
-def has_kernels(torch: Torch, gpu: Gpu) -> bool:
+def has_kernels(torch: Torch, gpu: DriverGpu) -> bool:
     """Machine code serves later GPUs of its own generation; PTX serves all later ones."""
     for kind, number in re.findall(r"(sm|compute)_(\d+)", " ".join(torch.architectures)):
         built = divmod(int(number), 10)
@@ -49,7 +51,7 @@ def has_kernels(torch: Torch, gpu: Gpu) -> bool:
     return False
 
 
-def torch_advice(torch: Torch, gpus: Sequence[Gpu]) -> list[str]:
+def torch_advice(torch: Torch, gpus: Sequence[DriverGpu]) -> list[str]:
     """For each GPU model that this torch cannot drive, which build of torch can."""
     advice = [_kernel_advice(torch, gpu) for gpu in gpus if not has_kernels(torch, gpu)]
     needed = int((torch.cuda or "0").split(".")[0])
@@ -63,7 +65,7 @@ def torch_advice(torch: Torch, gpus: Sequence[Gpu]) -> list[str]:
     return list(dict.fromkeys(advice))
 
 
-def _kernel_advice(torch: Torch, gpu: Gpu) -> str:
+def _kernel_advice(torch: Torch, gpu: DriverGpu) -> str:
     build = f"CUDA {torch.cuda}" if torch.cuda else "no CUDA"
     problem = (
         f"torch {torch.version} ({build}) has no kernels for this host's {gpu.name} "

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from hvdtrain.errors import JobError, UsageError
 from hvdtrain.install.cache import obtain_wheel
-from hvdtrain.install.gpus import Gpu, find_gpus, has_kernels, torch_advice
+from hvdtrain.install.gpus import DriverGpu, find_gpus, has_kernels, torch_advice
 from hvdtrain.install.mpi import (
     Mpi,
     install_wheel_mpi,
@@ -17,8 +17,8 @@ from hvdtrain.install.mpi import (
     wheel_mpi,
 )
 from hvdtrain.install.programs import installed_version, pip
-from hvdtrain.install.proof import prove
 from hvdtrain.install.target import Target, Torch, describe_target, describe_torch
+from hvdtrain.install.verify import verify_horovod
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def set_up(request: Request) -> None:
     else:
         install_wheel_mpi()
     try:
-        backends = prove()
+        backends = verify_horovod()
     except JobError as error:
         raise JobError(f"{error}\nTo build Horovod afresh: hvdtrain setup --force") from None
     print(
@@ -59,7 +59,7 @@ def set_up(request: Request) -> None:
 
 
 def choose_target(
-    request: Request, torch: Torch, gpus: Sequence[Gpu], installed: str | None
+    request: Request, torch: Torch, gpus: Sequence[DriverGpu], installed: str | None
 ) -> tuple[Target, Mpi]:
     labels = _labels(installed or "")
     nccl, from_system = request.nccl, request.system_mpi
@@ -80,7 +80,7 @@ def _labels(version: str) -> list[str]:
 def _keep_users_build(request: Request, has_gpu: bool) -> bool:
     print("Checking the Horovod that is already installed", flush=True)
     try:
-        backends = prove()
+        backends = verify_horovod()
     except JobError as error:
         _warn(f"The installed Horovod does not work, so it will be replaced. {error}")
         return False

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from hvdtrain.config.schema import Cluster
+from hvdtrain.config.schema import ClusterConfig
 from hvdtrain.config.trees import escape
 from hvdtrain.distributed import network
 from hvdtrain.errors import UsageError
@@ -24,11 +24,11 @@ def search_path() -> str:
     return os.pathsep.join(dict.fromkeys([str(Path(sys.executable).parent), *os.get_exec_path()]))
 
 
-def environment(cluster: Cluster) -> dict[str, str]:
+def environment(cluster: ClusterConfig) -> dict[str, str]:
     return {**os.environ, "PATH": search_path(), **cluster.variables()}
 
 
-def slots_to_use(cluster: Cluster) -> dict[str, int]:
+def slots_to_use(cluster: ClusterConfig) -> dict[str, int]:
     """Return the named hosts, or else this one with slots for its visible GPUs."""
     if slots := cluster.slots():
         return slots
@@ -44,7 +44,7 @@ def slots_to_use(cluster: Cluster) -> dict[str, int]:
     return {"localhost": max(1, count) * cluster.ranks_per_gpu}
 
 
-def horovodrun(cluster: Cluster, slots: dict[str, int], arguments: list[str]) -> list[str]:
+def horovodrun(cluster: ClusterConfig, slots: dict[str, int], arguments: list[str]) -> list[str]:
     words = [program("horovodrun"), "-np", str(sum(slots.values()))]
     if list(slots) != ["localhost"]:
         words += ["-H", ",".join(f"{host}:{count}" for host, count in slots.items())]

@@ -46,7 +46,7 @@ def run_on(
         return subprocess.CompletedProcess(command, 127 if is_local(host) else 255, "", str(error))
 
 
-def last_words(done: subprocess.CompletedProcess[str]) -> str:
+def last_error_line(done: subprocess.CompletedProcess[str]) -> str:
     return (done.stderr.strip().splitlines() or ["no reason given"])[-1]
 
 

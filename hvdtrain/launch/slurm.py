@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.config.schema import SLURM_CPUS_PER_GPU, Cluster
+from hvdtrain.config.schema import SLURM_CPUS_PER_GPU, ClusterConfig
 from hvdtrain.errors import UsageError
 from hvdtrain.launch import remote
 from hvdtrain.launch.command import environment, program
@@ -19,7 +19,7 @@ INSIDE = "--in-allocation"
 _CORE_OPTIONS = ("-c", "--cpus-per-", "--exclusive")
 
 
-def batch_script(cluster: Cluster, folder: Path, arguments: list[str]) -> str:
+def batch_script(cluster: ClusterConfig, folder: Path, arguments: list[str]) -> str:
     slurm = cluster.slurm
     if slurm.minutes and slurm.warn_seconds >= slurm.minutes * 60:
         raise UsageError(
@@ -42,7 +42,7 @@ def batch_script(cluster: Cluster, folder: Path, arguments: list[str]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def resource_options(cluster: Cluster) -> list[str]:
+def resource_options(cluster: ClusterConfig) -> list[str]:
     """Return what sbatch or salloc must ask for. The user's own options come last, and win."""
     slurm, on_gpus = cluster.slurm, cluster.device != "cpu"
     own_cores = any(option.startswith(_CORE_OPTIONS) for option in slurm.options)
@@ -63,7 +63,7 @@ def _options(settings: dict[str, Any]) -> list[str]:
     return [f"--{name}={value}" for name, value in settings.items() if value]
 
 
-def check_build(cluster: Cluster) -> None:
+def check_build(cluster: ClusterConfig) -> None:
     """Refuse now what the job would refuse after its wait in the queue."""
     if cluster.device == "cpu":
         return
@@ -100,7 +100,7 @@ def submit(script: str, folder: Path) -> str:
     return done.stdout.strip().split(";")[0]
 
 
-def mpirun(cluster: Cluster, arguments: list[str], ranks: int | None = None) -> list[str]:
+def mpirun(cluster: ClusterConfig, arguments: list[str], ranks: int | None = None) -> list[str]:
     """Return the command for the allocation. mpirun starts ranks through Slurm, not ssh."""
     ranks = ranks or cluster.slurm.nodes * cluster.slurm.ranks_per_node
     layout = ["--map-by", f"ppr:{cluster.slurm.ranks_per_node}:node", "--bind-to", "none"]

@@ -27,11 +27,11 @@ class Diagnosis:
 
 
 @dataclass(frozen=True)
-class Diagnostician:
-    """`seats` is the list of ranks in environment.json."""
+class Diagnoser:
+    """`placements` is the list of ranks in environment.json."""
 
     config: Config
-    seats: list[dict[str, Any]]
+    placements: list[dict[str, Any]]
     per_step: int
 
     def __call__(self, timings: Timings) -> Diagnosis:
@@ -45,7 +45,7 @@ class Diagnostician:
             causes.append((shares["data"].max(), self._input(timings, starved.tolist())))
         if len(slow):
             causes.append((compute.max() - usual, self._straggler(timings, slow.tolist())))
-        if (share := shares["communication"][0]) >= _NETWORK and len(self.seats) > 1:
+        if (share := shares["communication"][0]) >= _NETWORK and len(self.placements) > 1:
             causes.append((share, self._network(timings, share)))
         found = max(causes, key=lambda cause: cause[0])[1] if causes else self._no_culprit(shares)
         aside = (timings[Column.EVALUATION].mean(), timings[Column.SAVING].mean())
@@ -58,17 +58,17 @@ class Diagnostician:
         return found
 
     def _name(self, ranks: list[int]) -> str:
-        return name_ranks(ranks, [seat["host"] for seat in self.seats])
+        return name_ranks(ranks, [placement["host"] for placement in self.placements])
 
     def _input(self, timings: Timings, ranks: list[int]) -> Diagnosis:
         waited, reading, decoding = (
             timings[column][ranks].mean()
             for column in (Column.DATA, Column.READING, Column.DECODING)
         )
-        seat, on_disk = self.seats[ranks[0]], decoding < reading / 2
-        workers, rest = seat["loader_workers"], timings.training_seconds - waited
+        placement, on_disk = self.placements[ranks[0]], decoding < reading / 2
+        workers, rest = placement["loader_workers"], timings.training_seconds - waited
         # A GPU's rank needs one core; a CPU's needs its threads.
-        idle = seat["cores"] - workers - (1 if seat["gpu"] else seat["threads"])
+        idle = placement["cores"] - workers - (1 if placement["gpu"] else placement["threads"])
         wanted = min(max(workers + 1, math.ceil(reading / max(rest, 1e-9))), _MOST_WORKERS)
         wanted = wanted if on_disk else min(wanted, workers + idle)
         advice = [f"loader.workers={wanted}"] if wanted > workers else []
@@ -89,11 +89,11 @@ class Diagnostician:
 
     def _straggler(self, timings: Timings, ranks: list[int]) -> Diagnosis:
         phases, counts = timings.phases(), timings[Column.MICROBATCHES]
-        others = [rank for rank in range(len(self.seats)) if rank not in ranks]
+        others = [rank for rank in range(len(self.placements)) if rank not in ranks]
         paces = phases["compute"] / np.maximum(counts, 1)
         ratio = paces[ranks].mean() / max(paces[others].mean(), 1e-9)
         waiting = phases["waiting"][others].mean() / timings.training_seconds
-        size, advice = len(self.seats), []
+        size, advice = len(self.placements), []
         if ratio < _SLOWER and self.per_step % size:
             advice = [f"batch.per_step={math.ceil(self.per_step / size) * size}"]
             evidence = f"get more of the step's {self.per_step} microbatches"
@@ -123,7 +123,9 @@ class Diagnostician:
             advice, remedy = "train.exact=false", f"which halves the bytes, or {larger}"
         elif sync.method == "local":
             advice, remedy = f"sync.local_steps={sync.local_steps * 2}", "to average less often"
-        elif sync.method == "ring" and len({seat["host"] for seat in self.seats}) > 1:
+        elif (
+            sync.method == "ring" and len({placement["host"] for placement in self.placements}) > 1
+        ):
             advice, remedy = "sync=fp16", f"which halves the bytes, or {larger} or sync=local"
         else:
             advice, remedy = "sync=local", f"or {larger}; both change the result"
@@ -133,7 +135,7 @@ class Diagnostician:
             f"Each sends {byte_size(sent / timings.steps)} a step, {rate:.2g} Gbit/s on average. "
             f"Try {advice}, {remedy}. hvdtrain doctor finds a slow link."
         )
-        return Diagnosis("network", list(range(len(self.seats))), text, [advice])
+        return Diagnosis("network", list(range(len(self.placements))), text, [advice])
 
     def _no_culprit(self, shares: dict[str, np.ndarray]) -> Diagnosis:
         mean = {name: float(values.mean()) for name, values in shares.items()}

@@ -9,8 +9,8 @@ import time
 from typing import Any
 
 import hvdtrain
-from hvdtrain.config.schema import Batch
-from hvdtrain.distributed.placement import Seat
+from hvdtrain.config.schema import BatchConfig
+from hvdtrain.distributed.placement import Placement
 from hvdtrain.distributed.software import versions
 from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
@@ -19,7 +19,7 @@ from hvdtrain.text import plural, spans
 log = logging.getLogger(__name__)
 
 
-def environment(world: World, seats: list[Seat]) -> dict[str, Any]:
+def environment(world: World, placements: list[Placement]) -> dict[str, Any]:
     return {
         "started": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         "command": sys.orig_argv,
@@ -28,36 +28,40 @@ def environment(world: World, seats: list[Seat]) -> dict[str, Any]:
         "pid": os.getpid(),
         "versions": versions(),
         "world_size": world.size,
-        "transport": _transport(world, seats),
+        "transport": _transport(world, placements),
         "hosts": {host: world.hosts.count(host) for host in world.hosts},
         "ranks": [
             {
                 "rank": rank,
-                "host": seat.host,
-                "device": seat.device,
-                "gpu": seat.gpu and {"name": seat.gpu.name, "uuid": seat.gpu.uuid},
-                "cores": seat.cores,
-                "threads": seat.threads,
-                "loader_workers": seat.workers,
+                "host": placement.host,
+                "device": placement.device,
+                "gpu": placement.gpu and {"name": placement.gpu.name, "uuid": placement.gpu.uuid},
+                "cores": placement.cores,
+                "threads": placement.threads,
+                "loader_workers": placement.workers,
             }
-            for rank, seat in enumerate(seats)
+            for rank, placement in enumerate(placements)
         ],
     }
 
 
-def show_cluster(world: World, seats: list[Seat]) -> None:
-    hosts = list(dict.fromkeys(seat.host for seat in seats))
-    link = f", Horovod over {_transport(world, seats)}" if world.transport != "none" else ""
+def show_cluster(world: World, placements: list[Placement]) -> None:
+    hosts = list(dict.fromkeys(placement.host for placement in placements))
+    link = f", Horovod over {_transport(world, placements)}" if world.transport != "none" else ""
     lines = [
         f"hvdtrain {hvdtrain.__version__}: "
         f"{plural(world.size, 'rank')} on {plural(len(hosts), 'host')}{link}"
     ]
     for host in hosts:
-        here = {rank: seat for rank, seat in enumerate(seats) if seat.host == host}
-        devices = " and ".join(dict.fromkeys(seat.hardware for seat in here.values()))
-        if numbers := [seat.index for seat in here.values() if seat.index is not None]:
+        here = {
+            rank: placement for rank, placement in enumerate(placements) if placement.host == host
+        }
+        devices = " and ".join(dict.fromkeys(placement.hardware for placement in here.values()))
+        if numbers := [
+            placement.index for placement in here.values() if placement.index is not None
+        ]:
             devices += f" (GPU {spans(set(numbers))})"
-        workers = max(seat.workers for seat in here.values())
+        workers = max(placement.workers for placement in here.values())
         lines.append(
             f"  {host:{max(map(len, hosts))}}  {plural(len(here), 'rank')} ({spans(here)}), "
             f"each: {devices}, {plural(workers, 'loader worker')}"
@@ -65,7 +69,7 @@ def show_cluster(world: World, seats: list[Seat]) -> None:
     log.info("\n".join(lines))
 
 
-def check_share(per_step: int, per_epoch: int, ranks: int, batch: Batch) -> None:
+def check_utilization(per_step: int, per_epoch: int, ranks: int, batch: BatchConfig) -> None:
     """Refuse a step that leaves ranks with no work, and warn of one that leaves them waiting."""
     instead = [f"batch.{n}" for n in ("per_rank", "total") if getattr(batch, n) is not None]
     replacing = f" in place of {instead[0]}" if instead else ""
@@ -88,5 +92,5 @@ def check_share(per_step: int, per_epoch: int, ranks: int, batch: Batch) -> None
         )
 
 
-def _transport(world: World, seats: list[Seat]) -> str:
-    return "NCCL" if seats[0].gpu and world.has_nccl else world.transport
+def _transport(world: World, placements: list[Placement]) -> str:
+    return "NCCL" if placements[0].gpu and world.has_nccl else world.transport

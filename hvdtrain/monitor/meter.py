@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.data.plan import Step
-from hvdtrain.monitor.diagnosis import Diagnosis, Diagnostician
+from hvdtrain.monitor.diagnosis import Diagnoser, Diagnosis
 from hvdtrain.monitor.noise_scale import NoiseScale
 from hvdtrain.monitor.timings import Column, Timings
 
@@ -79,8 +79,8 @@ class _Span:
 class Meter:
     """`unit` is what the examples' sizes count, if they have any."""
 
-    def __init__(self, diagnose: Diagnostician, unit: str | None) -> None:
-        self._diagnose, self._unit, self._ranks = diagnose, unit, len(diagnose.seats)
+    def __init__(self, diagnose: Diagnoser, unit: str | None) -> None:
+        self._diagnose, self._unit, self._ranks = diagnose, unit, len(diagnose.placements)
         self._whole = _Span(Timings(self._ranks))
         # The whole, as it was after the warm-up, at the last verdict, and at the last line.
         self._warm = self._reviewed = self._logged = copy.deepcopy(self._whole)

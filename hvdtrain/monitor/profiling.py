@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from hvdtrain.activity import activity
-from hvdtrain.config.schema import Profile
+from hvdtrain.config.schema import ProfileConfig
 from hvdtrain.distributed.world import World
 from hvdtrain.files import replace_file
 
@@ -19,7 +19,9 @@ log = logging.getLogger(__name__)
 class Profiler:
     """`folder` is None except on rank 0, which writes everyone's files."""
 
-    def __init__(self, settings: Profile, world: World, on_gpu: bool, folder: Path | None) -> None:
+    def __init__(
+        self, settings: ProfileConfig, world: World, on_gpu: bool, folder: Path | None
+    ) -> None:
         self._steps, self._chosen = settings.steps, world.rank in settings.ranks
         self._world, self._on_gpu, self._folder = world, on_gpu, folder
         self._running = False
@@ -29,7 +31,7 @@ class Profiler:
         if self._running or not self._steps or not self._steps[0] <= step <= self._steps[1]:
             return
         self._running = True
-        with activity.patiently("profiling"):
+        with activity.long_phase("profiling"):
             try:
                 if self._folder:
                     self._folder.mkdir(exist_ok=True)
@@ -50,7 +52,7 @@ class Profiler:
         if not self._running:
             return
         self._running = False
-        with activity.patiently("profiling"):
+        with activity.long_phase("profiling"):
             if self._folder:
                 self._world.record_timeline(None)
             traces = self._world.gather(self._exported() if self._chosen else None)

@@ -15,16 +15,16 @@ from hvdtrain.checkpoint import run_folder as names
 from hvdtrain.checkpoint.format import Snapshot
 from hvdtrain.checkpoint.run_folder import RunFolder
 from hvdtrain.checkpoint.store import Store
-from hvdtrain.checkpoint.writer import Writer
+from hvdtrain.checkpoint.writer import BackgroundWriter
 from hvdtrain.config.schema import Config
 from hvdtrain.config.trees import to_yaml
-from hvdtrain.distributed.watchdog.pulse import Failure
+from hvdtrain.distributed.watchdog.heartbeat import Failure
 from hvdtrain.errors import JobError, UsageError
 from hvdtrain.files import replace_file, write_texts
 from hvdtrain.monitor.console import Console, ProgressDisplay, format_scores
-from hvdtrain.monitor.diagnosis import Diagnostician
+from hvdtrain.monitor.diagnosis import Diagnoser
 from hvdtrain.monitor.meter import Measured, Meter
-from hvdtrain.monitor.relay import Relay
+from hvdtrain.monitor.writer_process import WriterProcess
 from hvdtrain.monitor.writers import JsonLines, TensorBoard
 from hvdtrain.text import plural
 
@@ -77,7 +77,7 @@ class FolderRecorder(Recorder):
     def __init__(self, folder: RunFolder, console: Console) -> None:
         self._folder, self._console = folder, console
         self._files: list[JsonLines | TensorBoard] = []
-        self._relays: list[Relay] = []
+        self._writers: list[WriterProcess] = []
         self._failing: set[str] = set()
         self._summary: Facts = {}
         self._summary_lock = threading.Lock()
@@ -99,7 +99,7 @@ class FolderRecorder(Recorder):
     ) -> str | None:
         folder, tree, ranks = self._folder, config.to_dict(), environment["world_size"]
         run_id = folder.mark_as_run()
-        self._checkpoints = Writer(Store(folder.path, run_id), config, self._note_saved)
+        self._checkpoints = BackgroundWriter(Store(folder.path, run_id), config, self._note_saved)
         self._console.copy_to(folder.path / names.LOG)
         replace_file(folder.path / names.CONFIG, to_yaml(tree))
         folder.write(names.ENVIRONMENT, environment)
@@ -107,9 +107,9 @@ class FolderRecorder(Recorder):
         if config.log.tensorboard:
             self._files.append(TensorBoard(folder.path, step))
         chosen = (name for name, node in config.log.writers.items() if node is not None)
-        self._relays = [Relay(name, folder.path, run_id, tree) for name in chosen]
+        self._writers = [WriterProcess(name, folder.path, run_id, tree) for name in chosen]
         self._display = ProgressDisplay(self._console.wants_bar, step)
-        self._meter = Meter(Diagnostician(config, environment["ranks"], per_step), unit)
+        self._meter = Meter(Diagnoser(config, environment["ranks"], per_step), unit)
         earlier = folder.read(names.SUMMARY)
         self._event("resumed" if step else "started", step, world_size=ranks)
         self._update(
@@ -165,8 +165,8 @@ class FolderRecorder(Recorder):
         self._update(**summary, **self._meter.finish(last, closing))
         self._event(summary["status"], summary["step"], reason=summary["reason"])
         (self._folder.path / names.STOP).unlink(missing_ok=True)
-        while self._relays:
-            self._relays.pop().close(summary["status"])
+        while self._writers:
+            self._writers.pop().close(summary["status"])
         if summary["unreadable"]:
             count = plural(len(summary["unreadable"]), "unreadable example")
             log.warning(f"{count} skipped; {names.SUMMARY} lists them.")
@@ -181,8 +181,8 @@ class FolderRecorder(Recorder):
             self._update(status="failed", error=asdict(failure))
             self._event("failed", self._summary["step"], reason=failure.report.partition("\n")[0])
             self._checkpoints.wait(5)
-            while self._relays:
-                self._relays.pop().close("failed", seconds=2)
+            while self._writers:
+                self._writers.pop().close("failed", seconds=2)
 
     def close(self) -> None:
         if self._summary:
@@ -194,7 +194,7 @@ class FolderRecorder(Recorder):
 
     def _write(self, line: Facts) -> None:
         line = {**line, "time": round(time.time(), 4)}
-        for writer in (*self._files, *self._relays):
+        for writer in (*self._files, *self._writers):
             self._try(writer.name, writer.write, line)
 
     def _note_saved(self, step: int) -> None:

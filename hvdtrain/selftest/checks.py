@@ -10,7 +10,7 @@ from hvdtrain.config.schema import PRECISIONS
 from hvdtrain.launch.doctor import allreduce
 from hvdtrain.selftest import workloads
 from hvdtrain.selftest.agreement import TOLERANCES, disagreement
-from hvdtrain.selftest.jobs import FAULT_STEP, Job, Launcher
+from hvdtrain.selftest.jobs import FAULT_STEP, JobResult, JobRunner
 from hvdtrain.text import byte_size, plural, spans
 
 PROMISES = {
@@ -29,7 +29,7 @@ Result = dict[str, Any]
 
 
 class Broken(Exception):
-    def __init__(self, detail: str, job: Job) -> None:
+    def __init__(self, detail: str, job: JobResult) -> None:
         super().__init__(detail)
         self.job = job
 
@@ -47,10 +47,10 @@ class Found:
 class Checks:
     """`first` is the first job that finished on all ranks, which shows what the hardware is."""
 
-    def __init__(self, launcher: Launcher) -> None:
-        self._launcher, self._ranks = launcher, launcher.ranks
-        self.first: Job | None = None
-        self._jobs: dict[str, Job] = {}
+    def __init__(self, runner: JobRunner) -> None:
+        self._launcher, self._ranks = runner, runner.ranks
+        self.first: JobResult | None = None
+        self._jobs: dict[str, JobResult] = {}
 
     def by_name(self) -> dict[str, tuple[int, Callable[[], Found]]]:
         """Return each check with the number of its promise."""
@@ -166,7 +166,7 @@ class Checks:
             {**speed, "ranks": ranks, "microbatch": workload.shape},
         )
 
-    def _finished(self, job: Job) -> Result:
+    def _finished(self, job: JobResult) -> Result:
         if job.status != 0 or not job.results:
             raise Broken(job.error, job)
         if "Traceback" in job.stderr:
@@ -190,7 +190,7 @@ class Checks:
         words += [f"batch.size={size}", f"batch.per_step={per_step}", "optim.scaling=none"]
         return [*words, f"train.max_steps={_EXACT_STEPS}"]
 
-    def _exact(self, name: str, fault: str | None = None) -> Job:
+    def _exact(self, name: str, fault: str | None = None) -> JobResult:
         """Several checks look at one job, which runs once."""
         if name not in self._jobs:
             # Only the killed run may have a checkpoint that it was not asked for.
@@ -203,7 +203,7 @@ class Checks:
     def _hash(self, name: str) -> str:
         return self._finished(self._exact(name))["weights_sha256"][:12]
 
-    def _named(self, job: Job, cause: str) -> Found:
+    def _named(self, job: JobResult, cause: str) -> Found:
         rank = self._ranks - 1
         if job.status is None or job.since_fault is None:
             raise Broken(job.error if job.status != 0 else "the job missed its fault", job)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
-from hvdtrain.config.schema import Cluster
+from hvdtrain.config.schema import ClusterConfig
 from hvdtrain.errors import UsageError
 from hvdtrain.launch import command, remote, slurm
 from hvdtrain.launch.attempt import end_session, untagged
@@ -26,7 +26,7 @@ _LIMITS = {"hang_timeout": 60.0, "start_timeout": 120.0}
 
 
 @dataclass
-class Job:
+class JobResult:
     """`status` is None after a timeout. `since_fault` counts from `FAULT_IS_DUE` to the end."""
 
     command: str
@@ -37,7 +37,7 @@ class Job:
 
     @property
     def results(self) -> list[dict[str, Any]]:
-        """Return what the `Witness` saw of each run that ended well."""
+        """Return what the `SelftestHook` saw of each run that ended well."""
         return list(map(json.loads, re.findall(rf"(?m)^{RESULT}(.*\}})$", self.stdout)))
 
     @property
@@ -53,10 +53,10 @@ class Job:
         return f"the job exited with status {self.status}, and no report"
 
 
-class Launcher:
+class JobRunner:
     """Runs jobs on all of a cluster's ranks, or on its first. Their files go in `scratch`."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: ClusterConfig) -> None:
         self._in_slurm = cluster.scheduler == "slurm"
         if self._in_slurm and "SLURM_JOB_ID" not in os.environ:
             asked = shlex.join(slurm.resource_options(cluster))
@@ -69,17 +69,21 @@ class Launcher:
             # One GPU, or none: two ranks share it, so that sums really travel.
             self.ranks, cluster = 2, replace(cluster, ranks_per_gpu=2)
             self.slots = dict.fromkeys(self.slots, 2)
-        limits = {k: v for k, v in _LIMITS.items() if getattr(cluster, k) == getattr(Cluster(), k)}
+        limits = {
+            k: v for k, v in _LIMITS.items() if getattr(cluster, k) == getattr(ClusterConfig(), k)
+        }
         self.cluster = replace(cluster, **limits)  # type: ignore[arg-type]
         # Here, since every host has this folder, and the user's runs will go to its disk.
         self.scratch = Path.cwd() / f".hvdtrain-selftest-{secrets.token_hex(4)}"
 
-    def train(self, name: str, *overrides: str, fault: str | None = None, **options: Any) -> Job:
-        """Train in the run folder `name`. See `Witness` for the faults, and `run` for the rest."""
-        witness = ["hooks.selftest._target_=hvdtrain.selftest.witness.Witness"]
-        witness += [f"hooks.selftest.fault={fault or 'null'}", "run.allow_changes=[hooks]"]
+    def train(
+        self, name: str, *overrides: str, fault: str | None = None, **options: Any
+    ) -> JobResult:
+        """Train in the run folder `name`. `SelftestHook` has the faults, and `run` the options."""
+        hook = ["hooks.selftest._target_=hvdtrain.selftest.hook.SelftestHook"]
+        hook += [f"hooks.selftest.fault={fault or 'null'}", "run.allow_changes=[hooks]"]
         folder = command.literal("run.dir", str(self.scratch / name))
-        return self.run(*overrides, *witness, folder, signalled=fault == "wait", **options)
+        return self.run(*overrides, *hook, folder, signalled=fault == "wait", **options)
 
     def run(
         self,
@@ -88,7 +92,7 @@ class Launcher:
         device: str | None = None,
         signalled: bool = False,
         seconds: float = 300,
-    ) -> Job:
+    ) -> JobResult:
         """With `signalled`, the launcher gets SIGUSR1 when the job says that it is due."""
         slots = dict.fromkeys(list(self.slots)[:1], 1) if alone else self.slots
         words = [*arguments, *self._cluster_overrides(device)]
@@ -110,7 +114,7 @@ class Launcher:
                 status = process.poll()
             finally:
                 _end(process)
-            return Job(shlex.join(words), status, _text(stdout), _text(stderr), since_fault)
+            return JobResult(shlex.join(words), status, _text(stdout), _text(stderr), since_fault)
 
     def remove(self, name: str = "") -> None:
         """Delete a run folder, or all of them, on every host."""

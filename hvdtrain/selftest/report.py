@@ -10,12 +10,12 @@ from typing import Any
 
 from hvdtrain.distributed.software import versions
 from hvdtrain.selftest.checks import PROMISES, Broken, Found, Skipped
-from hvdtrain.selftest.jobs import RESULT, Job
+from hvdtrain.selftest.jobs import RESULT, JobResult
 from hvdtrain.text import duration, plural
 
 
 @dataclass
-class Outcome:
+class CheckResult:
     """`status` is ok, skipped or failed. A failure has its job's `command` and `output`."""
 
     check: str
@@ -32,8 +32,8 @@ class Outcome:
         return f"  {status:7} {self.check:20}  {self.detail} [{self.seconds:.0f} s]"
 
 
-def attempt(name: str, promise: int, check: Callable[[], Found]) -> Outcome:
-    outcome, started = Outcome(name, promise, "failed", "", 0), time.monotonic()
+def attempt(name: str, promise: int, check: Callable[[], Found]) -> CheckResult:
+    outcome, started = CheckResult(name, promise, "failed", "", 0), time.monotonic()
     try:
         found = check()
         outcome.status, outcome.detail, outcome.figures = "ok", found.detail, found.figures or {}
@@ -48,7 +48,7 @@ def attempt(name: str, promise: int, check: Callable[[], Found]) -> Outcome:
     return outcome
 
 
-def _excerpt(job: Job) -> str:
+def _excerpt(job: JobResult) -> str:
     """Return the first screen and the last steps, and then the warnings and the report."""
     screen = [line for line in job.stdout.splitlines() if not line.startswith(RESULT)]
     lines = _ends(screen, 6) + _ends(job.stderr.splitlines(), 40)
@@ -63,7 +63,7 @@ def software() -> dict[str, str]:
     return {**versions(), "system": platform.platform()}
 
 
-def hardware(first: Job | None) -> dict[str, Any]:
+def hardware(first: JobResult | None) -> dict[str, Any]:
     """Return what a job on all ranks said of them: its first screen, and its warnings."""
     if not first:
         return {}
@@ -83,7 +83,7 @@ def heading(promise: int) -> str:
     return f"{promise}. {PROMISES[promise]}"
 
 
-def ending(outcomes: list[Outcome], machine: dict[str, Any]) -> str:
+def ending(outcomes: list[CheckResult], machine: dict[str, Any]) -> str:
     """Return the hardware, each failed job's own words, and the verdict."""
     parts = []
     if machine:

@@ -32,8 +32,8 @@ def _tell_watchdog() -> None:
     before: list[tuple[str, bool]] = []
 
     def start(*_: Any) -> None:
-        before.append((activity.phase, activity.patient))
-        activity.enter("compiling", patient=True)
+        before.append((activity.phase, activity.long_running))
+        activity.enter("compiling", long_running=True)
 
     def end(*_: Any) -> None:
         if before:

@@ -10,7 +10,7 @@ import torch
 
 from hvdtrain.activity import activity
 from hvdtrain.config.schema import Config
-from hvdtrain.data.loader import Loaded, Loading, load
+from hvdtrain.data.loader import Loaded, LoaderOptions, load
 from hvdtrain.data.plan import EVALUATION
 from hvdtrain.data.source import Source
 from hvdtrain.data.transfer import map_tensors
@@ -27,9 +27,18 @@ Scores = dict[str, Any]
 
 class Evaluator:
     def __init__(
-        self, sources: dict[str, Source], world: World, loading: Loading, config: Config
+        self,
+        sources: dict[str, Source],
+        world: World,
+        loader_options: LoaderOptions,
+        config: Config,
     ) -> None:
-        self.sources, self._world, self._loading, self._config = sources, world, loading, config
+        self.sources, self._world, self._loader_options, self._config = (
+            sources,
+            world,
+            loader_options,
+            config,
+        )
         self._plans = {
             name: source.plan(config.batch, config.seed).epoch(EVALUATION)
             for name, source in sources.items()
@@ -44,7 +53,7 @@ class Evaluator:
         reports: dict[str, str] = {}
         for name in self.sources:
             results = self._each_microbatch(task, name, functools.partial(_statistics, task))
-            with activity.patiently("scoring"), self._world.together():
+            with activity.long_phase("scoring"), self._world.together():
                 totals = _added([sums for sums, _ in results])
                 logged = ratios([{n: as_numbers(*entry) for n, (_, entry) in enumerate(results)}])
                 own = {**task.scores(totals), **logged, "examples": totals["examples"]}
@@ -62,11 +71,11 @@ class Evaluator:
     @torch.no_grad()
     def _each_microbatch(self, task: Task, name: str, work: Callable[[Loaded], Any]) -> list[Any]:
         """Share a set out among the ranks. Returns every microbatch's result, in plan order."""
-        world, device, plan = self._world, self._loading.device, self._plans[name]
+        world, device, plan = self._world, self._loader_options.device, self._plans[name]
         mine = (plan[number] for number in range(world.rank, len(plan), world.size))
         results = {}
         activity.enter("evaluation")
-        batches = load(self.sources[name], mine, self._loading)
+        batches = load(self.sources[name], mine, self._loader_options)
         with eval_mode(task), contextlib.closing(batches):
             for loaded in batches:
                 activity.enter("evaluation")

@@ -43,9 +43,9 @@ class Hooks:
             return
         run, stopper = self._run, None
         run.step, run.epoch = progress.step, progress.position.epoch
-        before = activity.phase, activity.patient
+        before = activity.phase, activity.long_running
         for name, hook in listeners:
-            activity.enter(f"the hook {name}.{event}", patient=event != "on_step")
+            activity.enter(f"the hook {name}.{event}", long_running=event != "on_step")
             reseed(derive(self._seed, f"hook {name} {event}", progress.step), self._device)
             run.stopped = False
             getattr(hook, event)(run, *arguments)

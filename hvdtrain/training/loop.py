@@ -11,9 +11,9 @@ import numpy as np
 
 from hvdtrain.activity import activity
 from hvdtrain.config.schema import Config
-from hvdtrain.data.feed import Feed
-from hvdtrain.data.loader import Loading, load
+from hvdtrain.data.loader import LoaderOptions, load
 from hvdtrain.data.plan import Microbatch, Plan, Step
+from hvdtrain.data.prefetcher import Prefetcher
 from hvdtrain.data.source import Source
 from hvdtrain.distributed.signals import Signals
 from hvdtrain.distributed.world import SharedError, World
@@ -22,14 +22,14 @@ from hvdtrain.monitor.profiling import Profiler
 from hvdtrain.monitor.recorder import Recorder
 from hvdtrain.monitor.timings import Column
 from hvdtrain.text import suggestion
-from hvdtrain.training.collector import automatic_collection, collect_after
-from hvdtrain.training.dealer import Dealer
+from hvdtrain.training.balancer import Balancer
 from hvdtrain.training.evaluation import Evaluator
-from hvdtrain.training.mishaps import note_mishaps
-from hvdtrain.training.optim.lr_schedule import Rate
+from hvdtrain.training.garbage_collection import automatic_collection, collect_after
+from hvdtrain.training.optim.lr_schedule import LrSchedule
 from hvdtrain.training.outcome import Outcome
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.resume import total_steps
+from hvdtrain.training.skipped_steps import report_skipped
 from hvdtrain.training.state import TrainingState
 
 _STOP_REASONS = ("a signal", "hvdtrain stop", "train.max_minutes")
@@ -41,9 +41,9 @@ class Loop:
     world: World
     source: Source
     plan: Plan
-    loading: Loading
-    rate: Rate
-    dealer: Dealer
+    loader_options: LoaderOptions
+    rate: LrSchedule
+    balancer: Balancer
     state: TrainingState
     evaluator: Evaluator
     recorder: Recorder
@@ -53,7 +53,7 @@ class Loop:
     def run(self) -> dict[str, Any]:
         """Train until the run finishes or pauses. Returns its summary."""
         progress, config, stepper = self.progress, self.config, self.state.stepper
-        steps, deal = self.plan.steps(progress.position), self.dealer.turns(deciding=True)
+        steps, deal = self.plan.steps(progress.position), self.balancer.turns(deciding=True)
         pause = self._planned_pause()
         with self._started() as batches:
             while not (pause or progress.why_finished(config)):
@@ -66,8 +66,8 @@ class Loop:
                 )
                 progress.advance(step)
                 self._evaluated = False
-                self.dealer.note(outcome.timings)
-                note_mishaps(outcome, step, owners, progress, self.source, self.world, config)
+                self.balancer.note(outcome.timings)
+                report_skipped(outcome, step, owners, progress, self.source, self.world, config)
                 if self.state.average and not outcome.skipped:
                     self.state.average.update(progress.step - progress.skipped)
                 self.state.hooks.call("on_step", progress, self._record(step, outcome, factor))
@@ -84,37 +84,39 @@ class Loop:
         return self._finish(pause)
 
     @contextlib.contextmanager
-    def _started(self) -> Iterator[Feed]:
+    def _started(self) -> Iterator[Prefetcher]:
         self._start_time = self._saved_time = time.monotonic()
         self._saved_step = self.progress.step
         self.state.stepper.clock.restart()
         batches = load(
-            self.source, self._share(), self.loading, self.config.loader.max_unreadable > 0
+            self.source, self._share(), self.loader_options, self.config.loader.max_unreadable > 0
         )
         with contextlib.closing(batches), automatic_collection(False):
-            feed = Feed(batches, self.loading.device)
+            feed = Prefetcher(batches, self.loader_options.device)
             yield feed
             feed.finish()
         self.profiler.stop()
 
     @contextlib.contextmanager
     def _between_steps(self, phase: Column) -> Iterator[None]:
-        self.state.stepper.agree()
+        self.state.stepper.average_weights()
         with automatic_collection(True):
             yield
         self.state.stepper.clock.lap(phase)
 
-    def rehearse(self) -> None:
+    def probe_memory(self) -> None:
         """Try the largest and the longest microbatch now, not hours into the run."""
         if self.plan.sizes is None:
             return  # all are alike, so the first step will tell
         epoch = self.plan.epoch(self.progress.position.epoch)
         hardest = [epoch[number] for number in dict.fromkeys([int(epoch.costs.argmax()), 0])]
-        for loaded in load(self.source, hardest, replace(self.loading, workers=0), tolerant=True):
+        for loaded in load(
+            self.source, hardest, replace(self.loader_options, workers=0), tolerant=True
+        ):
             if loaded.batch is not None:
-                self.state.stepper.rehearse(loaded)
+                self.state.stepper.probe_memory(loaded)
         activity.examples = None
-        activity.enter("start-up", patient=True)
+        activity.enter("start-up", long_running=True)
 
     @property
     def progress(self) -> Progress:
@@ -127,7 +129,7 @@ class Loop:
             steps = itertools.islice(steps, max(0, train.max_steps - self.progress.step))
         else:
             steps = itertools.takewhile(lambda step: step.epoch < train.epochs, steps)
-        deal = self.dealer.turns(deciding=False)
+        deal = self.balancer.turns(deciding=False)
         return (
             microbatch
             for step in steps
@@ -221,7 +223,7 @@ class Loop:
         )
 
     def _save(self) -> None:
-        with activity.patiently("saving"), self._between_steps(Column.SAVING):
+        with activity.long_phase("saving"), self._between_steps(Column.SAVING):
             self.state.hooks.call("on_checkpoint", self.progress)
             # That may have finished the run, which must not end without its scores.
             if self.progress.stopped_by and self.evaluator.sources and not self._evaluated:
@@ -237,12 +239,12 @@ class Loop:
         if self._saved_step != progress.step:
             self._save()
         last = clock.last
-        with activity.patiently("saving"), self._between_steps(Column.SAVING):
+        with activity.long_phase("saving"), self._between_steps(Column.SAVING):
             self.recorder.finish_saving()
             self.world.gather(None)
         clock.end_cycle()
         timings = np.array(self.world.gather([last, clock.last]))
-        with activity.patiently("saving"), self.world.together():
+        with activity.long_phase("saving"), self.world.together():
             summary = {
                 "status": "finished" if finished else "paused",
                 "reason": finished or pause,

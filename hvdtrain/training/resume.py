@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from hvdtrain.config.checks import metric_mode, to_config
-from hvdtrain.config.schema import STEP_SIZE_KEYS, Config, flatten, is_path, within
+from hvdtrain.config.schema import GLOBAL_BATCH_KEYS, Config, flatten, is_path, within
 from hvdtrain.data.plan import Plan, Position
 from hvdtrain.errors import UsageError
 from hvdtrain.training.progress import Progress
@@ -24,7 +24,7 @@ _DECISIVE = (
 )
 
 
-def continued(
+def resumed_progress(
     state: dict[str, Any], config: Config, fingerprints: dict[str, str], plan: Plan, ranks: int
 ) -> Progress:
     """Return the saved progress, fitted to `config`, or refuse with the keys that differ."""
@@ -37,10 +37,10 @@ def continued(
 
     old = progress.position
     asked, asked_before = (
-        [getattr(side.batch, name) for name in STEP_SIZE_KEYS] for side in (config, before)
+        [getattr(side.batch, name) for name in GLOBAL_BATCH_KEYS] for side in (config, before)
     )
     resized = any(asked) and (asked != asked_before or (new_plan and config.batch.total))
-    per_step = config.batch.step_size(ranks) if resized else old.per_step
+    per_step = config.batch.microbatches_per_step(ranks) if resized else old.per_step
     if per_step < old.per_step:
         changes["batch.per_step"] = (old.per_step, per_step)
     position = Position(per_step, old.epoch) if new_plan else old.resized(per_step)

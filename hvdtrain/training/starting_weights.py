@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from hvdtrain.checkpoint.export import read_weights
-from hvdtrain.config.schema import Train, within
+from hvdtrain.config.schema import TrainConfig, within
 from hvdtrain.errors import UsageError
 from hvdtrain.task import Task
 from hvdtrain.text import plural, some
@@ -15,7 +15,7 @@ from hvdtrain.text import plural, some
 log = logging.getLogger(__name__)
 
 
-def load_starting_weights(task: Task, train: Train) -> None:
+def load_starting_weights(task: Task, train: TrainConfig) -> None:
     assert train.init_from
     own, given = task.state_dict(keep_vars=True), read_weights(train.init_from)
     given = _renamed(given, own)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from hvdtrain.checkpoint.format import Snapshot, weights_sha256
-from hvdtrain.checkpoint.replicas import copy_from_first, receive, strays
+from hvdtrain.checkpoint.replicas import broadcast_state, diverged_ranks, receive
 from hvdtrain.config.schema import Config
 from hvdtrain.data.transfer import map_tensors
 from hvdtrain.distributed.world import SharedError, World
@@ -17,8 +17,8 @@ from hvdtrain.modes import in_eval_mode, set_modes
 from hvdtrain.task import Task
 from hvdtrain.text import some
 from hvdtrain.training.hooks import Hooks, host_flags
-from hvdtrain.training.optim.ema import Average
-from hvdtrain.training.optim.optimizer import Optimization
+from hvdtrain.training.optim.ema import Ema
+from hvdtrain.training.optim.optimizer import ScheduledOptimizer
 from hvdtrain.training.precision import LossScale
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.step import Stepper
@@ -26,10 +26,10 @@ from hvdtrain.training.step import Stepper
 log = logging.getLogger(__name__)
 
 
-def checkpoint_bytes(task: Task, optimization: Optimization, config: Config) -> int:
+def checkpoint_bytes(task: Task, optimizer: ScheduledOptimizer, config: Config) -> int:
     tensors = (value for value in task.state_dict().values() if hasattr(value, "nbytes"))
     copies = 2 if config.train.ema_decay or config.sync.method == "local" else 1
-    return copies * sum(tensor.nbytes for tensor in tensors) + optimization.state_bytes()
+    return copies * sum(tensor.nbytes for tensor in tensors) + optimizer.state_bytes()
 
 
 @dataclass
@@ -45,7 +45,7 @@ class TrainingState:
     fingerprints: dict[str, str]
     mixed_hardware: bool
     hooks: Hooks
-    average: Average | None
+    average: Ema | None
 
     def snapshot(self) -> Snapshot:
         scale, hooks = self.stepper.loss_scale, self.hooks.state_dict()
@@ -54,7 +54,7 @@ class TrainingState:
             "metadata": self.metadata,
             "fingerprints": self.fingerprints,
             "progress": self.progress.state_dict(),
-            "optimizer": self.stepper.optimization.state_dict(),
+            "optimizer": self.stepper.optimizer.state_dict(),
             "loss_scale": scale and asdict(scale),
             "average": self.average and self.average.weights,
             "sync": self.stepper.sync.state_dict(),
@@ -80,7 +80,7 @@ class TrainingState:
         if self.average and state["average"]:
             self.average.load(receive(self.world, state["average"], into=self.average.weights))
         moments = self._onto_device(state["optimizer"]["parameters"])
-        self.stepper.optimization.load_state_dict({**state["optimizer"], "parameters": moments})
+        self.stepper.optimizer.load_state_dict({**state["optimizer"], "parameters": moments})
         self.stepper.sync.load_state_dict(self._onto_device(state["sync"]))
         if self.stepper.loss_scale and state["loss_scale"]:
             self.stepper.loss_scale = LossScale(**state["loss_scale"])
@@ -96,7 +96,7 @@ class TrainingState:
             return item
 
         placed = map_tensors(place, saved)
-        copy_from_first(self.world, dict(enumerate(arriving)))
+        broadcast_state(self.world, dict(enumerate(arriving)))
         return placed
 
     def weights_sha256(self) -> str:
@@ -115,7 +115,7 @@ class TrainingState:
         self.stepper.buffers.restore()
 
     def compare_replicas(self) -> None:
-        ranks, names = strays(self.world, self.task.state_dict())
+        ranks, names = diverged_ranks(self.world, self.task.state_dict())
         if not ranks:
             return
         fault = (
@@ -128,4 +128,4 @@ class TrainingState:
                 "optimizer does that (keep such state in buffers), and so does faulty hardware."
             )
         log.warning(f"{fault}, as unlike hardware rounds differently. All now take rank 0's.")
-        copy_from_first(self.world, self.task.state_dict())
+        broadcast_state(self.world, self.task.state_dict())

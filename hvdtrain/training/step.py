@@ -12,8 +12,8 @@ from torch import Tensor
 
 from hvdtrain.activity import activity
 from hvdtrain.config.schema import Config
-from hvdtrain.data.feed import Feed
 from hvdtrain.data.loader import Loaded
+from hvdtrain.data.prefetcher import Prefetcher
 from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
 from hvdtrain.monitor.clock import Clock
@@ -23,24 +23,24 @@ from hvdtrain.task import Logged, Task, start_logging
 from hvdtrain.training.compiling import compiled
 from hvdtrain.training.logged import as_numbers, ratios
 from hvdtrain.training.mean_check import warn_of_mean
-from hvdtrain.training.optim.optimizer import Optimization
+from hvdtrain.training.optim.optimizer import ScheduledOptimizer
 from hvdtrain.training.outcome import (
     COUNT,
     LOSS,
+    NON_FINITE_BUFFERS,
+    OVERFLOWED,
     ROWS,
-    SPOILT_BUFFERS,
     SQUARE,
-    UNFIT_GRADIENT,
     UNREADABLE,
     Outcome,
-    judge,
+    classify_step,
 )
 from hvdtrain.training.parallel import METHODS
 from hvdtrain.training.parallel.bucket import make_buckets
 from hvdtrain.training.parallel.buffers import Buffers
 from hvdtrain.training.parallel.gradients import Gradients
 from hvdtrain.training.precision import LossScale, autocast
-from hvdtrain.training.weight_noise import disturbed
+from hvdtrain.training.weight_noise import noisy_weights
 
 # Measuring a microbatch's gradient, for the noise scale, costs a pass over it.
 _MEASURE_EVERY = 4
@@ -58,14 +58,14 @@ class Stepper:
         self._logged: dict[int, tuple[Logged, Any]] = {}
         self._unchecked = True
         self.buffers = Buffers(task, world, train.exact)
-        self.optimization = Optimization(task, config.optim)
+        self.optimizer = ScheduledOptimizer(task, config.optim)
         self.loss_scale = LossScale() if train.precision == "fp16" else None
 
     def run(
         self,
         number: int,
         owners: list[int],
-        batches: Feed,
+        batches: Prefetcher,
         rate: float,
         noise: float | None,
         requests: list[bool],
@@ -90,7 +90,7 @@ class Stepper:
 
         if not self.sync.shares_gradients:  # as if all ranks' gradients pointed one way
             square = sum(rows[SQUARE]) * len(set(owners))
-        outcome = judge(
+        outcome = classify_step(
             rows, math.sqrt(square) / scale, self._config.optim.skip_norm, self.loss_scale
         )
         outcome.requests = list(map(bool, asked))
@@ -109,20 +109,20 @@ class Stepper:
         else:
             self.buffers.apply(len(owners), changed)
             if self.sync.shares_gradients:
-                self._descend(number, rate, outcome.count * scale, outcome.grad_norm, used)
+                self.optimizer_step(number, rate, outcome.count * scale, outcome.grad_norm, used)
             elif count := sum(rows[COUNT][slot] for slot in mine) * scale:
                 norm = math.sqrt(rows[SQUARE][mine[0]]) / count
-                self._descend(number, rate, count, norm, self.gradients.used)
+                self.optimizer_step(number, rate, count, norm, self.gradients.used)
         self.clock.lap(Column.OPTIMIZER)
         if not self.sync.shares_gradients:
             self.sync.after_step(self.gradients.buckets)
             self.clock.lap(Column.EXCHANGE)
         return outcome
 
-    def agree(self) -> None:
+    def average_weights(self) -> None:
         """Make the replicas equal, where `sync` lets them part."""
         self.clock.lap(Column.OTHER)
-        self.sync.agree(self.gradients.buckets)
+        self.sync.average_weights(self.gradients.buckets)
         self.clock.lap(Column.EXCHANGE)
 
     def logged_values(self) -> dict[str, float]:
@@ -132,11 +132,9 @@ class Stepper:
         mine = {slot: as_numbers(*entry) for slot, entry in self._logged.items()}
         return ratios(self._world.gather(mine))
 
-    def rehearse(self, loaded: Loaded) -> None:
+    def probe_memory(self, loaded: Loaded) -> None:
         """Run a microbatch with the memory of a real step in use, and leave no trace."""
-        ballast = torch.zeros(
-            self.optimization.bytes_to_come(), dtype=torch.uint8, device=self.device
-        )
+        ballast = torch.zeros(self.optimizer.bytes_to_come(), dtype=torch.uint8, device=self.device)
         self._follow_freezing()
         self.gradients.begin_step(1, 1.0)
         self.buffers.remember()
@@ -154,21 +152,23 @@ class Stepper:
     def _noisy(self, noise: float | None, step: int) -> contextlib.AbstractContextManager[None]:
         if not noise:
             return contextlib.nullcontext()
-        return disturbed(self._task, noise, derive(self._config.seed, "weight noise", step))
+        return noisy_weights(self._task, noise, derive(self._config.seed, "weight noise", step))
 
     def _follow_freezing(self) -> None:
         """Make the buckets, and again whenever a hook has frozen or unfrozen parameters."""
         trainable = [parameter.requires_grad for parameter in self._parameters]
         if trainable != self._trainable or not trainable:
             if self._trainable:
-                self.sync.agree(self.gradients.buckets)
+                self.sync.average_weights(self.gradients.buckets)
                 self.gradients.close()
             train, self._trainable = self._config.train, trainable
             size = train.bucket_megabytes(self.device.type == "cuda")
             buckets = make_buckets(self._task.named_parameters(), size, train.exact)
             self.gradients: Gradients = Gradients(buckets, self.sync.send)
 
-    def _work(self, mine: list[int], batches: Feed, table: Tensor, measure: bool) -> dict[int, str]:
+    def _work(
+        self, mine: list[int], batches: Prefetcher, table: Tensor, measure: bool
+    ) -> dict[int, str]:
         """Run this rank's microbatches. Returns the examples that could not be read."""
         unreadable: dict[int, str] = {}
         self.clock.lap(Column.OTHER)
@@ -203,7 +203,7 @@ class Stepper:
             warn_of_mean(self._task, loss, count, len(microbatch.examples))
         self.clock.lap(Column.FORWARD)
         activity.enter("the backward pass")
-        self.gradients.unfit.clear()
+        self.gradients.overflowed.clear()
         if loss.requires_grad:
             square = self.gradients.backward(loss, last and config.train.overlap, measure)
             if square is not None:
@@ -214,14 +214,17 @@ class Stepper:
             table[COUNT, slot] = count
         else:
             table[COUNT, slot].fill_(float(count))
-        spoilt = self.buffers.collect(first=slot == 0, terms=table.shape[1])
-        for row, flags in ((SPOILT_BUFFERS, spoilt), (UNFIT_GRADIENT, self.gradients.unfit)):
+        non_finite = self.buffers.collect(first=slot == 0, terms=table.shape[1])
+        for row, flags in (
+            (NON_FINITE_BUFFERS, non_finite),
+            (OVERFLOWED, self.gradients.overflowed),
+        ):
             if flags:
                 table[row, slot] = torch.stack(flags).any()
         self.clock.lap(Column.BACKWARD)
 
     def _exchange(
-        self, table: Tensor, requests: list[bool], batches: Feed | None
+        self, table: Tensor, requests: list[bool], batches: Prefetcher | None
     ) -> tuple[list[list[float]], float, float]:
         """Finish all sums, with the step's only read from the device.
 
@@ -254,11 +257,11 @@ class Stepper:
         lengths = [*(table.shape[1] for _ in ROWS), len(gradients.used), len(requests)]
         edges = [0, *itertools.accumulate([*lengths, timings.size, len(changed)])]
         square, *numbers = values[edges[-1] :]
-        if self.sync.mend(gradients.buckets, numbers):
+        if self.sync.retry_overflow(gradients.buckets, numbers):
             square = gradients.squared_norm().item()
         return [values[start:end] for start, end in itertools.pairwise(edges)], square, scale
 
-    def _descend(
+    def optimizer_step(
         self, number: int, rate: float, divisor: float, norm: float, used: Iterable[float]
     ) -> None:
         """Turn the sums into the clipped mean gradient, in one pass, and follow it."""
@@ -270,9 +273,9 @@ class Stepper:
             if optim.clip_value:
                 bucket.flat.clamp_(-optim.clip_value, optim.clip_value)
         self.gradients.hand_over(used)
-        if not self.optimization.fused:  # those draw no random numbers
+        if not self.optimizer.fused:  # those draw no random numbers
             reseed(derive(self._config.seed, "optimizer", number), self.device)
-        self.optimization.step(rate)
+        self.optimizer.step(rate)
 
 
 def _checked(task: Task, result: Any) -> tuple[Tensor, Any]:

@@ -10,7 +10,7 @@ from hvdtrain.task import Task
 
 
 @contextlib.contextmanager
-def disturbed(task: Task, deviation: float, seed: int) -> Iterator[None]:
+def noisy_weights(task: Task, deviation: float, seed: int) -> Iterator[None]:
     """Add the same noise on every rank for the length of a block."""
     weights = [p.detach() for p in dict.fromkeys(task.noisy_parameters()) if p.requires_grad]
     # Undone by copying: subtracting the noise would leave rounding errors behind.

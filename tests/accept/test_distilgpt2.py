@@ -10,7 +10,7 @@ import transformers
 from harness import execute, hvdtrain, train
 from test_huggingface import GPT, logits_agree
 
-from hvdtrain.config.schema import Batch
+from hvdtrain.config.schema import BatchConfig
 from hvdtrain.data.plan import Position
 from hvdtrain.data.source import Source
 from hvdtrain.recipes.huggingface import Text
@@ -54,7 +54,7 @@ def test_fine_tuning_matches_a_plain_loop_lowers_the_loss_and_exports(shared, tm
     print(f"validation loss {before:.3f} before, {run.summary['val']['loss']:.3f} after")
     assert run.summary["val"]["loss"] < before - 0.3
 
-    plan = Source(Text(str(files["train"]), GPT), "train").plan(Batch(size=8), seed=0)
+    plan = Source(Text(str(files["train"]), GPT), "train").plan(BatchConfig(size=8), seed=0)
     optimizer, texts = torch.optim.AdamW(model.parameters()), sentences("train")
     for line, step in zip(run.steps[:COMPARED], plan.steps(Position(2)), strict=False):
         loss, _ = mean_loss([texts[i] for part in step.microbatches for i in part.examples])

@@ -9,7 +9,7 @@ import shard_writers as write
 import torch
 from harness import train
 
-from hvdtrain.config.schema import Train
+from hvdtrain.config.schema import TrainConfig
 from hvdtrain.recipes.image import ResNet
 from hvdtrain.recipes.image.pixels import Pixels
 from hvdtrain.training.starting_weights import load_starting_weights
@@ -72,7 +72,7 @@ def test_timms_resnet50_gives_the_logits_of_an_independent_implementation(photog
 
     file = hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")
     ours = ResNet(1000, depth=50).eval()
-    load_starting_weights(ours, Train(init_from=file))
+    load_starting_weights(ours, TrainConfig(init_from=file))
     assert ours.state_dict().keys() == load_file(file).keys()
 
     def their_name(name):

@@ -23,7 +23,7 @@ SLIPS = {
     "record_stream": (
         f"{RECIPE}[digits]",
         "without record_stream",
-        ("data/feed.py", "part.record_stream(torch.cuda.current_stream())", "pass"),
+        ("data/prefetcher.py", "part.record_stream(torch.cuda.current_stream())", "pass"),
     ),
     ".item()": (
         "gpu/test_device.py::test_step_waits_for_the_device_once",

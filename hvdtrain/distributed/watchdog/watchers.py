@@ -21,9 +21,9 @@ from typing import Any, NoReturn
 
 from hvdtrain.activity import activity
 from hvdtrain.distributed.nccl_log import nccl_warnings
-from hvdtrain.distributed.watchdog import pulse as logic
+from hvdtrain.distributed.watchdog import heartbeat as logic
 from hvdtrain.distributed.watchdog import wire
-from hvdtrain.distributed.watchdog.pulse import Failure, Limits, Pulse
+from hvdtrain.distributed.watchdog.heartbeat import Failure, Heartbeat, Limits
 from hvdtrain.distributed.world import World
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ PERIOD = 0.5
 # A connection that ends after this has timed out, and was not closed by a dying process.
 _LONG_SILENCE = wire.HOST_SECONDS - 5
 # The longest that recording a failure may take: the disk may be what is stuck.
-_LAST_WORDS = 8.0
+_REPORT_SECONDS = 8.0
 
 
 class Watchdog:
@@ -61,13 +61,13 @@ class Watchdog:
         self._end(self.describe(detail, exit_status))
 
     def describe(self, detail: str, exit_status: int) -> Failure:
-        return logic.failed(self._rank, self._hosts, self._pulse(), detail, exit_status)
+        return logic.failed(self._rank, self._hosts, self._heartbeat(), detail, exit_status)
 
     def with_gpu_facts(self, failure: Failure) -> Failure:
-        return logic.with_gpu_facts(failure, self._known_pulses(), self._hosts)
+        return logic.with_gpu_facts(failure, self._known_heartbeats(), self._hosts)
 
-    def _known_pulses(self) -> dict[int, Pulse]:
-        return {self._rank: self._pulse()}
+    def _known_heartbeats(self) -> dict[int, Heartbeat]:
+        return {self._rank: self._heartbeat()}
 
     def close(self) -> None:
         self._closing.set()
@@ -104,8 +104,10 @@ class Watchdog:
     def _tick(self, elapsed: float) -> None:
         raise NotImplementedError
 
-    def _pulse(self) -> Pulse:
-        now = Pulse(activity.step, activity.phase, self._idle, activity.patient, activity.waiting)
+    def _heartbeat(self) -> Heartbeat:
+        now = Heartbeat(
+            activity.step, activity.phase, self._idle, activity.long_running, activity.waiting
+        )
         now.gpu_busy, now.nccl_warnings = activity.gpu_busy, nccl_warnings()
         if names := activity.examples:
             with contextlib.suppress(Exception):
@@ -118,7 +120,7 @@ class Watchdog:
         self._ending.acquire()  # never released: a later failure waits here for the exit
         recording = threading.Thread(target=self._on_failure, args=(failure,), daemon=True)
         recording.start()
-        recording.join(_LAST_WORDS)
+        recording.join(_REPORT_SECONDS)
         self._exit(failure.exit_status)
 
     def _exit(self, status: int) -> NoReturn:
@@ -126,24 +128,24 @@ class Watchdog:
 
 
 class Hub(Watchdog):
-    def start(self, server: socket.socket | None, invitation: wire.Invitation | None) -> None:
-        self._invitation = invitation
+    def start(self, server: socket.socket | None, endpoint: wire.Endpoint | None) -> None:
+        self._endpoint = endpoint
         self._ranks: dict[wire.Line, int] = {}
-        self._pulses = [Pulse() for _ in self._hosts]
+        self._heartbeats = [Heartbeat() for _ in self._hosts]
         self._unheard = [0.0 for _ in self._hosts]
         self._noted = 0.0
         if server:
             self._selector.register(server, selectors.EVENT_READ, self._accept)
         self._thread.start()
 
-    def _known_pulses(self) -> dict[int, Pulse]:
-        return dict(enumerate(self._pulses)) | super()._known_pulses()
+    def _known_heartbeats(self) -> dict[int, Heartbeat]:
+        return dict(enumerate(self._heartbeats)) | super()._known_heartbeats()
 
     def _accept(self, server: socket.socket) -> None:
-        assert self._invitation
+        assert self._endpoint
         with contextlib.suppress(OSError):
             line = wire.Line(server.accept()[0])
-            line.send(self._invitation.greeting)
+            line.send(self._endpoint.greeting)
             self._selector.register(line, selectors.EVENT_READ, self._hear)
 
     def _hear(self, line: wire.Line) -> None:
@@ -158,40 +160,42 @@ class Hub(Watchdog):
                     self._exit(1)
                 if (seconds := self._unheard[rank]) > _LONG_SILENCE:
                     lost = [r for r, unheard in enumerate(self._unheard) if unheard > seconds - 2]
-                    self._end(logic.silent(lost, self._hosts, _fresh(self._pulses[rank]), seconds))
-                self._end(logic.died(rank, self._hosts, _fresh(self._pulses[rank])))
+                    self._end(
+                        logic.silent(lost, self._hosts, _fresh(self._heartbeats[rank]), seconds)
+                    )
+                self._end(logic.died(rank, self._hosts, _fresh(self._heartbeats[rank])))
             return
         for message in messages:
             if "exit" in message:
                 self._exit(message["exit"])
             if "failure" in message:
                 self._end(Failure(**message["failure"]))
-            self._pulses[self._ranks[line]] = Pulse(**message)
+            self._heartbeats[self._ranks[line]] = Heartbeat(**message)
             self._unheard[self._ranks[line]] = 0.0
 
     def _admit(self, line: wire.Line, hello: dict[str, Any]) -> bool:
-        assert self._invitation
-        if hmac.compare_digest(ascii(hello.get("token")), ascii(self._invitation.token)):
+        assert self._endpoint
+        if hmac.compare_digest(ascii(hello.get("token")), ascii(self._endpoint.token)):
             self._ranks[line] = hello["rank"]
         return line in self._ranks
 
     def _tick(self, elapsed: float) -> None:
         self._unheard = [0.0, *(seconds + elapsed for seconds in self._unheard[1:])]
-        self._pulses[0] = self._pulse()
+        self._heartbeats[0] = self._heartbeat()
         for line in self._ranks:
             line.send({"step": activity.step, "phase": activity.phase})
-        if failure := logic.verdict(self._pulses, self._unheard, self._hosts, self.limits):
+        if failure := logic.verdict(self._heartbeats, self._unheard, self._hosts, self.limits):
             self._end(failure)
         self._mention_long_work()
 
     def _mention_long_work(self) -> None:
-        working = [(p.idle, rank) for rank, p in enumerate(self._pulses) if not p.waiting]
+        working = [(p.idle, rank) for rank, p in enumerate(self._heartbeats) if not p.waiting]
         idle, rank = max(working, default=(0.0, 0))
         if idle < 30:
             self._noted = 0.0
         elif idle > 2 * self._noted:
             self._noted = idle
-            place = self._pulses[rank].place
+            place = self._heartbeats[rank].place
             log.info(f"Rank {rank} ({self._hosts[rank]}) has been {place} for {idle:.0f} s.")
 
     def _exit(self, status: int) -> NoReturn:
@@ -202,15 +206,15 @@ class Hub(Watchdog):
 
 class Spoke(Watchdog):
     def start(self, line: wire.Line) -> None:
-        self._line, self._first, self._unheard = line, Pulse(), 0.0
+        self._line, self._first, self._unheard = line, Heartbeat(), 0.0
         self._selector.register(line, selectors.EVENT_READ, self._hear)
         self._thread.start()
 
     def fail(self, detail: str, exit_status: int) -> NoReturn:
         failure = self.describe(detail, exit_status)
-        self._line.send(asdict(self._pulse()))
+        self._line.send(asdict(self._heartbeat()))
         self._line.send({"failure": asdict(failure)})
-        time.sleep(_LAST_WORDS + 2)  # rank 0 ends the job, unless it is lost too
+        time.sleep(_REPORT_SECONDS + 2)  # rank 0 ends the job, unless it is lost too
         self._end(failure)
 
     def _hear(self, line: wire.Line) -> None:
@@ -222,24 +226,24 @@ class Spoke(Watchdog):
                 if self._terminated():
                     self._exit(1)
                 if self._unheard > _LONG_SILENCE:
-                    self._lose_first(self._silence())
-                self._lose_first(logic.died(0, self._hosts, _fresh(self._first)))
+                    self._lose_rank_0(self._silence())
+                self._lose_rank_0(logic.died(0, self._hosts, _fresh(self._first)))
         for message in messages or []:
             if "exit" in message:
                 self._exit(message["exit"])
-            self._first, self._unheard = Pulse(**message), 0.0
+            self._first, self._unheard = Heartbeat(**message), 0.0
 
     def _tick(self, elapsed: float) -> None:
-        self._line.send(asdict(self._pulse()))
+        self._line.send(asdict(self._heartbeat()))
         self._unheard += elapsed
         # Later than rank 0 would speak of this rank: if a link is cut, it can record the report.
         if self._unheard > self.limits.hang + 2:
-            self._lose_first(self._silence())
+            self._lose_rank_0(self._silence())
 
     def _silence(self) -> Failure:
         return logic.silent([0], self._hosts, _fresh(self._first), self._unheard)
 
-    def _lose_first(self, failure: Failure) -> NoReturn:
+    def _lose_rank_0(self, failure: Failure) -> NoReturn:
         # Rank 1 speaks first, and the launcher then ends the rest. If it cannot, each host does.
         if self._rank > 1:
             leads_host = self._hosts.index(self._hosts[self._rank]) == self._rank
@@ -251,9 +255,9 @@ class Spoke(Watchdog):
         self._end(failure)
 
 
-def _fresh(pulse: Pulse) -> Pulse:
+def _fresh(heartbeat: Heartbeat) -> Heartbeat:
     """Steps may be quicker than heartbeats, but no rank is a whole step behind this one."""
-    return pulse if pulse.step + 1 >= activity.step else Pulse(activity.step, "")
+    return heartbeat if heartbeat.step + 1 >= activity.step else Heartbeat(activity.step, "")
 
 
 def start_watchdog(
@@ -263,16 +267,16 @@ def start_watchdog(
     terminated: Callable[[], bool],
 ) -> Watchdog:
     """Connect every rank to rank 0. All ranks must call this."""
-    invitation = None
+    endpoint = None
     watchdog: Watchdog
     if world.rank == 0:
-        server, invitation = wire.listen(world.hosts) if world.size > 1 else (None, None)
+        server, endpoint = wire.listen(world.hosts) if world.size > 1 else (None, None)
         watchdog = hub = Hub(world, limits, on_failure, terminated)
-        hub.start(server, invitation)
-    invitation = world.share(invitation)
+        hub.start(server, endpoint)
+    endpoint = world.share(endpoint)
     with world.together():
         if world.rank:
-            assert invitation
+            assert endpoint
             watchdog = spoke = Spoke(world, limits, on_failure, terminated)
-            spoke.start(wire.call(invitation, world.rank))
+            spoke.start(wire.call(endpoint, world.rank))
     return watchdog

@@ -20,7 +20,7 @@ _LONGEST_LINE = 2**20
 
 
 @dataclass(frozen=True)
-class Invitation:
+class Endpoint:
     host: str
     addresses: list[str]
     port: int
@@ -60,7 +60,7 @@ class Line:
         return messages if data and sane else None
 
 
-def listen(hosts: list[str]) -> tuple[socket.socket, Invitation]:
+def listen(hosts: list[str]) -> tuple[socket.socket, Endpoint]:
     """Open a port that the system picks; on loopback alone if the job has one host."""
     one_host = len(set(hosts)) == 1
     server = socket.create_server(("127.0.0.1" if one_host else "", 0), backlog=len(hosts) + 16)
@@ -71,22 +71,22 @@ def listen(hosts: list[str]) -> tuple[socket.socket, Invitation]:
         if address.family == socket.AF_INET
         and not ipaddress.ip_address(address.address).is_loopback
     ]
-    return server, Invitation(hosts[0], addresses, server.getsockname()[1], secrets.token_hex(16))
+    return server, Endpoint(hosts[0], addresses, server.getsockname()[1], secrets.token_hex(16))
 
 
-def call(invitation: Invitation, rank: int) -> Line:
-    local = socket.gethostname() == invitation.host
-    addresses = ["127.0.0.1"] if local else [invitation.host, *invitation.addresses]
+def call(endpoint: Endpoint, rank: int) -> Line:
+    local = socket.gethostname() == endpoint.host
+    addresses = ["127.0.0.1"] if local else [endpoint.host, *endpoint.addresses]
     for address in addresses:
         with contextlib.suppress(OSError):
-            line = Line(socket.create_connection((address, invitation.port), timeout=5))
+            line = Line(socket.create_connection((address, endpoint.port), timeout=5))
             line.socket.settimeout(20)
-            if line.receive() == [invitation.greeting]:
+            if line.receive() == [endpoint.greeting]:
                 line.socket.settimeout(2)
-                line.send({"token": invitation.token, "rank": rank})
+                line.send({"token": endpoint.token, "rank": rank})
                 return line
             line.socket.close()
     raise UsageError(
-        f"Rank 0's watchdog on {invitation.host} cannot be reached. "
+        f"Rank 0's watchdog on {endpoint.host} cannot be reached. "
         "Let the job's hosts open TCP connections to each other on any port."
     )

@@ -17,7 +17,7 @@ import psutil
 
 from hvdtrain.distributed import network, software
 from hvdtrain.distributed.inventory import take_inventory
-from hvdtrain.launch.doctor.visit import ANSWER
+from hvdtrain.launch.doctor.connection import ANSWER
 
 _SECONDS = 0.6
 

@@ -39,10 +39,10 @@ def measure(world: World, config: Config) -> None:
     """Run on every rank. Rank 0 prints a line for `read`."""
     import torch
 
-    from hvdtrain.distributed.device import take_seats
+    from hvdtrain.distributed.device import set_up_devices
 
-    placement = take_seats(world, config)
-    values, times = torch.ones(_BYTES // 4, device=placement.seats[world.rank].device), []
+    job_placement = set_up_devices(world, config)
+    values, times = torch.ones(_BYTES // 4, device=job_placement.ranks[world.rank].device), []
     for _ in range(3):
         world.gather(None)
         started = time.perf_counter()
@@ -53,7 +53,7 @@ def measure(world: World, config: Config) -> None:
         if not (values == world.size**3).all():
             raise UsageError("The allreduce gave a wrong sum. Test this host's memory and GPUs.")
     if world.rank == 0:
-        found = (values.device.type, placement.links, placement.link_warnings)
+        found = (values.device.type, job_placement.links, job_placement.link_warnings)
         print(f"allreduce {json.dumps(asdict(Timing(min(times), world.size, *found)))}", flush=True)
 
 

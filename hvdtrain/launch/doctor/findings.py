@@ -7,7 +7,7 @@ from typing import Any
 from hvdtrain.config.schema import Config
 from hvdtrain.distributed import network
 from hvdtrain.distributed.inventory import Gpu, Inventory
-from hvdtrain.distributed.placement import Placement, place
+from hvdtrain.distributed.placement import JobPlacement, place
 from hvdtrain.distributed.preflight import differences
 from hvdtrain.errors import UsageError
 from hvdtrain.text import byte_size, plural
@@ -80,7 +80,7 @@ def _of_infiniband(host: str, inventory: dict[str, Any]) -> Finding:
 
 def of_gpus(
     facts: dict[str, Any], slots: dict[str, int], config: Config
-) -> tuple[list[Finding], Placement | None]:
+) -> tuple[list[Finding], JobPlacement | None]:
     """Place the job's ranks as a real start would."""
     hosts = {host: _inventory(host, mine["inventory"]) for host, mine in facts.items()}
     findings = []

@@ -85,9 +85,9 @@ def curve(key: str, runs: list[History]) -> str:
 
 def time_by_rank(run: History) -> str:
     """Draw each rank's phases as a stacked bar; past 64 ranks, neighbours share one."""
-    rows, seats = run.summary["timing"]["ranks"], run.environment.get("ranks", [])
+    rows, placements = run.summary["timing"]["ranks"], run.environment.get("ranks", [])
     groups = np.array_split(np.arange(len(rows)), min(len(rows), _MOST_BARS))
-    hosts = {seat["rank"]: seat["host"][:18] for seat in seats}
+    hosts = {placement["rank"]: placement["host"][:18] for placement in placements}
     labels = [f"{hosts.get(g[0], '')}  {g[0]}" + f"-{g[-1]}" * (len(g) > 1) for g in groups]
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = Figure((11, 1.1 + 0.22 * len(groups)), layout="constrained")

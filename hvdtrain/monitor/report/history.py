@@ -15,7 +15,7 @@ from hvdtrain.checkpoint.run_folder import RunFolder
 from hvdtrain.config.schema import flatten
 from hvdtrain.config.trees import from_yaml
 from hvdtrain.errors import UsageError
-from hvdtrain.monitor.glance import state_of
+from hvdtrain.monitor.run_status import state_of
 
 _NOT_CURVES = ("step", "epoch", "time", "examples", "skipped", "speed", "val")
 

@@ -20,7 +20,7 @@ from hvdtrain.recipes.speech.feature_cache import FeatureCache
 from hvdtrain.recipes.speech.features import Features
 from hvdtrain.recipes.speech.index import FRAMES, SPEED, Index, Utterance
 from hvdtrain.recipes.speech.settings import settings
-from hvdtrain.recipes.speech.vetting import Vetting, at_speed
+from hvdtrain.recipes.speech.validation import Validation, at_speed
 from hvdtrain.recipes.speech.vocabulary import Units, Vocabulary, restored, words_of
 from hvdtrain.text import some
 
@@ -76,7 +76,7 @@ class Speech(ABC):
         key = short_hash(self._name, choices, stored_features, skip_bad, allow_commands, encoding)
         self._place = cache_folder() / "speech" / f"{key}.json"
         longest = min(max_seconds or LONGEST_SECONDS, LONGEST_SECONDS)
-        self._vetting = Vetting(
+        self._vetting = Validation(
             some(self.paths, 3), self._place, training, self._speeds, longest, skip_bad
         )
 
@@ -96,16 +96,16 @@ class Speech(ABC):
 
     def prepare(self) -> None:
         self._place.parent.mkdir(parents=True, exist_ok=True)
-        vetting, features = self._vetting, replace(self._asked, stored=False)
-        found = vetting.ordered(list(self.utterances()))
+        validation, features = self._vetting, replace(self._asked, stored=False)
+        found = validation.ordered(list(self.utterances()))
         if self._may_use_stored:
-            features = vetting.features(found, self._asked, bool(self._noise.path))
-        found = vetting.complete(found, features)
+            features = validation.features(found, self._asked, bool(self._noise.path))
+        found = validation.complete(found, features)
         texts = [utterance.text or "" for utterance in found]
         vocabulary = restored(self._given) if self._given else self._units.vocabulary(texts)
         index = vars(self)["_index"] = Index(self._place)
         index.write(
-            vetting.examples(found, features, vocabulary), asdict(features), vocabulary.saved
+            validation.examples(found, features, vocabulary), asdict(features), vocabulary.saved
         )
         self._noise.files  # noqa: B018 - an empty folder should fail now
         if self._cache:

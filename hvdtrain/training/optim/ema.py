@@ -10,7 +10,7 @@ from torch import Tensor
 from hvdtrain.task import Task
 
 
-class Average:
+class Ema:
     """Covers float parameters and buffers, in fp32 or wider, under their `state_dict` names."""
 
     def __init__(self, task: Task, decay: float) -> None:

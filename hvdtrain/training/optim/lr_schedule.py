@@ -9,7 +9,7 @@ from hvdtrain.text import plural
 
 
 @dataclass(frozen=True)
-class Rate:
+class LrSchedule:
     """The learning rate as a multiple of `optim.lr`, for one step size."""
 
     config: Config

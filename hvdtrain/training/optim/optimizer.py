@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from hvdtrain.config.schema import Optim
+from hvdtrain.config.schema import OptimConfig
 from hvdtrain.config.targets import build, locate
 from hvdtrain.errors import UsageError
 from hvdtrain.task import Task
@@ -14,16 +14,16 @@ from hvdtrain.text import some
 from hvdtrain.training.parallel.bucket import dense_strides
 
 
-def scaling_rule(optim: Optim) -> str:
+def scaling_rule(optim: OptimConfig) -> str:
     target = locate(optim._target_, "optim")
     is_sgd = isinstance(target, type) and issubclass(target, SGD)
     return optim.scaling or ("linear" if is_sgd else "sqrt")
 
 
-class Optimization:
+class ScheduledOptimizer:
     """A torch optimizer whose settings always come from the config, never from a checkpoint."""
 
-    def __init__(self, task: Task, optim: Optim) -> None:
+    def __init__(self, task: Task, optim: OptimConfig) -> None:
         target = locate(optim._target_, "optim")
         arguments = {k: v for k, v in build(optim.arguments, "optim").items() if v is not None}
         groups = _groups(task, optim.decay_norms_and_biases)

@@ -31,7 +31,7 @@ class Bucket:
     def reset(self) -> None:
         self.filled = [False] * len(self.views)
         self.waiting_for = set(range(len(self.views)))
-        self.folded = self.left = False
+        self.folded = self.sent = False
         self.handle: object = None
 
     def zero_unfilled(self) -> None:

@@ -76,9 +76,9 @@ class _Group:
             self.change.add_(change)
             return ~change.isfinite().all()
         rounded = torch.empty_like(self.change)
-        unfit = fixed_point.to_fixed(change, rounded, terms)
+        overflowed = fixed_point.to_fixed(change, rounded, terms)
         self.change.add_(rounded)
-        return unfit
+        return overflowed
 
     @torch.no_grad()
     def apply(self, terms: int) -> None:

@@ -42,11 +42,11 @@ class HalfRing(Sync):
                 continue
             sums = half.to(bucket.flat.dtype).div_(self._scales[bucket.name])
             largest.append(_largest(sums))
-            # After an overflow the rank's own gradients must stay, for `mend`.
+            # After an overflow the rank's own gradients must stay, for `retry_overflow`.
             torch.where(largest[-1].isfinite(), sums, bucket.flat, out=bucket.flat)
         return largest
 
-    def mend(self, buckets: list[Bucket], numbers: list[float]) -> bool:
+    def retry_overflow(self, buckets: list[Bucket], numbers: list[float]) -> bool:
         again = False
         for bucket, largest in zip(buckets, numbers, strict=True):
             was_half = self._scales.pop(bucket.name, None) is not None

@@ -38,7 +38,7 @@ class Gradients:
         self._squares: list[Tensor] | None = None
         self.used = [False] * len(self.parameters)
         # One flag for each bucket of each microbatch, in an exact run.
-        self.unfit: list[Tensor] = []
+        self.overflowed: list[Tensor] = []
         for parameter in self.parameters:
             parameter.grad = None
         for bucket in self.buckets:
@@ -52,14 +52,14 @@ class Gradients:
         self._sending, self._squares = send, [] if measure else None
         (loss * self._loss_scale if self._loss_scale != 1 else loss).backward()
         for bucket in self.buckets:
-            if not bucket.left:
+            if not bucket.sent:
                 self._seal(bucket)
         squares, self._sending, self._squares = self._squares, False, None
         return torch.stack(squares).sum() / self._loss_scale**2 if squares else None
 
     def send_rest(self) -> None:
         for bucket in self.buckets:
-            if not bucket.left:
+            if not bucket.sent:
                 self._send(bucket)
 
     def settle(self) -> float:
@@ -83,7 +83,7 @@ class Gradients:
         gradient, view = parameter.grad, bucket.views[slot]
         if gradient is None:
             return
-        if bucket.left:
+        if bucket.sent:
             raise UsageError(
                 f"A second gradient for {bucket.names[slot]} came after its bucket had left. "
                 "Use activation checkpointing with use_reentrant=False, or set train.overlap=false."
@@ -112,7 +112,9 @@ class Gradients:
         if bucket.fixed is None:
             return
         rounded = torch.empty_like(bucket.fixed) if bucket.folded else bucket.fixed
-        self.unfit.append(fixed_point.to_fixed(bucket.flat, rounded, self._terms, self._loss_scale))
+        self.overflowed.append(
+            fixed_point.to_fixed(bucket.flat, rounded, self._terms, self._loss_scale)
+        )
         if bucket.folded:
             bucket.fixed.add_(rounded)
         bucket.folded, bucket.filled = True, [False] * len(bucket.filled)
@@ -122,5 +124,5 @@ class Gradients:
             bucket.zero_unfilled()
         elif not bucket.folded:
             bucket.fixed.zero_()
-        bucket.left = True
+        bucket.sent = True
         self._hand_on(bucket)

@@ -24,17 +24,17 @@ class Sync:
         """Take a bucket that is complete. Backward may still be running."""
 
     def receive(self, buckets: list[Bucket]) -> list[Tensor]:
-        """Leave the sums in the buckets. Returns numbers for `mend`, to be read with the rest."""
+        """Leave the sums in the buckets. Returns numbers for `retry_overflow`."""
         return []
 
-    def mend(self, buckets: list[Bucket], numbers: list[float]) -> bool:
+    def retry_overflow(self, buckets: list[Bucket], numbers: list[float]) -> bool:
         """Return whether any bucket had to be summed again."""
         return False
 
     def after_step(self, buckets: list[Bucket]) -> None:
         pass
 
-    def agree(self, buckets: list[Bucket]) -> None:
+    def average_weights(self, buckets: list[Bucket]) -> None:
         """Make all replicas equal now, for an evaluation or a checkpoint."""
 
     def state_dict(self) -> dict[str, Any]:

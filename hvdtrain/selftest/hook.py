@@ -17,7 +17,7 @@ from hvdtrain.selftest.jobs import FAULT_IS_DUE, FAULT_STEP, RESULT
 _STEPS_TOLD, _WARM_UP_STEPS = 8, 3
 
 
-class Witness(Hook):
+class SelftestHook(Hook):
     """`fault` is kill or kernel, which strike the last rank, or wait, to await a signal.
 
     It prints what it saw, since rank 0's disk may be on another host than the selftest.

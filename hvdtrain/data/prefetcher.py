@@ -16,7 +16,7 @@ from hvdtrain.data.transfer import map_tensors
 _latest: list[Any] = []
 
 
-class Feed:
+class Prefetcher:
     """On a GPU, copies go on a stream of their own, and so overlap the backward pass."""
 
     def __init__(self, batches: Iterator[Loaded], device: torch.device) -> None:

@@ -25,7 +25,7 @@ pathlib.Path(f"{hvd.rank()}.json").write_text(json.dumps(result))
 """
 
 
-def prove() -> list[str]:
+def verify_horovod() -> list[str]:
     """The backends that Horovod was built with. Raises JobError unless 1 + 2 makes 3 twice."""
     command = [sys.executable, "-m", "horovod.runner.launch", "-np", "2"]
     path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])

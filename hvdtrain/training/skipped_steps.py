@@ -14,7 +14,7 @@ from hvdtrain.training.progress import Progress
 log = logging.getLogger(__name__)
 
 
-def note_mishaps(
+def report_skipped(
     outcome: Outcome,
     step: Step,
     owners: list[int],
@@ -71,10 +71,14 @@ def _bad_step(
         fault += f", or a value over {largest_term(len(owners)):.1e}, the limit of train.exact"
     places = [
         f"{world.name(owners[slot])}, examples {source.names(step.microbatches[slot].examples)}"
-        for slot in outcome.culprits[:3]
+        for slot in outcome.bad_microbatches[:3]
     ]
     if not places:
         examples = [index for microbatch in step.microbatches for index in microbatch.examples]
         places = [f"the sum over examples {source.names(examples)}"]
-    rest = f"; and {len(outcome.culprits) - 3} more" if len(outcome.culprits) > 3 else ""
+    rest = (
+        f"; and {len(outcome.bad_microbatches) - 3} more"
+        if len(outcome.bad_microbatches) > 3
+        else ""
+    )
     return f"Step {number} is skipped for a {fault}: {'; '.join(places)}{rest}."

@@ -4,19 +4,21 @@ import shutil
 
 from hvdtrain.checkpoint.run_folder import RunFolder
 from hvdtrain.checkpoint.store import Store
-from hvdtrain.config.schema import Checkpoint
+from hvdtrain.config.schema import CheckpointConfig
 from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.errors import UsageError
 from hvdtrain.text import byte_size
 
 
-def most_kept(rules: Checkpoint, steps: int, scored: bool) -> int:
+def most_kept(rules: CheckpointConfig, steps: int, scored: bool) -> int:
     """Return the checkpoints that retention keeps at most, and one more being written."""
     periodic = steps // rules.keep_every if rules.keep_every else 0
     return min(steps, rules.keep_last + rules.keep_best * scored + periodic + 1)
 
 
-def check_room(folder: RunFolder, rules: Checkpoint, steps: int, size: int, scored: bool) -> None:
+def check_disk_space(
+    folder: RunFolder, rules: CheckpointConfig, steps: int, size: int, scored: bool
+) -> None:
     most = most_kept(rules, steps, scored)
     needed = size * max(1, most - len(Store(folder.path).steps()))
     if (free := shutil.disk_usage(folder.path).free) < needed:
@@ -27,7 +29,7 @@ def check_room(folder: RunFolder, rules: Checkpoint, steps: int, size: int, scor
         )
 
 
-def check_whereabouts(world: World, folder: RunFolder) -> None:
+def check_run_location(world: World, folder: RunFolder) -> None:
     """Refuse to start afresh, or from further back, when another host of the job has the run."""
     if len(set(world.hosts)) == 1:
         return

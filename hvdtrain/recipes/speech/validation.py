@@ -34,7 +34,7 @@ class _Findings:
 
 
 @dataclass(frozen=True)
-class Vetting:
+class Validation:
     """`name` is the set's, for messages. Full lists are written beside `place`."""
 
     name: str

@@ -15,7 +15,7 @@ from hvdtrain.training.parallel.bucket import Bucket
 from hvdtrain.training.parallel.interface import Sync
 
 
-class LocalSteps(Sync):
+class LocalSgd(Sync):
     shares_gradients = False
 
     def __init__(self, world: World, config: Config) -> None:
@@ -33,10 +33,10 @@ class LocalSteps(Sync):
     def after_step(self, buckets: list[Bucket]) -> None:
         self._steps += 1
         if self._steps >= self.settings.local_steps:
-            self.agree(buckets)
+            self.average_weights(buckets)
 
     @torch.no_grad()
-    def agree(self, buckets: list[Bucket]) -> None:
+    def average_weights(self, buckets: list[Bucket]) -> None:
         if not self._starts:
             return
         # The optimizer has used the gradients, so their buckets can carry the changes.

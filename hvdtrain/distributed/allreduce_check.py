@@ -8,34 +8,36 @@ from hvdtrain.config.schema import Config
 from hvdtrain.distributed import network
 from hvdtrain.distributed.inventory import Inventory
 from hvdtrain.distributed.nccl_log import nccl_choices
-from hvdtrain.distributed.placement import Placement
+from hvdtrain.distributed.placement import JobPlacement
 from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
 
 _SMALLEST = 2**12
 
 
-def first_sums(world: World, placement: Placement, ranks: list[Inventory], config: Config) -> None:
-    """Adds what NCCL chose on each host to `placement`."""
-    seat, right = placement.seats[world.rank], True
-    with nccl_choices(bool(seat.gpu)) as choices:
-        for dtype, size in _kinds(config) if seat.gpu else [(torch.float32, _SMALLEST)]:
-            ones = torch.ones(size // dtype.itemsize, dtype=dtype, device=seat.device)
+def check_allreduce(
+    world: World, job_placement: JobPlacement, ranks: list[Inventory], config: Config
+) -> None:
+    """Adds what NCCL chose on each host to `job_placement`."""
+    placement, right = job_placement.ranks[world.rank], True
+    with nccl_choices(bool(placement.gpu)) as choices:
+        for dtype, size in _kinds(config) if placement.gpu else [(torch.float32, _SMALLEST)]:
+            ones = torch.ones(size // dtype.itemsize, dtype=dtype, device=placement.device)
             world.wait(world.start_sum(ones, f"preflight.{dtype}.{size}"))
             right &= bool((ones == world.size).all())
     with world.together():
         if not right:
             raise UsageError(
-                f"An allreduce on {seat.device} gave a wrong sum. Run hvdtrain doctor."
+                f"An allreduce on {placement.device} gave a wrong sum. Run hvdtrain doctor."
             )
     by_host: dict[str, dict[str, None]] = {}
     for rank, theirs in zip(ranks, world.gather(choices), strict=True):
         by_host.setdefault(rank.host, {}).update(dict.fromkeys(theirs))
     for host, rank in {rank.host: rank for rank in ranks}.items():
         if found := list(by_host[host]):
-            placement.links.append(describe_links(rank, found))
+            job_placement.links.append(describe_links(rank, found))
             if len(by_host) > 1:
-                placement.link_warnings += unused_infiniband(rank, found)
+                job_placement.link_warnings += unused_infiniband(rank, found)
 
 
 def _kinds(config: Config) -> list[tuple[torch.dtype, int]]:

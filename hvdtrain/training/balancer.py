@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hvdtrain.data.plan import deal
+from hvdtrain.data.plan import assign_evenly
 from hvdtrain.monitor.timings import Column
 
 _NEW_WEIGHT = 0.25
 
 
-class Dealer:
+class Balancer:
     """With `by_speed`, slower ranks get fewer of a step that has more microbatches than ranks.
 
     Loaders ask up to `reach` microbatches ahead. Every rank has work in such a step, so timings
@@ -40,18 +40,18 @@ class Dealer:
 
         def owners(count: int) -> list[int]:
             if not self._by_speed or count <= self._ranks:
-                return deal(count, self._ranks)
+                return assign_evenly(count, self._ranks)
             number = next(numbers)
             if deciding and self._paces is not None:
                 self._decided[number + self._delay] = self._paces.tolist()
                 self._decided.pop(number - 1, None)
             paces = self._decided.get(number)
-            return by_pace(count, paces) if paces else deal(count, self._ranks)
+            return assign_by_speed(count, paces) if paces else assign_evenly(count, self._ranks)
 
         return owners
 
 
-def by_pace(count: int, paces: list[float]) -> list[int]:
+def assign_by_speed(count: int, paces: list[float]) -> list[int]:
     """Give each rank one, and each of the rest to the rank that would finish it first."""
     owners = list(range(len(paces)))
     finishes = [(2 * pace, rank) for rank, pace in enumerate(paces)]

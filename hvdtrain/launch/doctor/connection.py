@@ -18,7 +18,7 @@ class NoAnswerError(Exception):
     pass
 
 
-class Visit:
+class Connection:
     def __init__(self, host: str, port: int | None) -> None:
         start = ["sh", "-c", 'cd "$1" && exec "$2" -m "$3" 2>&1', "sh", os.getcwd()]
         self._process = subprocess.Popen(

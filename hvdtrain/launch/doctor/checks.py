@@ -7,27 +7,27 @@ from typing import Any
 
 from hvdtrain.config.schema import Config, paths_in
 from hvdtrain.distributed import network
-from hvdtrain.distributed.placement import Placement
-from hvdtrain.launch import reach, remote
+from hvdtrain.distributed.placement import JobPlacement
+from hvdtrain.launch import host_checks, remote
 from hvdtrain.launch.doctor import findings
+from hvdtrain.launch.doctor.connection import Connection, NoAnswerError
 from hvdtrain.launch.doctor.findings import SETUP, Finding
-from hvdtrain.launch.doctor.visit import NoAnswerError, Visit
 
 
 def examine(config: Config, slots: dict[str, int]) -> Iterator[Finding]:
     cluster = config.cluster
-    obstacles = reach.obstacles(slots, cluster.ssh_port)
+    obstacles = host_checks.obstacles(slots, cluster.ssh_port)
     for host in slots:
         yield from _of_reach(host, obstacles.get(host))
     with contextlib.ExitStack() as stack:
-        visits = {
-            host: stack.enter_context(contextlib.closing(Visit(host, cluster.ssh_port)))
+        connections = {
+            host: stack.enter_context(contextlib.closing(Connection(host, cluster.ssh_port)))
             for host in slots
             if host not in obstacles
         }
         paths = paths_in({name: config.data.get(name) for name in ("train", "val")})
         question = ("facts", list(slots), paths, cluster.variables())
-        facts = remote.on_each(visits, lambda host: _ask(visits[host], *question))
+        facts = remote.on_each(connections, lambda host: _ask(connections[host], *question))
         for host, answer in list(facts.items()):
             if isinstance(answer, NoAnswerError):
                 del facts[host]
@@ -37,12 +37,12 @@ def examine(config: Config, slots: dict[str, int]) -> Iterator[Finding]:
         yield from findings.of_hosts(facts, slots, config)
         found, placement = findings.of_gpus(facts, slots, config)
         yield from found
-        yield from _links(visits, facts, cluster.interface)
+        yield from _links(connections, facts, cluster.interface)
         if placement:
-            yield from _compute(visits, placement)
+            yield from _compute(connections, placement)
 
 
-def _of_reach(host: str, obstacle: reach.Obstacle | None) -> Iterator[Finding]:
+def _of_reach(host: str, obstacle: host_checks.Obstacle | None) -> Iterator[Finding]:
     if address := network.address_of(host):
         yield Finding(host, "address", "ok", address)
     else:
@@ -61,23 +61,23 @@ def _of_reach(host: str, obstacle: reach.Obstacle | None) -> Iterator[Finding]:
         )
 
 
-def _ask(visit: Visit, *question: Any) -> Any:
+def _ask(connection: Connection, *question: Any) -> Any:
     try:
-        return visit.ask(*question)
+        return connection.ask(*question)
     except NoAnswerError as error:
         return error
 
 
 def _links(
-    visits: dict[str, Visit], facts: dict[str, Any], interface: str | None
+    connections: dict[str, Connection], facts: dict[str, Any], interface: str | None
 ) -> Iterator[Finding]:
     """Measure the ring's links one at a time, so that none competes with another."""
     hosts, speeds = list(facts), {}
     for source, target in zip(hosts, hosts[1:] + hosts[:1], strict=True) if hosts[1:] else ():
         address = facts[target]["interfaces"].get(interface, target)
         try:
-            speeds[source, target] = visits[source].ask(
-                "send", address, visits[target].ask("listen")
+            speeds[source, target] = connections[source].ask(
+                "send", address, connections[target].ask("listen")
             )
         except NoAnswerError as error:
             remedy = "Let the hosts open TCP connections to each other on any port."
@@ -85,11 +85,11 @@ def _links(
     yield from findings.of_links(speeds)
 
 
-def _compute(visits: dict[str, Visit], placement: Placement) -> Iterator[Finding]:
+def _compute(connections: dict[str, Connection], placement: JobPlacement) -> Iterator[Finding]:
     rates = {}
-    for host, device in dict.fromkeys((seat.host, seat.device) for seat in placement.seats):
+    for host, device in dict.fromkeys((each.host, each.device) for each in placement.ranks):
         try:
-            rates[host, device] = visits[host].ask("compute", device)
+            rates[host, device] = connections[host].ask("compute", device)
         except NoAnswerError as error:
             remedy = "Run hvdtrain setup there, which says if this torch cannot drive the GPU."
             yield Finding(host, "compute", "failed", f"{device}: {error}", remedy)

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _MOST_WAITING, _CLOSING_SECONDS = 10_000, 30
 
 
-class Relay:
+class WriterProcess:
     def __init__(self, name: str, folder: Path, run_id: str, config: dict[str, Any]) -> None:
         self.name = f"log.writers.{name}"
         context = multiprocessing.get_context("spawn")

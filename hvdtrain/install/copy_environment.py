@@ -8,13 +8,13 @@ import sys
 import time
 from pathlib import Path
 
-from hvdtrain.config.schema import Cluster
+from hvdtrain.config.schema import ClusterConfig
 from hvdtrain.distributed import network, software
 from hvdtrain.errors import UsageError
-from hvdtrain.launch import reach, remote
+from hvdtrain.launch import host_checks, remote
 
 _REPORT = (
-    "import json; from hvdtrain.install.proof import prove; "
+    "import json; from hvdtrain.install.verify import prove; "
     "from hvdtrain.distributed.software import installation; "
     "prove(); print(json.dumps(installation()))"
 )
@@ -25,9 +25,9 @@ mkdir -p "$1" && tar -xf - -C "$1"
 """
 
 
-def reachable_hosts(cluster: Cluster) -> list[str]:
+def reachable_hosts(cluster: ClusterConfig) -> list[str]:
     hosts = [host for host in cluster.slots() if not network.is_local(host)]
-    obstacles = reach.obstacles(hosts, cluster.ssh_port).values()
+    obstacles = host_checks.obstacles(hosts, cluster.ssh_port).values()
     if down := [obstacle.message for obstacle in obstacles if obstacle.kind == "ssh"]:
         raise UsageError("\n".join(down))
     return hosts
@@ -38,7 +38,7 @@ def any_gpu(hosts: list[str], port: int | None) -> bool:
     return any(done.returncode == 0 and "GPU" in done.stdout for done in listings.values())
 
 
-def spread(hosts: list[str], port: int | None) -> None:
+def copy_environment(hosts: list[str], port: int | None) -> None:
     # One at a time: hosts may share a disk with each other, and the first copy then serves all.
     for host in hosts:
         _check(host, remote.run_on(host, ["mkdir", "-p", os.getcwd()], port))
@@ -111,6 +111,6 @@ def _copy(folder: Path, host: str, port: int | None) -> None:
 def _check(host: str, done: subprocess.CompletedProcess[str]) -> None:
     if done.returncode:
         raise UsageError(
-            f"Files cannot be written on {host} ({remote.last_words(done)}). "
+            f"Files cannot be written on {host} ({remote.last_error_line(done)}). "
             "Use an environment and a directory that you can write on every host."
         )

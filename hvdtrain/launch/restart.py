@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from hvdtrain.config.schema import STEP_SIZE_KEYS, Config
-from hvdtrain.launch import command, reach
+from hvdtrain.config.schema import GLOBAL_BATCH_KEYS, Config
+from hvdtrain.launch import command, host_checks
 from hvdtrain.launch.attempt import Attempts, say
 from hvdtrain.text import plural
 
@@ -18,7 +18,7 @@ Facts = dict[str, Any]
 
 
 @dataclass
-class Healer:
+class Supervisor:
     """`start` makes the command for some hosts. `look` asks a host about the run folder."""
 
     config: Config
@@ -84,7 +84,7 @@ class Healer:
     def _usable_hosts(self) -> dict[str, int]:
         """Return the hosts for the next attempt, or none if it must wait."""
         cluster = self.config.cluster
-        obstacles = reach.obstacles(self.slots, cluster.ssh_port) if cluster.slots() else {}
+        obstacles = host_checks.obstacles(self.slots, cluster.ssh_port) if cluster.slots() else {}
         slots = {host: count for host, count in self.slots.items() if host not in obstacles}
         for obstacle in obstacles.values():
             say(obstacle.message)
@@ -114,8 +114,8 @@ class Healer:
             return self.arguments
         batch = self.config.batch
         per_step = self._facts.get("summary", {}).get("per_step")
-        per_step = per_step or batch.step_size(sum(self.slots.values()))
-        replaced = tuple(f"batch.{name}=" for name in STEP_SIZE_KEYS)
+        per_step = per_step or batch.microbatches_per_step(sum(self.slots.values()))
+        replaced = tuple(f"batch.{name}=" for name in GLOBAL_BATCH_KEYS)
         kept = [word for word in self.arguments if not word.lstrip("+").startswith(replaced)]
         hosts = ",".join(f"{host}:{count}" for host, count in slots.items())
         gpus = self.config.cluster.gpus

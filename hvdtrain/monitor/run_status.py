@@ -11,7 +11,7 @@ from hvdtrain.errors import UsageError
 from hvdtrain.launch import remote
 
 
-def glance(host: str | None, path: str, port: int | None = None, stop: bool = False) -> Any:
+def run_status(host: str | None, path: str, port: int | None = None, stop: bool = False) -> Any:
     """Return the folder's run id, whether a job holds it, its summary, and that one's age.
 
     With `stop`, a live job is also asked to save and pause.
@@ -20,7 +20,7 @@ def glance(host: str | None, path: str, port: int | None = None, stop: bool = Fa
         words = [sys.executable, "-m", __name__, path, *["stop"] * stop]
         done = remote.run_on(host, words, port, timeout=30)
         if done.returncode:
-            reason = remote.last_words(done)
+            reason = remote.last_error_line(done)
             raise UsageError(f"{host} cannot be asked about {path} ({reason}). Check ssh {host}.")
         return json.loads(done.stdout.splitlines()[-1])
     folder = RunFolder(path)
@@ -39,7 +39,7 @@ def glance(host: str | None, path: str, port: int | None = None, stop: bool = Fa
 
 
 def state_of(live: bool, summary: dict[str, Any]) -> str:
-    """Return starting, running, paused, finished, failed, or dead: gone without a word."""
+    """Return starting, running, paused, finished, failed, or dead: gone with no report."""
     status = summary.get("status")
     if live:
         return "running" if status == "running" else "starting"
@@ -47,4 +47,4 @@ def state_of(live: bool, summary: dict[str, Any]) -> str:
 
 
 if __name__ == "__main__":
-    print(json.dumps(glance(None, sys.argv[1], stop=len(sys.argv) > 2)))
+    print(json.dumps(run_status(None, sys.argv[1], stop=len(sys.argv) > 2)))

@@ -62,7 +62,7 @@ def _obstacle(host: str, port: int | None) -> Obstacle | None:
         ssh = f"ssh -p {port}" if port else "ssh"
         return Obstacle(
             "ssh",
-            f"{host} cannot be reached over ssh ({remote.last_words(done)})",
+            f"{host} cannot be reached over ssh ({remote.last_error_line(done)})",
             f"Check that it is up and that `{ssh} {host} true` needs no password, or leave it out.",
         )
     return None
