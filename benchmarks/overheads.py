@@ -15,13 +15,13 @@ import torch
 
 import hvdtrain
 from benchmarks.measure import Bench, spread
+from hvdtrain.activity import phase
 from hvdtrain.config.schema import Config
 from hvdtrain.data.plan import Microbatch, Position, Step
 from hvdtrain.distributed.world import World
 from hvdtrain.monitor.clock import Clock
 from hvdtrain.monitor.diagnosis import Diagnoser
 from hvdtrain.monitor.meter import Measured, Meter
-from hvdtrain.monitor.timings import Column
 
 SAVE_EVERY, SAVES = 400, 4
 _UNUSED = ["~model.depth", "~data.train.split", "cluster.threads=1"]
@@ -112,14 +112,17 @@ def _timing_milliseconds(steps: int) -> float:
     """Return what the clock and the meter cost rank 0 in a step."""
     clock, step = Clock(torch.device("cpu"), World()), Step([Microbatch(0, 0, [0])], Position(1))
     meter = Meter(Diagnoser(Config(), [{"host": "here"}], 1), "tokens")
+    clock.start()
     start = time.perf_counter()
     for _ in range(steps):
-        for phase in range(9):
-            clock.lap(Column(phase % Column.READING))
+        for timer in ("data", "forward", "backward", "exchange", "data", "optimizer", "optimizer"):
+            with phase("a phase", timer):
+                pass
         clock.count_microbatch(0, 0)
         clock.end_cycle()
         meter.add(Measured(step, 1, 1, np.array([clock.last]), []))
         meter.for_line()
+    clock.stop()
     return 1000 * (time.perf_counter() - start) / steps
 
 

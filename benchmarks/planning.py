@@ -6,7 +6,7 @@ import tracemalloc
 import numpy as np
 
 from hvdtrain.config.schema import BatchConfig
-from hvdtrain.data.plan import Plan, Position
+from hvdtrain.data.plan import EpochPlan, Position
 
 PAIRS, PER_STEP = 4_500_000, 24
 
@@ -17,9 +17,9 @@ def lengths(count: int) -> np.ndarray:
     return np.column_stack([source, source * random.normal(1.05, 0.2, count)]).round().clip(3, 100)
 
 
-def first_step(sizes: np.ndarray, batch: BatchConfig, step: int = 0) -> tuple[float, Plan]:
+def first_step(sizes: np.ndarray, batch: BatchConfig, step: int = 0) -> tuple[float, EpochPlan]:
     started = time.process_time()
-    plan = Plan(len(sizes), sizes, batch, seed=0)
+    plan = EpochPlan(len(sizes), sizes, batch, seed=0)
     next(plan.steps(Position(PER_STEP, 0, step)))
     return time.process_time() - started, plan
 
@@ -34,7 +34,7 @@ def main(_: object) -> dict[str, list[float]]:
     ):
         tenth = first_step(sizes[: PAIRS // 10], batch)[0]
         seconds, plan = first_step(sizes, batch)
-        resumed = first_step(sizes, batch, plan.steps_left(Position(PER_STEP), 1) - 1)[0]
+        resumed = first_step(sizes, batch, plan.steps_until(Position(PER_STEP), 1) - 1)[0]
         padding = 1 - sizes.sum(dtype=np.float64) / plan.epoch(0).costs.sum()
         tracemalloc.start()
         first_step(sizes, batch)

@@ -1,39 +1,44 @@
-"""What this rank is doing now. The main thread writes it, and the watchdog's thread reads it."""
+"""What this rank is doing now. `with phase(...)` tells both the watchdog and the clock."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Literal
+
+Timer = Literal[
+    "data", "forward", "backward", "exchange", "optimizer", "evaluation", "saving", "other"
+]
 
 
 @dataclass
 class Activity:
-    """`beats` rises with any progress. A `long_running` phase may honestly take hours.
-
-    `examples` names those in hand, and is only called for a report. `on_device` does
-    the same for this step's microbatches, on which a GPU may fail later. `gpu_busy` is set while
-    the rank waits for a sum and its own GPU has not finished.
-    """
+    """The main thread writes this, and the watchdog's thread reads it."""
 
     step: int = 0
     phase: str = "start-up"
-    beats: int = 0
+    # Such a phase may take hours, and has cluster.long_work_timeout in place of the hang timeout.
     long_running: bool = True
+    # Rises with any progress.
+    beats: int = 0
+    # The rank is waiting for others; and meanwhile its own GPU has not finished.
     waiting: bool = False
+    gpu_busy: bool = False
+    # For a failure's report: these name the examples in hand, and this step's that went to the
+    # GPU, which may fail on them later.
     examples: Callable[[], str] | None = None
     on_device: list[Callable[[], str]] = field(default_factory=list)
-    gpu_busy: bool = False
+    # Where the time goes now. `lap` is the clock's, and is called when a timer's turn ends.
+    timer: Timer = "other"
+    lap: Callable[[Timer], None] | None = None
 
-    def enter(self, phase: str, long_running: bool = False) -> None:
-        self.phase, self.long_running = phase, long_running
+    def reset(self) -> None:
+        vars(self).update(vars(Activity(beats=self.beats + 1)))
+
+    def switch(self, name: str, timer: Timer, long_running: bool) -> None:
+        if self.lap and timer != self.timer:
+            self.lap(self.timer)
+        self.phase, self.timer, self.long_running = name, timer, long_running
         self.beats += 1
-
-    @contextlib.contextmanager
-    def long_phase(self, phase: str) -> Iterator[None]:
-        """Mark long work. After an error the phase stays, for the report."""
-        before = self.phase, self.long_running
-        self.enter(phase, long_running=True)
-        yield
-        self.enter(*before)
 
     @contextlib.contextmanager
     def waiting_for_others(self) -> Iterator[None]:
@@ -46,3 +51,21 @@ class Activity:
 
 
 activity = Activity()
+
+
+class phase:  # a class, since a generator would cost three times as much in every step
+    """Name a block for failure reports, and give its time to `timer`, or to the enclosing one.
+
+    After an error the phase stays, for the report.
+    """
+
+    def __init__(self, name: str, timer: Timer | None = None, long_running: bool = False) -> None:
+        self._inside = name, timer or activity.timer, long_running
+        self._outside = activity.phase, activity.timer, activity.long_running
+
+    def __enter__(self) -> None:
+        activity.switch(*self._inside)
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type is None:
+            activity.switch(*self._outside)

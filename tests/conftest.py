@@ -1,7 +1,9 @@
+import gc
 import os
 import tarfile
 from pathlib import Path
 
+import harness
 import pytest
 import standin
 import torch
@@ -32,6 +34,31 @@ def pytest_configure(config):
         raise pytest.UsageError(f"--on=cuda needs a GPU, and torch {torch.__version__} finds none.")
     if config.getoption("on") == "standin":
         os.environ.update(standin.environment(gpus=4))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """A GPU, a stand-in or the test cluster means a launch."""
+    for item in items:
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        if (
+            {"standin_gpus", "gpu", "cluster"} & set(item.fixturenames)
+            or parameters.get("each_device") == "standin"
+            or item.path.parent.name == "accept"
+        ):
+            item.add_marker("launches")
+    gc.freeze()  # or each run in this process would walk all that has been imported
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.config.getoption("on") == "cpu":
+        harness.marks = {mark.name for mark in item.iter_markers()}
+
+
+def pytest_sessionfinish():
+    for job in list(harness.kept_jobs.values()):
+        job.close()
 
 
 @pytest.fixture

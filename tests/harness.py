@@ -1,22 +1,33 @@
-"""Start real jobs, each with a timeout, and make sure that they leave no process behind."""
+"""Run hvdtrain as a user would, in the quickest way that is still real.
+
+Most of a small job's time is its start. So a command for one rank runs in the test's own process,
+and one for two or three goes to a job that stays alive. Whatever needs processes of its own gets
+them, with a timeout and a check that none is left, and its test is marked `launches`.
+"""
 
 import contextlib
+import io
 import json
 import os
 import re
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import psutil
+import pytest
+import torch
 from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
+from hvdtrain.files import cache_folder
 from hvdtrain.launch.command import literal
 
 TESTS = Path(__file__).parent
@@ -53,7 +64,9 @@ class Result:
 class Job:
     """A command in the background. Its processes are known by a mark in their environment."""
 
-    def __init__(self, command, cwd=TESTS, env=None, stdin=b""):
+    def __init__(self, command, cwd=TESTS, env=None, stdin=b"", kept=False):
+        if not kept:
+            needs_mark("launches")
         self.mark = secrets.token_hex(8)
         path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
         env = {**os.environ, "PATH": path, MARK: self.mark, **(env or {})}
@@ -148,8 +161,106 @@ def execute(words, timeout=180, **options):
         return job.wait(timeout)
 
 
-def hvdtrain(*arguments, ranks=None, launcher="mpi", **options):
+def launch(*arguments, ranks=None, launcher="mpi", **options):
     return execute(command(*arguments, ranks=ranks, launcher=launcher), **options)
+
+
+def hvdtrain(*arguments, ranks=None, **options):
+    """Run a command. A `launcher`, a `cwd`, an `env` or a GPU makes it a launch of its own."""
+    on_gpu = "STANDIN_GPUS" in os.environ or os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+    if options or on_gpu or ranks not in (None, 2, 3):
+        return launch(*arguments, ranks=ranks, **options)
+    return kept_job(ranks).run(arguments) if ranks else in_process(arguments)
+
+
+def in_process(arguments):
+    from hvdtrain.cli import main
+
+    stdout, stderr = streams = [io.TextIOWrapper(io.BytesIO(), "utf-8") for _ in range(2)]
+    words, started = list(map(str, arguments)), time.monotonic()
+    with pytest.MonkeyPatch.context() as patch, mock.patch.dict(os.environ):
+        patch.chdir(TESTS)
+        patch.setattr(sys, "argv", ["hvdtrain", *words])
+        patch.setattr(sys, "stdout", stdout)
+        patch.setattr(sys, "stderr", stderr)
+        try:
+            status = main(words)
+        except SystemExit as leaving:  # argparse's --help
+            status = leaving.code
+        finally:
+            torch.set_num_threads(1)
+    texts = [stream.detach().getvalue().decode(errors="replace") for stream in streams]
+    return Result(status, *texts, time.monotonic() - started)
+
+
+class KeptJob:
+    """A job under the real horovodrun. A fault that is one rank's alone ends it, as any job."""
+
+    def __init__(self, ranks):
+        self._ranks, self._folder = ranks, tempfile.TemporaryDirectory(prefix="hvdtrain-")
+        self._server = socket.socket(socket.AF_UNIX)
+        self._server.bind(address := f"{self._folder.name}/socket")
+        self._server.listen(ranks)
+        self._server.settimeout(120)
+        words = [*LAUNCHERS["mpi"], ranks, sys.executable, "kept_rank.py", address]
+        self._job, self._connections = Job(words, kept=True), []
+
+    def run(self, arguments, main="hvdtrain.cli.main", timeout=180):
+        """Call `main(arguments)` on every rank."""
+        files = [Path(self._folder.name, name) for name in ("stdout", "stderr")]
+        for file in files:
+            file.write_bytes(b"")
+        request = {"main": main, "arguments": list(map(str, arguments))}
+        request |= {"output": list(map(str, files)), "cache": str(cache_folder())}
+        started = time.monotonic()
+        try:
+            status = self._status(json.dumps(request), timeout)
+        except BaseException:
+            self.close(at_once=True)
+            raise
+        texts = [file.read_text(errors="replace") for file in files]
+        if status is None:
+            status = self.close().status
+        return Result(status, *texts, time.monotonic() - started)
+
+    def _status(self, request, timeout):
+        while len(self._connections) < self._ranks:
+            self._connections.append(self._server.accept()[0])
+        for connection in self._connections:
+            connection.settimeout(timeout)
+            connection.sendall(f"{request}\n".encode())
+        answers = [connection.recv(100) for connection in self._connections]
+        if not all(answers):
+            return None
+        (status,) = set(map(int, answers))
+        return status
+
+    def close(self, at_once=False):
+        del kept_jobs[self._ranks]
+        for each in (*self._connections, self._server):
+            each.close()
+        with self._folder, self._job:
+            return None if at_once else self._job.wait(60)
+
+
+kept_jobs = {}
+
+
+def kept_job(ranks):
+    if ranks != 3:
+        needs_mark("launches", "slow")
+    if ranks not in kept_jobs:
+        kept_jobs[ranks] = KeptJob(ranks)
+    return kept_jobs[ranks]
+
+
+# The running test's marks, or None outside pytest. conftest.py sets it.
+marks = None
+
+
+def needs_mark(*names):
+    """Keep `make check` quick: it leaves out marked tests, and starts only the three-rank job."""
+    assert marks is None or marks & set(names), f"Mark this test with pytest.mark.{names[0]}."
 
 
 def planted(folder, file, old, new):

@@ -73,7 +73,7 @@ def lives_as_on_the_cpu(folder, settings, inputs, config_dir=None):
             result.output.count("each: Stand-in") == 4 and "resumes after step 1" in result.stdout
         )
         assert run.sha == expected["weights_sha256"]
-        assert waits_in_step(run.path, 3) == ["step.py"]
+        assert waits_in_step(run.path, 3) == ["control.py"]
         (scores,) = [line for line in untagged(result.stdout).splitlines() if line.startswith("{")]
         assert json.loads(scores) == run.summary["val"] == expected["val"]
         predictions = (place / "predictions").read_text()

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from hvdtrain import UsageError
 from hvdtrain.config.schema import BatchConfig
-from hvdtrain.data.plan import Plan, Position, assign_evenly
+from hvdtrain.data.plan import EpochPlan, Position
+from hvdtrain.training.assignment import assign_evenly
 
 
 @st.composite
@@ -22,7 +23,7 @@ def plans(draw):
             draw(st.sampled_from(["max_tokens", "max_seconds"])),
             draw(st.none() | st.integers(80, 400)),
         )
-    return Plan(length, sizes if columns else None, batch, seed)
+    return EpochPlan(length, sizes if columns else None, batch, seed)
 
 
 def rest_of_epoch(plan, position):
@@ -37,7 +38,7 @@ def examples_of(steps):
 def test_every_example_is_in_one_microbatch_within_the_limits(plan, per_step, epoch):
     steps = rest_of_epoch(plan, Position(per_step, epoch))
     assert sorted(examples_of(steps)) == list(range(plan.length))
-    assert len(steps) == plan.steps_left(Position(per_step, epoch), epoch + 1)
+    assert len(steps) == plan.steps_until(Position(per_step, epoch), epoch + 1)
     for part in (part for step in steps for part in step.microbatches):
         assert 0 < len(part.examples) <= plan.most
         if plan.budget:
@@ -62,7 +63,7 @@ def test_changing_the_step_size_mid_epoch_loses_and_repeats_nothing(plan, change
 @given(plans(), st.integers(1, 5), st.integers(0, 30))
 def test_resuming_continues_the_same_steps(plan, per_step, skip):
     steps = list(itertools.islice(plan.steps(Position(per_step)), skip + 4))
-    fresh = Plan(plan.length, plan.sizes, plan.batch, plan.seed)
+    fresh = EpochPlan(plan.length, plan.sizes, plan.batch, plan.seed)
     assert list(itertools.islice(fresh.steps(steps[skip].after), 3)) == steps[skip + 1 :]
 
 
@@ -73,15 +74,23 @@ def test_deal_is_even(count, ranks):
 
 
 def test_leftovers_are_evened_out():
-    assert sorted(Plan(25, None, BatchConfig(size=4), 0).epoch(0).costs) == [2, 3, 4, 4, 4, 4, 4]
-    by_tokens = Plan(25, np.full((25, 1), 10, np.float32), BatchConfig(max_tokens=40), 0)
+    assert sorted(EpochPlan(25, None, BatchConfig(size=4), 0).epoch(0).costs) == [
+        2,
+        3,
+        4,
+        4,
+        4,
+        4,
+        4,
+    ]
+    by_tokens = EpochPlan(25, np.full((25, 1), 10, np.float32), BatchConfig(max_tokens=40), 0)
     assert sorted(by_tokens.epoch(0).costs) == [20, 30, 40, 40, 40, 40, 40]
 
 
 @pytest.mark.parametrize("count", [40, 4000])
 def test_membership_changes_every_epoch_even_if_all_lengths_differ(count):
     sizes = np.geomspace(1, 1000, count, dtype=np.float32)[:, None]
-    plan = Plan(count, sizes, BatchConfig(size=4), 0)
+    plan = EpochPlan(count, sizes, BatchConfig(size=4), 0)
     first, second = (
         {frozenset(epoch[n].examples) for n in range(len(epoch))}
         for epoch in map(plan.epoch, (0, 1))
@@ -90,7 +99,7 @@ def test_membership_changes_every_epoch_even_if_all_lengths_differ(count):
 
 
 def test_example_over_the_limit_is_refused_with_the_limit_that_fits():
-    plan = Plan(3, np.array([[5], [70], [9]], np.float32), BatchConfig(max_tokens=50), 0)
+    plan = EpochPlan(3, np.array([[5], [70], [9]], np.float32), BatchConfig(max_tokens=50), 0)
     with pytest.raises(UsageError, match=r"number 1\).*batch.max_tokens=70"):
         plan.check_fits("data.train")
 
@@ -98,7 +107,7 @@ def test_example_over_the_limit_is_refused_with_the_limit_that_fits():
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=200))
 def test_a_microbatch_keeps_the_limit_of_its_longest_examples_bucket(lengths):
     sizes = np.array(lengths, np.float32)[:, None]
-    epoch = Plan(
+    epoch = EpochPlan(
         len(sizes), sizes, BatchConfig(bucket_bounds=[10, 20], bucket_sizes=[8, 3]), 0
     ).epoch(0)
     groups = [epoch[number].examples for number in range(len(epoch))]

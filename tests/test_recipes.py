@@ -5,7 +5,6 @@ import pytest
 from hvdtrain.cli.arguments import load_config
 from hvdtrain.config.compose import Sources
 from hvdtrain.training.optim.lr_schedule import LrSchedule
-from hvdtrain.training.optim.optimizer import scaling_rule
 
 IMAGENET, WMT = 1_281_167, 3_497_728
 
@@ -13,14 +12,12 @@ IMAGENET, WMT = 1_281_167, 3_497_728
 def rate(experiment, ranks, examples, *overrides, per_microbatch=None):
     config = load_config(Sources(), [f"experiment={experiment}", "data.root=/data", *overrides])
     microbatches = round(examples / (per_microbatch or config.batch.size))
-    return LrSchedule(config, ranks, scaling_rule(config.optim), examples, microbatches)
+    return LrSchedule.of(config, ranks, examples, microbatches)
 
 
 def rate_at(rate, step):
     microbatches = step * rate.per_step
-    return rate.config.optim.lr * rate.factor(
-        step, microbatches * rate.config.batch.size, microbatches
-    )
+    return rate.optim.lr * rate.factor(step, microbatches * rate.batch.size, microbatches)
 
 
 @pytest.mark.parametrize(
@@ -28,7 +25,7 @@ def rate_at(rate, step):
     [("imagenet_resnet34", 0.1, 0.3), ("imagenet_resnet50", 0.1, 0.3), ("gnmt", 2e-3, 3.464e-3)],
 )
 def test_peak_rates_are_the_documented_ones(experiment, on_8, on_24):
-    peaks = [(r := rate(experiment, ranks, WMT)).config.optim.lr * r.peak for ranks in (8, 24)]
+    peaks = [(r := rate(experiment, ranks, WMT)).optim.lr * r.peak for ranks in (8, 24)]
     assert peaks == pytest.approx([on_8, on_24], rel=1e-3)
 
 
@@ -36,7 +33,9 @@ def test_imagenet_warms_up_for_five_epochs_and_drops_at_30_60_and_80():
     recipe = rate("imagenet_resnet50", 24, IMAGENET)
     expected = {0: 0.1, 2.5: 0.2, 5.01: 0.3, 29.99: 0.3, 30.01: 0.03, 60.01: 0.003, 80.01: 0.0003}
     rates = {epoch: rate_at(recipe, int(epoch * IMAGENET / 768)) for epoch in expected}
-    assert rates == pytest.approx(expected, rel=1e-3) and recipe.config.model["depth"] == 50
+    assert rates == pytest.approx(expected, rel=1e-3)
+    config = load_config(Sources(), ["experiment=imagenet_resnet50", "data.root=/data"])
+    assert config.model["depth"] == 50
 
 
 def test_gnmt_follows_mlperfs_schedule():
@@ -57,7 +56,7 @@ def test_gnmt_batched_by_tokens_still_scales_by_sentences():
 )
 def test_speech_peak_rates_are_the_documented_ones(name, per_microbatch, on_24):
     recipe = rate(f"librispeech_{name}", 24, 281_241, per_microbatch=per_microbatch)
-    assert recipe.config.optim.lr * recipe.peak == pytest.approx(on_24, rel=1e-3)
+    assert recipe.optim.lr * recipe.peak == pytest.approx(on_24, rel=1e-3)
 
 
 def test_listen_attend_and_spell_follows_lingvos_schedule():

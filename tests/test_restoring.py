@@ -5,7 +5,7 @@ from harness import toy, train
 from torch import nn
 
 from hvdtrain.checkpoint.format import Snapshot
-from hvdtrain.checkpoint.replicas import receive, share_snapshot
+from hvdtrain.checkpoint.sharing import SharedSnapshot
 from hvdtrain.distributed.world import World
 from hvdtrain.modes import eval_mode
 
@@ -46,24 +46,21 @@ class Recording(World):
 
 def test_other_ranks_hold_no_second_copy_of_a_checkpoint():
     weights, wire = {"w": torch.randn(3, 3), "grown": torch.ones(5)}, []
-    moments = {
-        "step": torch.tensor(4.0),
-        "exp_avg": torch.ones(3, 3),
-        "table": torch.ones(2).numpy(),
-    }
-    state = {"optimizer": {"parameters": {"w": moments}}, "metadata": {"tokenizer": b"abc"}}
-    first, second = Recording(0, wire), Recording(1, wire)
-    share_snapshot(first, Snapshot.of(weights, state))
-    outline, rest = share_snapshot(second, None).unpack()
-    theirs = rest["optimizer"]["parameters"]["w"]
-    assert outline["w"].is_meta and theirs["exp_avg"].is_meta
-    assert (theirs["step"], theirs["table"].sum(), rest["metadata"]) == (4, 2, state["metadata"])
+    moments = {"step": torch.tensor(4.0), "mean": torch.ones(3, 3), "table": torch.ones(2).numpy()}
+    state = {"optimizer": {"w": moments}, "metadata": {"tokenizer": b"abc"}}
+    first = SharedSnapshot.of(Recording(0, wire), Snapshot.of(weights, state))
+    second = SharedSnapshot.of(Recording(1, wire), None)
+    assert first.take("metadata") == second.take("metadata") == state["metadata"]
+    assert all(tensor.is_meta for tensor in (*second._weights.values(), *second._tensors.values()))
 
     own = {"w": torch.zeros(3, 3), "grown": torch.zeros(2)}
-    receive(first, weights)
-    received = receive(second, outline, into=own)
+    first.take_weights({})
+    received = second.take_weights(into=own)
     assert received["w"] is own["w"]
     torch.testing.assert_close(received, weights)
+    first.take("optimizer")
+    torch.testing.assert_close(second.take("optimizer"), state["optimizer"])
+    assert second.take("optimizer") is None
 
 
 def test_lstm_trains_in_half_precision_on_any_cpu(tmp_path):

@@ -108,6 +108,18 @@ def test_retention_keeps_last_best_and_every_nth(tmp_path):
     assert [int(path.name[5:]) for path in run.checkpoints] == kept
 
 
+@pytest.mark.parametrize("ranks", [None, 3])
+def test_a_save_comes_when_its_minutes_have_passed_and_changes_no_result(tmp_path, ranks):
+    settings = [*SHORT, "batch.per_step=3", "train.max_steps=3", "train.exact=true"]
+    never, always = (
+        train(
+            tmp_path / str(minutes), *settings, f"checkpoint.every_minutes={minutes}", ranks=ranks
+        )
+        for minutes in (60, 1e-12)
+    )
+    assert [len(run.checkpoints) for run in (never, always)] == [1, 3] and never.sha == always.sha
+
+
 @pytest.mark.parametrize(
     ("rule", "step"), [("eval.target=99", 2), ("eval.patience=2", 6)], ids=["target", "patience"]
 )

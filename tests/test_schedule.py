@@ -5,15 +5,13 @@ from toys import ConvNet
 from hvdtrain.cli.arguments import load_config
 from hvdtrain.config.compose import Sources
 from hvdtrain.training.optim.lr_schedule import LrSchedule
-from hvdtrain.training.optim.optimizer import ScheduledOptimizer, scaling_rule
+from hvdtrain.training.optim.optimizer import ScheduledOptimizer
 from hvdtrain.training.parallel import fixed_point
 
 
 def rate(*overrides, ranks=4):
     config = load_config(Sources(), ["batch.size=10", "train.epochs=10", *overrides])
-    return LrSchedule(
-        config, config.batch.microbatches_per_step(ranks), scaling_rule(config.optim), 4000, 400
-    )
+    return LrSchedule.of(config, config.batch.microbatches_per_step(ranks), 4000, 400)
 
 
 def at(rate, share):
@@ -59,7 +57,8 @@ def test_norms_and_biases_can_escape_weight_decay():
     before = [parameter.detach().clone() for parameter in model.parameters()]
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
-    ScheduledOptimizer(model, load_config(Sources(), overrides).optim).step(1.0)
+    schedule = rate(*overrides)
+    ScheduledOptimizer(model, schedule.optim, schedule, seed=0).step()
     for old, new in zip(before, model.parameters(), strict=True):
         torch.testing.assert_close(new, old / 2 if old.dim() > 1 else old)
 

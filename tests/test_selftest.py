@@ -20,7 +20,7 @@ FAULTS = {
     "dropout seeded by the rank": (
         2,
         "ranks",
-        "training/step.py",
+        "training/objective.py",
         '"forward", microbatch.epoch, microbatch.number',
         '"forward", microbatch.epoch, self._world.rank',
     ),

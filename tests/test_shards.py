@@ -19,7 +19,7 @@ from hvdtrain import UsageError, children
 from hvdtrain.config.schema import BatchConfig
 from hvdtrain.data.formats import index
 from hvdtrain.data.formats.tfrecord import masked_crc
-from hvdtrain.data.plan import Plan, Position
+from hvdtrain.data.plan import EpochPlan, Position
 from hvdtrain.recipes.image import ImageFolder, TFRecordImages, WebDatasetImages
 from hvdtrain.recipes.image.pixels import Pixels
 
@@ -138,7 +138,7 @@ def test_local_shuffle_reads_a_few_shards_at_a_time(window, per_step, with_sizes
     sizes = (
         np.random.default_rng(0).integers(1, 9, (600, 1)).astype(np.float32) if with_sizes else None
     )
-    plan = Plan(600, sizes, BatchConfig(size=4, shard_window=window), 0, shards)
+    plan = EpochPlan(600, sizes, BatchConfig(size=4, shard_window=window), 0, shards)
     steps = itertools.islice(plan.steps(Position(per_step)), plan.steps_left(Position(per_step), 2))
     order = [i for step in steps for part in step.microbatches for i in part.examples]
     assert sorted(order) == sorted([*range(600)] * 2) and order[:600] != order[600:]

@@ -16,7 +16,7 @@ from speech_writers import FEATURES, RATE, kaldi_folder, spoken
 
 from hvdtrain import UsageError
 from hvdtrain.config.schema import BatchConfig
-from hvdtrain.data.plan import Plan, Position
+from hvdtrain.data.plan import EpochPlan, Position
 from hvdtrain.recipes.speech import KaldiFolder, LhotseCuts, LibriSpeech, LingvoRecords, TdnnLstm
 from hvdtrain.recipes.speech.augment import Noise, SpecAugment
 from hvdtrain.recipes.speech.features import Features
@@ -250,7 +250,7 @@ def test_librispeech_is_planned_with_little_padding_or_waiting(ranks):
     long, short = chance.normal(14.5, 1.3, count), chance.uniform(1.5, 14, count)
     seconds = np.where(chance.random(count) < 0.72, long, short).astype(np.float32)
     used, paid, busy = [], 0, 0
-    for step in Plan(count, seconds[:, None], BatchConfig(max_seconds=400), 0).steps(
+    for step in EpochPlan(count, seconds[:, None], BatchConfig(max_seconds=400), 0).steps(
         Position(ranks)
     ):
         costs = [seconds[m.examples].max() * len(m.examples) for m in step.microbatches]

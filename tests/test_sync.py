@@ -3,16 +3,10 @@
 import collections
 import itertools
 
-import numpy as np
 import pytest
 import torch
 from harness import hvdtrain, toy, traced, train
-from hypothesis import given
-from hypothesis import strategies as st
 from toys import LanguageModel, Sentences
-
-from hvdtrain.monitor.timings import Column
-from hvdtrain.training.balancer import Balancer, assign_by_speed
 
 
 def test_fp16_halves_the_bytes_survives_a_surge_and_resumes_bit_identically(tmp_path):
@@ -53,6 +47,15 @@ def test_local_steps_match_a_plain_loop_with_an_outer_momentum(tmp_path):
     torch.testing.assert_close(run.weights, replicas[0].state_dict())
 
 
+def test_local_steps_resume_with_their_outer_momentum(tmp_path):
+    # Each rank's own optimizer state is not saved, so it has none here.
+    settings = toy("centre", "sync=local", "sync.local_steps=2", "optim.momentum=0")
+    settings += ["train.max_steps=8"]
+    unbroken = train(tmp_path / "unbroken", *settings, ranks=3)
+    train(tmp_path / "run", *settings, "train.stop_after=4", ranks=3)
+    assert train(tmp_path / "run", *settings, ranks=3).sha == unbroken.sha
+
+
 def test_local_steps_resume_on_more_ranks_with_idle_ones_and_then_as_a_ring(tmp_path):
     settings = toy("pictures", "batch.size=10", "batch.per_step=3", "train.epochs=8")
     train(tmp_path, *settings, "sync=local", "train.stop_after=6", ranks=2)
@@ -63,36 +66,6 @@ def test_local_steps_resume_on_more_ranks_with_idle_ones_and_then_as_a_ring(tmp_
     result = hvdtrain("--config-path", tmp_path, "sync=ring", "train.stop_after=null")
     assert result.status == 0 and "Finished at step 32" in result.stdout, result.output
     assert float(result.stdout.rsplit("accuracy ", 1)[1].split()[0]) > 0.9
-
-
-@given(st.lists(st.floats(0.1, 10), min_size=1, max_size=3), st.integers(0, 5))
-def test_dealing_by_pace_finishes_as_early_as_any_deal_that_gives_all_work(paces, more):
-    def finish(owners):
-        return max(paces[rank] * count for rank, count in collections.Counter(owners).items())
-
-    ranks, owners = range(len(paces)), assign_by_speed(len(paces) + more, paces)
-    assert set(owners) == set(ranks) and len(owners) == len(paces) + more
-    others = itertools.combinations_with_replacement(ranks, more)
-    assert finish(owners) == pytest.approx(min(finish([*ranks, *rest]) for rest in others))
-
-
-@given(st.lists(st.integers(1, 7), min_size=1, max_size=40), st.integers(1, 5), st.integers(0, 2))
-def test_a_loader_that_reads_ahead_gets_the_deal_that_the_loop_will(sizes, reach, rank):
-    balancer, chance = Balancer(3, True, reach), np.random.default_rng(0)
-    loop, loader = balancer.turns(deciding=True), balancer.turns(deciding=False)
-    share = (
-        (n, slot)
-        for n, size in enumerate(sizes)
-        for slot, r in enumerate(loader(size))
-        if r == rank
-    )
-    asked = collections.deque(itertools.islice(share, reach))
-    for number, size in enumerate(sizes):
-        for slot in np.flatnonzero(np.array(loop(size)) == rank):
-            assert asked.popleft() == (number, slot)
-            asked.extend(itertools.islice(share, 1))
-        balancer.note(chance.exponential(size=(3, len(Column))))
-    assert not asked
 
 
 def test_a_slow_rank_gets_fewer_microbatches_and_the_result_stays(tmp_path):

@@ -5,8 +5,10 @@ import json
 import os
 import random
 import socket
+import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -16,6 +18,9 @@ from torch.nn import functional
 
 import hvdtrain
 from hvdtrain.activity import activity
+from hvdtrain.cli import main
+from hvdtrain.data.plan import epochs
+from hvdtrain.distributed.placement import Placement
 
 RANK = int(os.environ.get("OMPI_COMM_WORLD_RANK", os.environ.get("HOROVOD_RANK", 0)))
 
@@ -389,3 +394,28 @@ class Diary(hvdtrain.Writer):
 
     def close(self, status):
         self.file.write_text(json.dumps([*self.calls, status]))
+
+
+class Precise(ConvNet):
+    """Logs the precision in which its last layer has computed."""
+
+    def forward(self, image):
+        logits = super().forward(image)
+        self.log("epsilon", torch.finfo(logits.dtype).eps, 1)
+        return logits
+
+
+class PrintBias(hvdtrain.Hook):
+    def on_end(self, run, summary):
+        sys.stdout.write(f"{run.task.layers[0].bias.tolist()}\n")
+
+
+def main_on_unlike_hardware(arguments):
+    with mock.patch.object(Placement, "hardware", property(lambda self: f"GPU {id(self)}")):
+        return main(arguments)
+
+
+def main_with_another_shuffle_on_rank_1(arguments):
+    """As another numpy might give."""
+    with mock.patch.object(epochs, "derive", lambda *_: int(RANK == 1)):
+        return main(arguments)

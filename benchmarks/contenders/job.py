@@ -18,7 +18,6 @@ from hvdtrain.distributed.placement import MOST_WORKERS
 from hvdtrain.distributed.world import World
 from hvdtrain.training.model import build_task
 from hvdtrain.training.optim.lr_schedule import LrSchedule
-from hvdtrain.training.optim.optimizer import scaling_rule
 
 
 class MeanLoss(torch.nn.Module):
@@ -56,9 +55,7 @@ class Job:
             pin_memory=on_gpu,
         )
         self.model = MeanLoss(build_task(config, source.metadata(), self.device))
-        self._rate = LrSchedule(
-            config, size, scaling_rule(config.optim), source.length, len(plan.epoch(0))
-        )
+        self._rate = LrSchedule.of(config, size, source.length, len(plan.epoch(0)))
         self._ends: list[float] = []
 
     def optimizer(self, **settings: Any) -> Any:

@@ -58,8 +58,16 @@ def decode(value: Any, tensors: dict[str, Tensor]) -> Any:
     return tensor.numpy().tobytes() if kind == "bytes" else tensor.numpy()
 
 
-def tensor_names(value: Any) -> set[str]:
-    """Return the names that `decode` gives back as tensors, and so never reads."""
-    if isinstance(value, dict):
-        return {value["tensor"]} if "tensor" in value else tensor_names(list(value.values()))
-    return set().union(*map(tensor_names, value)) if isinstance(value, list | tuple) else set()
+def items(encoded: Any) -> dict[str, Any]:
+    """Return the entries of an encoded dict with text keys, each still encoded."""
+    return dict(encoded["dict"])
+
+
+def tensor_names(value: Any) -> list[str]:
+    """Return the names of the tensors that `decode` needs for `value`, in order."""
+    if isinstance(value, list | tuple):
+        return [name for item in value for name in tensor_names(item)]
+    if not isinstance(value, dict):
+        return []
+    ((kind, content),) = value.items()
+    return [content] if kind in ("tensor", "array", "bytes") else tensor_names(content)

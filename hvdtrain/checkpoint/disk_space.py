@@ -5,7 +5,6 @@ import shutil
 from hvdtrain.checkpoint.run_folder import RunFolder
 from hvdtrain.checkpoint.store import Store
 from hvdtrain.config.schema import CheckpointConfig
-from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.errors import UsageError
 from hvdtrain.text import byte_size
 
@@ -26,23 +25,4 @@ def check_disk_space(
             f"{folder} has {byte_size(free)} free, but needs {byte_size(needed)} more for up to "
             f"{most} checkpoints of {byte_size(size)}. Free some space, choose another run.dir, "
             "or keep fewer with checkpoint.keep_last, .keep_best and .keep_every."
-        )
-
-
-def check_run_location(world: World, folder: RunFolder) -> None:
-    """Refuse to start afresh, or from further back, when another host of the job has the run."""
-    if len(set(world.hosts)) == 1:
-        return
-    try:
-        newest = max(Store(folder.path).steps(), default=0) if folder.run_id else 0
-    except (UsageError, OSError):
-        newest = 0
-    steps = world.gather(newest)
-    if max(steps) > steps[0]:
-        host, first = world.hosts[steps.index(max(steps))], world.hosts[0]
-        has = f"has it only to step {steps[0]}" if steps[0] else "does not have it"
-        raise SharedError(
-            f"The run is in {host}:{folder.path}, at step {max(steps)}, but rank 0 is on {first}, "
-            f"which {has}. List {host} first among the hosts, or copy the folder to {first}.",
-            exit_status=2,
         )

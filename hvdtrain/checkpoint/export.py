@@ -14,7 +14,6 @@ import yaml
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from hvdtrain.checkpoint import codec
 from hvdtrain.checkpoint import format as layout
 from hvdtrain.checkpoint.format import Snapshot
 from hvdtrain.checkpoint.selection import choose, read_checked
@@ -42,13 +41,7 @@ class Trained:
     steps: list[int]
 
     def pack(self) -> Snapshot:
-        facts = {"config": self.config, "metadata": self.metadata, "steps": self.steps}
-        return Snapshot.of(self.weights, facts)
-
-    @classmethod
-    def unpack(cls, snapshot: Snapshot) -> "Trained":
-        weights, facts = snapshot.unpack()
-        return cls(weights=weights, **facts)
+        return Snapshot.of(self.weights, {"config": self.config, "metadata": self.metadata})
 
 
 def read_trained(path: str, which: str = "last", count: int = 1, ema: bool = True) -> Trained:
@@ -127,14 +120,15 @@ def _read_export(folder: Path) -> Trained:
                 raise ValueError(f"{name} does not match its checksum")
         config = from_yaml((folder / CONFIG).read_text(encoding="utf-8-sig"))
         tensors = load_file(folder / TENSORS) if TENSORS in facts["sha256"] else {}
-        metadata = codec.decode(json.loads((folder / METADATA).read_bytes()), tensors)
+        extra, metadata = Snapshot(
+            {}, json.loads((folder / METADATA).read_bytes()), tensors
+        ).unpack()
     except (OSError, ValueError, KeyError, yaml.YAMLError) as error:
         raise UsageError(f"The export {folder} is damaged ({error}). Copy it again.") from error
     for name in facts["local"]:
         # The data's tokenizer, if it has the model's name, moves with it.
         old, config["model"][name] = config["model"].get(name), str(folder)
         config["data"] = repointed(config["data"], old, str(folder), below=False)
-    extra = metadata.pop("model_extra")
     weights = {} if facts["own_weights"] else {**_load(folder / layout.WEIGHTS), **extra}
     return Trained(config, metadata, weights, facts["steps"])
 

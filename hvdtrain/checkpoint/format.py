@@ -18,6 +18,9 @@ from hvdtrain.files import sync, to_json
 VERSION = 1
 MANIFEST = "manifest.json"
 WEIGHTS, TENSORS, STATE = FILES = ("model.safetensors", "state.safetensors", "state.json")
+# Entries of the state that a snapshot adds: what in the model's state_dict is no tensor, and the
+# names of the state's tensors that were on a GPU, if any were.
+MODEL_EXTRA, ON_DEVICE = "model_extra", "on_device"
 
 
 class DamagedError(Exception):
@@ -37,14 +40,17 @@ class Snapshot:
         """Copy a model's `state_dict` and the rest of the state, so that training can go on."""
         tensors: dict[str, Tensor] = {}
         extra = {name: value for name, value in model.items() if not torch.is_tensor(value)}
-        skeleton = codec.encode({**state, "model_extra": extra}, tensors)
+        skeleton = codec.encode({**state, MODEL_EXTRA: extra}, tensors)
+        if on_device := [name for name, tensor in tensors.items() if not tensor.is_cpu]:
+            skeleton["dict"].append((ON_DEVICE, codec.encode(on_device, {})))
         weights = {name: value for name, value in model.items() if torch.is_tensor(value)}
         return cls(_copies(weights), skeleton, _copies(tensors))
 
     def unpack(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return what `of` was given."""
         state = codec.decode(self.skeleton, self.tensors)
-        return {**self.weights, **state.pop("model_extra")}, state
+        state.pop(ON_DEVICE, None)
+        return {**self.weights, **state.pop(MODEL_EXTRA)}, state
 
 
 def write(folder: Path, snapshot: Snapshot, facts: dict[str, Any]) -> None:

@@ -7,54 +7,10 @@ from typing import Any
 
 import torch
 
-from hvdtrain.checkpoint import codec
-from hvdtrain.checkpoint.format import Snapshot, as_bytes
+from hvdtrain.checkpoint.format import as_bytes
 from hvdtrain.distributed.world import World
 
-# The codec's names for the state that grows with the model.
-_LARGE_STATE = ("state.optimizer.parameters.", "state.average.", "state.sync.")
 _BATCH_BYTES = 2**25
-
-
-def share_snapshot(world: World, snapshot: Snapshot | None) -> Snapshot | None:
-    """Return rank 0's snapshot on every rank, so that no other needs to see its disk.
-
-    On the others, the weights and the state of their size are left as meta tensors, for `receive`.
-    """
-    if world.size == 1:
-        return snapshot
-    outline = world.share(
-        snapshot and (_shapes(snapshot.weights), snapshot.skeleton, _shapes(snapshot.tensors))
-    )
-    if not outline:
-        return None
-    snapshot = snapshot or Snapshot(_blanks(outline[0]), outline[1], _blanks(outline[2]))
-    names = codec.tensor_names(snapshot.skeleton)
-    later = {n for n in names if n.startswith(_LARGE_STATE) and snapshot.tensors[n].dim()}
-    snapshot.tensors |= receive(
-        world, {n: t for n, t in snapshot.tensors.items() if n not in later}
-    )
-    return snapshot
-
-
-def receive(
-    world: World, saved: Mapping[str, Any], into: Mapping[str, Any] | None = None
-) -> dict[str, Any]:
-    """Return `saved` with rank 0's values in place of its meta tensors.
-
-    Each lands in the tensor of its name in `into` if that fits, so it needs no memory of its own.
-    """
-
-    def place(name: str, value: Any) -> Any:
-        if not (torch.is_tensor(value) and value.is_meta):
-            return value
-        own = (into or {}).get(name)
-        fits = torch.is_tensor(own) and (own.shape, own.dtype) == (value.shape, value.dtype)
-        return own if fits else torch.empty_like(value, device="cpu")
-
-    placed = {name: place(name, value) for name, value in saved.items()}
-    broadcast_state(world, placed)
-    return placed
 
 
 @torch.no_grad()
@@ -98,14 +54,3 @@ def _checksum(tensor: torch.Tensor) -> torch.Tensor:
     """Add up the bits on the device: whole numbers give one sum on any hardware."""
     kind = torch.int32 if tensor.element_size() % 4 == 0 and tensor.numel() else torch.uint8
     return as_bytes(tensor).view(kind).sum(dtype=torch.int32)
-
-
-def _shapes(tensors: dict[str, torch.Tensor]) -> dict[str, tuple[torch.Size, torch.dtype]]:
-    return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-
-
-def _blanks(shapes: dict[str, tuple[torch.Size, torch.dtype]]) -> dict[str, torch.Tensor]:
-    return {
-        name: torch.empty(shape, dtype=dtype, device="meta")
-        for name, (shape, dtype) in shapes.items()
-    }

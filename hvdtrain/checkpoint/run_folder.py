@@ -6,6 +6,7 @@ import os
 import secrets
 import socket
 import time
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,14 @@ IDENTITY, SUMMARY, ENVIRONMENT = "run.json", "summary.json", "environment.json"
 CONFIG, LOG, METRICS, STOP = "config.yaml", "train.log", "metrics.jsonl", "stop"
 EVENTS, REPORTS, PROFILE = "events.jsonl", "eval", "profile"
 _OURS = (SUMMARY, ENVIRONMENT, CONFIG, METRICS, EVENTS, "checkpoints")
+
+
+class Interruption(str, Enum):
+    """The `reason` in the summary of a run that was paused from outside."""
+
+    SIGNAL = "a signal"
+    STOP_COMMAND = "hvdtrain stop"
+    TIME_LIMIT = "train.max_minutes"
 
 
 def new_run_dir() -> str:

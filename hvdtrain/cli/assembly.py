@@ -1,196 +1,275 @@
-"""Put a training run together from its config."""
+"""Put a training run together from its config. This is the one place that knows every part."""
 
 import contextlib
+import functools
 import logging
 import shlex
 import sys
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from hvdtrain.activity import activity
-from hvdtrain.checkpoint.disk_space import check_disk_space, check_run_location
-from hvdtrain.checkpoint.replicas import broadcast_state, share_snapshot
-from hvdtrain.checkpoint.run_folder import PROFILE, RunFolder
+from hvdtrain.checkpoint.checkpointer import Checkpointer
+from hvdtrain.checkpoint.replicas import broadcast_state
+from hvdtrain.checkpoint.run_folder import PROFILE, STOP, RunFolder
 from hvdtrain.cli.job import Job
+from hvdtrain.cli.startup import Data, open_data, set_up_rank
 from hvdtrain.config.schema import Config
-from hvdtrain.data.loader import LoaderOptions
-from hvdtrain.data.opening import open_source
+from hvdtrain.data.loader import load
 from hvdtrain.data.plan import Position
-from hvdtrain.data.source import Source
+from hvdtrain.data.prefetcher import Prefetcher
 from hvdtrain.distributed import compilers, preflight
-from hvdtrain.distributed.device import set_up_devices
-from hvdtrain.distributed.placement import Placement
 from hvdtrain.distributed.watchdog.heartbeat import Failure
-from hvdtrain.distributed.world import World
 from hvdtrain.errors import LESS_MEMORY, UsageError, is_out_of_memory
+from hvdtrain.hook import Run
 from hvdtrain.monitor import first_screen
+from hvdtrain.monitor.clock import Clock
 from hvdtrain.monitor.profiling import Profiler
 from hvdtrain.monitor.recorder import FolderRecorder, Recorder
-from hvdtrain.training.balancer import Balancer
+from hvdtrain.task import Task
+from hvdtrain.training.assignment import Balancer
 from hvdtrain.training.evaluation import Evaluator
 from hvdtrain.training.hooks import Hooks
+from hvdtrain.training.layer_flags import FrozenParameters, LayersInEvalMode
 from hvdtrain.training.loop import Loop
-from hvdtrain.training.model import build_task, describe_task, load_weights
+from hvdtrain.training.metrics import StepMetrics
+from hvdtrain.training.model import build_task, checkpoint_bytes, describe_task, load_weights
+from hvdtrain.training.objective import Objective
 from hvdtrain.training.optim.ema import Ema
+from hvdtrain.training.optim.loss_scale import LossScale
 from hvdtrain.training.optim.lr_schedule import LrSchedule
-from hvdtrain.training.optim.optimizer import scaling_rule
+from hvdtrain.training.optim.optimizer import ScheduledOptimizer
+from hvdtrain.training.parallel import build_parallel
+from hvdtrain.training.parallel.buffers import Buffers
 from hvdtrain.training.progress import Progress
-from hvdtrain.training.resume import resumed_progress, total_steps
+from hvdtrain.training.requests import RequestPoller
+from hvdtrain.training.resume import EarlierRun, resumed_progress, start_or_restore
+from hvdtrain.training.skipped_steps import SkipReporter
 from hvdtrain.training.starting_weights import load_starting_weights
-from hvdtrain.training.state import TrainingState, checkpoint_bytes
-from hvdtrain.training.step import Stepper
+from hvdtrain.training.state import TrainingState
+from hvdtrain.training.step import TrainStep
+from hvdtrain.training.stream import StepStream
+from hvdtrain.training.triggers import Triggers
+from hvdtrain.training.utilization import check_utilization
+from hvdtrain.training.weight_noise import WeightNoise
 
 log = logging.getLogger(__name__)
+
+# How long a failed job waits for a checkpoint that is being written.
+_LAST_WRITE_SECONDS = 5
 
 
 def train(job: Job, config: Config) -> dict[str, Any]:
     """Start or resume the run in `config.run.dir`. Returns its summary."""
-    assert config.run.dir
-    activity.step = 0
-    activity.enter("start-up", long_running=True)
-    folder = RunFolder(config.run.dir)
-    recorder = FolderRecorder(folder, job.console) if job.console else Recorder()
-    job.record_failure = recorder.fail
-    # A failure is recorded on the way out of the job, so after one the folder stays open.
-    job.cleanup.callback(recorder.close)
-    summary = _assemble(job, config, recorder, folder).run()
+    activity.reset()
+    summary = Assembly(job, config).build_loop().run()
     job.cleanup.close()
     return summary
 
 
-def set_up_rank(world: World, config: Config) -> tuple[list[Placement], LoaderOptions]:
-    """Give every rank its device. Returns all placements, and how this rank loads data."""
-    preflight.check_software(world)
-    preflight.check_config(world, config)
-    job_placement = set_up_devices(world, config)
-    first_screen.show_cluster(world, job_placement.ranks)
-    for line in job_placement.links:
-        log.info(f"  {line}")
-    for warning in job_placement.warnings + job_placement.link_warnings:
-        log.warning(warning)
-    placement = job_placement.ranks[world.rank]
-    # An exact run must not depend on whether the rank or a worker did the loading.
-    threads = placement.threads if config.train.exact else 1
-    device = torch.device(placement.device)
-    return job_placement.ranks, LoaderOptions(
-        device,
-        config.seed,
-        placement.workers,
-        config.loader.prefetch,
-        threads,
-        config.batch.keep_on_host,
-    )
+class Assembly:
+    """Work that may fail on some ranks is in `world.together()`, and collectives are outside it."""
 
+    def __init__(self, job: Job, config: Config) -> None:
+        assert config.run.dir
+        self.job, self.world, self.config = job, job.world, config
+        self.folder = RunFolder(config.run.dir)
+        self.recorder = FolderRecorder(self.folder, job.console) if job.console else Recorder()
+        job.record_failure = self.recorder.fail
+        preflight.check_launch(self.world, config.cluster, shlex.join(sys.argv[1:]))
+        self.placements, self.loader_options = set_up_rank(self.world, config)
+        self.device = self.loader_options.device
+        self.on_gpu = self.device.type == "cuda"
+        if config.train.compile:
+            with self.world.together():
+                compilers.check_compile(self.on_gpu)
 
-def open_val(world: World, config: Config, metadata: dict[str, Any]) -> dict[str, Source]:
-    return {
-        name: open_source(world, node, f"data.val.{name}".rstrip("."), config.seed, metadata)
-        for name, node in config.val_nodes().items()
-    }
-
-
-def _assemble(job: Job, config: Config, recorder: Recorder, folder: RunFolder) -> Loop:
-    world = job.world
-    preflight.check_launch(world, config.cluster, shlex.join(sys.argv[1:]))
-    placements, loader_options = set_up_rank(world, config)
-    if config.train.compile:
+    def build_loop(self) -> Loop:
+        world, config = self.world, self.config
+        checkpointer = self._checkpointer()
+        saved = checkpointer.open()
+        earlier = EarlierRun.read(saved, world) if saved else None
+        data = open_data(world, config, earlier.metadata if earlier else {})
+        progress = self._progress(data, earlier)
+        task = self._task(data, earlier)
         with world.together():
-            compilers.check_compile(loader_options.device.type == "cuda")
-    check_run_location(world, folder)
-    with world.together():
-        snapshot = recorder.open()
-    snapshot = share_snapshot(world, snapshot)
-    weights, saved = snapshot.unpack() if snapshot else (None, None)
+            loop = self._loop(task, data, progress, checkpointer)
+        start_or_restore(loop.state, loop.hooks, earlier, config.model)
+        # Where shapes repeat, the search for the fastest kernel pays.
+        fixed_shapes = data.plan.sizes is None
+        torch.backends.cudnn.benchmark = self.on_gpu and fixed_shapes and not config.train.exact
+        with world.together():
+            self._probe_memory(loop.train_step, data, progress)
+        self._begin(loop, data)
+        return loop
 
-    # A resumed run keeps its tokenizer and classes, whatever would be made of the data today.
-    known = saved["metadata"] if saved else {}
-    source = open_source(world, config.data["train"], "data.train", config.seed, known)
-    with world.together():
-        metadata = source.metadata()
-    val = open_val(world, config, metadata)
-    with world.together():
-        fingerprints = {each.where: each.fingerprint() for each in (source, *val.values())}
-    preflight.check_data(world, fingerprints)
-
-    with world.together():
-        plan = source.plan(config.batch, config.seed)
-        plan.check_fits(source.where)
-        evaluator = Evaluator(val, world, loader_options, config)
-        if saved:
-            progress = resumed_progress(saved, config, fingerprints, plan, world.size)
-        else:
-            progress = Progress(Position(config.batch.microbatches_per_step(world.size)))
-        per_step, per_epoch = progress.position.per_step, len(plan.epoch(0))
-        first_screen.check_utilization(per_step, per_epoch, world.size, config.batch)
-        task = build_task(config, metadata, loader_options.device)
-        if config.train.init_from and not saved and job.console:
-            load_starting_weights(task, config.train)
-    if weights is None:
-        broadcast_state(world, task.state_dict())
-    else:
-        load_weights(task, weights, world, loader_options.device)
-
-    with world.together():
-        stepper = Stepper(task, world, loader_options.device, config)
-        mixed = len({placement.hardware for placement in placements}) > 1
-        hooks = Hooks(
-            config, world, task, loader_options.device, folder.path if job.console else None
+    def _checkpointer(self) -> Checkpointer:
+        config, cleanup = self.config, self.job.cleanup
+        mixed_hardware = len({placement.hardware for placement in self.placements}) > 1
+        checkpointer = Checkpointer(
+            self.world,
+            self.folder,
+            config.checkpoint,
+            config.eval,
+            repair_replicas=mixed_hardware and not config.train.exact,
+            on_saved=self.recorder.checkpoint,
         )
-        average = Ema(task, config.train.ema_decay) if config.train.ema_decay else None
-        facts = (metadata, fingerprints, mixed)
-        state = TrainingState(config, world, task, stepper, progress, *facts, hooks, average)
-        rate = LrSchedule(config, per_step, scaling_rule(config.optim), source.length, per_epoch)
-        sizes = ", ".join(f"{s.where} {s.length:,}" for s in (source, *val.values()))
-        log.info(f"Examples: {sizes}\n{describe_task(task, config)}\n{rate.describe()}")
-    state.start(saved)
-    on_gpu = loader_options.device.type == "cuda"
-    # Where shapes repeat, the search for the fastest kernel pays.
-    torch.backends.cudnn.benchmark = on_gpu and plan.sizes is None and not config.train.exact
-    reach = max(placement.workers for placement in placements) * config.loader.prefetch + 2
-    balancer = Balancer(world.size, config.batch.deal == "speed", reach)
-    profiler = Profiler(
-        config.profile, world, on_gpu, folder.path / PROFILE if job.console else None
-    )
-    parts = (rate, balancer, state, evaluator, recorder, profiler, job.signals)
-    loop = Loop(config, world, source, plan, loader_options, *parts)
-    _begin(job, loop, folder, placements)
-    return loop
+        # Last in, first out. A failure is recorded before these, while the folder is still ours.
+        for callback in (self.folder.release, self.recorder.close, checkpointer.wait):
+            cleanup.callback(callback)
+        return checkpointer
 
+    def _progress(self, data: Data, earlier: EarlierRun | None) -> Progress:
+        world, config, plan = self.world, self.config, data.plan
+        with world.together():
+            if earlier:
+                progress = resumed_progress(earlier, config, data.fingerprints, plan, world.size)
+            else:
+                progress = Progress(Position(config.batch.microbatches_per_step(world.size)))
+            per_step = progress.position.per_step
+            check_utilization(per_step, len(plan.epoch(0)), world.size, config.batch)
+            digest = plan.digest(progress.position) if world.size > 1 else ""
+        preflight.check_plan(world, digest)
+        return progress
 
-def _begin(job: Job, loop: Loop, folder: RunFolder, placements: list[Placement]) -> None:
-    """Make the last checks, and only then write to the run folder."""
-    world, config, progress = job.world, loop.config, loop.progress
-    with world.together(), _memory_check():
-        loop.probe_memory()
-    with world.together():
-        if job.console:
-            steps = total_steps(config, progress, loop.plan)
-            size = checkpoint_bytes(loop.state.task, loop.state.stepper.optimizer, config)
-            check_disk_space(folder, config.checkpoint, steps, size, bool(loop.evaluator.sources))
-        environment = first_screen.environment(world, placements)
-        unit = loop.source.size_unit(config.batch)
-        run_id = loop.recorder.begin(config, environment, progress.step, loop.rate.per_step, unit)
-        start = f"resumes after step {progress.step:,}" if progress.step else "new"
-        log.info(f"Run folder: {folder} ({start})")
-    run_id = world.share(run_id)
-    if not job.console:
-        job.record_failure = lambda failure: _stand_in(folder, run_id, failure)
+    def _task(self, data: Data, earlier: EarlierRun | None) -> Task:
+        with self.world.together():
+            task = build_task(self.config, data.metadata, self.device)
+            if self.config.train.init_from and not earlier and self.world.rank == 0:
+                load_starting_weights(task, self.config.train)
+        if earlier:
+            load_weights(task, earlier.saved, self.world, self.device)
+        else:
+            broadcast_state(self.world, task.state_dict())
+        return task
 
+    def _loop(self, task: Task, data: Data, progress: Progress, checkpointer: Checkpointer) -> Loop:
+        world, config, train = self.world, self.config, self.config.train
+        per_step, per_epoch = progress.position.per_step, len(data.plan.epoch(0))
+        schedule = LrSchedule.of(config, per_step, data.train.length, per_epoch)
+        train_step = self._train_step(task, schedule)
+        folder = self.folder.path if world.rank == 0 else None
+        run = Run(task, config.to_dict(), folder)
+        hooks = Hooks(config.hooks, run, progress, config.seed, world, self.device)
+        stream = self._stream(data, progress)
+        sizes = ", ".join(f"{s.where} {s.length:,}" for s in (data.train, *data.val.values()))
+        log.info(f"Examples: {sizes}\n{describe_task(task, train)}\n{schedule.describe()}")
+        return Loop(
+            world=world,
+            progress=progress,
+            stream=stream,
+            train_step=train_step,
+            triggers=Triggers(train, config.eval, config.checkpoint, has_val=bool(data.val)),
+            requests=RequestPoller(
+                self.job.signals,
+                folder and folder / STOP,
+                train.max_minutes,
+                config.checkpoint.every_minutes,
+            ),
+            skips=SkipReporter(
+                world, data.train, train, config.optim.skip_norm, config.loader.max_unreadable
+            ),
+            metrics=StepMetrics(config.log, task, train_step, stream, self.recorder),
+            hooks=hooks,
+            evaluator=Evaluator(
+                data.val, world, self.loader_options, config.batch, train.precision
+            ),
+            state=self._state(task, data, progress, train_step, hooks),
+            checkpointer=checkpointer,
+            recorder=self.recorder,
+            profiler=Profiler(config.profile, world, self.on_gpu, folder and folder / PROFILE),
+        )
 
-@contextlib.contextmanager
-def _memory_check() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        raise UsageError(f"The largest microbatch does not fit in memory. {LESS_MEMORY}") from error
+    def _train_step(self, task: Task, schedule: LrSchedule) -> TrainStep:
+        world, config, train = self.world, self.config, self.config.train
+        parallel = build_parallel(task, config.sync, train, world, self.on_gpu)
+        buffers = Buffers(task, world, train.exact)
+        return TrainStep(
+            world=world,
+            device=self.device,
+            objective=Objective(task, train, config.seed, world, self.device, parallel, buffers),
+            parallel=parallel,
+            buffers=buffers,
+            optimizer=ScheduledOptimizer(task, config.optim, schedule, config.seed),
+            loss_scale=LossScale(enabled=train.precision == "fp16"),
+            ema=Ema(task, train.ema_decay) if train.ema_decay else None,
+            weight_noise=WeightNoise(task, train, schedule, config.seed),
+            clock=Clock(self.device, world),
+        )
 
+    def _stream(self, data: Data, progress: Progress) -> StepStream:
+        world, config, options = self.world, self.config, self.loader_options
+        # What the busiest loader has in its workers, the prefetcher's one, and the one in use.
+        lookahead = max(each.workers for each in self.placements) * options.prefetch + 2
+        tolerant = config.loader.max_unreadable > 0
+        return StepStream(
+            data.plan,
+            config.train.max_steps,
+            progress,
+            Balancer(world.size, config.batch.deal == "speed", lookahead),
+            world.rank,
+            lambda mine: Prefetcher(load(data.train, mine, options, tolerant), self.device),
+        )
 
-def _stand_in(folder: RunFolder, run_id: str | None, failure: Failure) -> None:
-    """Keep the report of rank 0's death in its folder, if this rank can see that."""
-    with contextlib.suppress(Exception):
-        if folder.run_id == run_id:
-            folder.note_failure(failure.report, vars(failure))
+    def _state(
+        self, task: Task, data: Data, progress: Progress, train_step: TrainStep, hooks: Hooks
+    ) -> TrainingState:
+        return TrainingState(
+            task,
+            self.device,
+            constants={
+                "config": self.config.to_dict(),
+                "metadata": data.metadata,
+                "fingerprints": data.fingerprints,
+            },
+            parts={
+                "progress": progress,
+                # Before the optimizer's state is allocated, there is room to receive its copy.
+                "average": train_step.ema,
+                "optimizer": train_step.optimizer,
+                "loss_scale": train_step.loss_scale,
+                "sync": train_step.parallel,
+                "hooks": hooks,
+                "frozen": FrozenParameters(task),
+                "in_eval_mode": LayersInEvalMode(task),
+            },
+        )
+
+    def _probe_memory(self, train_step: TrainStep, data: Data, progress: Progress) -> None:
+        """Try the largest and the longest microbatch now, not hours into the run."""
+        if data.plan.sizes is None:
+            return  # all are alike, so the first step will tell
+        epoch, options = data.plan.epoch(progress.epoch), replace(self.loader_options, workers=0)
+        hardest = [epoch[number] for number in dict.fromkeys([int(epoch.costs.argmax()), 0])]
+        try:
+            for loaded in load(data.train, hardest, options, tolerant=True):
+                if loaded.batch is not None:
+                    train_step.probe_memory(loaded)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            message = f"The largest microbatch does not fit in memory. {LESS_MEMORY}"
+            raise UsageError(message) from error
+
+    def _begin(self, loop: Loop, data: Data) -> None:
+        """Write to the run folder, now that every check has passed."""
+        config, progress = self.config, loop.progress
+        size = checkpoint_bytes(loop.state.task, loop.train_step.optimizer, config)
+        run_id = loop.checkpointer.begin(loop.stream.total_steps(progress), size, bool(data.val))
+        with self.world.together():
+            environment = first_screen.environment(self.world, self.placements)
+            per_step, unit = progress.position.per_step, data.train.size_unit(config.batch)
+            self.recorder.begin(config, environment, progress.step, per_step, unit)
+            start = f"resumes after step {progress.step:,}" if progress.step else "new"
+            log.info(f"Run folder: {self.folder} ({start})")
+        self.job.record_failure = functools.partial(self._record_failure, loop.checkpointer, run_id)
+
+    def _record_failure(self, checkpointer: Checkpointer, run_id: str, failure: Failure) -> None:
+        self.recorder.fail(failure)
+        checkpointer.wait(_LAST_WRITE_SECONDS)
+        # Another rank reports only if rank 0 is lost, and may not be able to see its folder.
+        with contextlib.suppress(Exception):
+            if self.world.rank and self.folder.run_id == run_id:
+                self.folder.note_failure(failure.report, vars(failure))

@@ -8,7 +8,6 @@ from hvdtrain.cli.trained import add_model_arguments, loaded_model
 from hvdtrain.errors import UsageError
 from hvdtrain.files import to_json, write_texts
 from hvdtrain.monitor.console import format_scores
-from hvdtrain.training.evaluation import Evaluator
 
 log = logging.getLogger(__name__)
 
@@ -20,10 +19,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--output", "-o", metavar="DIR", help="write the model's reports there")
     args = parser.read(argv)
     with loaded_model(args) as model:
-        world, sources = model.job.world, model.open_val()
-        with world.together():
-            evaluator = Evaluator(sources, world, model.loader_options, model.config)
-        scores, reports = evaluator.run(model.task)
+        world = model.job.world
+        scores, reports = model.evaluator(model.open_val()).run(model.task)
         log.info(f"val: {format_scores(scores)}")
         if model.job.console:
             print(to_json(scores), end="", flush=True)

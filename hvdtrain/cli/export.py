@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from hvdtrain.checkpoint.export import write_export
+from hvdtrain.checkpoint.sharing import SharedSnapshot
 from hvdtrain.cli.arguments import Parser
 from hvdtrain.cli.trained import add_model_arguments, read_chosen
 from hvdtrain.config.checks import to_config
@@ -26,7 +27,7 @@ def main(argv: list[str]) -> int:
         config = to_config(trained.config)
         task = build_task(config, trained.metadata, cpu := torch.device("cpu"))
         if trained.weights:
-            load_weights(task, trained.weights, World(), cpu)
+            load_weights(task, SharedSnapshot(World(), trained.pack()), World(), cpu)
         write_export(Path(args.folder).expanduser(), trained, task.eval().export)
     print(f"Exported to {args.folder}")
     return 0

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from hvdtrain.activity import Activity, activity
+from hvdtrain.activity import activity
 from hvdtrain.config.schema import ClusterConfig
 from hvdtrain.distributed import network, signals
 from hvdtrain.distributed.advice import gpu_fault, with_advice
@@ -66,7 +66,7 @@ def joined(cluster: ClusterConfig, quiet_stdout: bool = False, stay: bool = Fals
     os.environ.update(cluster.variables())
     network.raise_limits()
     import_torch()
-    vars(activity).update(vars(Activity()))
+    activity.reset()
     faulthandler.enable(file=2)
     is_terminal = launcher.kind == "none" and sys.stderr.isatty()
     console = Console(is_terminal, quiet_stdout) if launcher.rank == 0 else None
@@ -135,7 +135,7 @@ def _limits(cluster: ClusterConfig) -> Limits:
 
 def _leave(world: World, watchdog: Watchdog, stay: bool) -> None:
     # Nobody exits before rank 0 has spoken, since the launcher would then kill it.
-    activity.enter("leaving", long_running=True)
+    activity.switch("leaving", activity.timer, long_running=True)
     world.gather(None)
     watchdog.expect_goodbyes()
     world.gather(None)

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.checkpoint.run_folder import RunFolder, new_run_dir
+from hvdtrain.checkpoint.run_folder import Interruption, RunFolder, new_run_dir
 from hvdtrain.cli.arguments import Parser, load_config, sources_of
 from hvdtrain.config.schema import Config
 from hvdtrain.distributed.launcher import detect
@@ -92,7 +92,7 @@ def _in_allocation(config: Config, folder: RunFolder, arguments: list[str]) -> i
         supervisor.attempts.pause(math.inf)
     # SIGUSR1 is Slurm's warning of the time limit. SIGTERM is scancel, which is final.
     warned = supervisor.attempts.asked == [signal.SIGUSR1] and status != 2
-    if warned and (status or summary.get("reason") == "a signal"):
+    if warned and (status or summary.get("reason") == Interruption.SIGNAL):
         say("The time limit is near, so the job is put back in the queue.")
         return slurm.requeue()
     return status

@@ -11,7 +11,7 @@ from hvdtrain.checkpoint.run_folder import ENVIRONMENT, SUMMARY, RunFolder
 from hvdtrain.cli.arguments import Parser, load_config, sources_of
 from hvdtrain.config.schema import Config
 from hvdtrain.data.opening import open_source
-from hvdtrain.data.plan import Plan
+from hvdtrain.data.plan import EpochPlan
 from hvdtrain.distributed.launcher import detect
 from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
@@ -19,11 +19,11 @@ from hvdtrain.files import to_json
 from hvdtrain.monitor.console import Console, showing
 from hvdtrain.monitor.forecast import Forecast, bits_per_second
 from hvdtrain.text import byte_size, duration, plural, table
-from hvdtrain.training.model import build_task, describe_task
+from hvdtrain.training.assignment import busiest_loads
+from hvdtrain.training.model import build_task, checkpoint_bytes, describe_task
 from hvdtrain.training.optim.lr_schedule import LrSchedule
-from hvdtrain.training.optim.optimizer import ScheduledOptimizer, scaling_rule
+from hvdtrain.training.optim.optimizer import ScheduledOptimizer
 from hvdtrain.training.parallel.bucket import make_buckets
-from hvdtrain.training.state import checkpoint_bytes
 
 Facts = dict[str, Any]
 
@@ -48,13 +48,15 @@ def main(argv: list[str]) -> int:
         )
     facts = _shape(config, plan, ranks)
     del facts["load"]
-    size = checkpoint_bytes(task, ScheduledOptimizer(task, config.optim), config)
+    schedule = _schedule(config, plan, per_step)
+    optimizer = ScheduledOptimizer(task, config.optim, schedule, config.seed)
+    size = checkpoint_bytes(task, optimizer, config)
     kept = most_kept(config.checkpoint, facts["steps"], bool(config.val_nodes()))
     facts |= {"examples": plan.length, "checkpoint_bytes": size, "disk_bytes": size * kept}
     lines = [
         f"For {plural(ranks, 'rank')}, {plan.length:,} examples",
-        describe_task(task, config),
-        _rate(config, plan, per_step).describe(),
+        describe_task(task, config.train),
+        schedule.describe(),
         f"Steps: {facts['steps']:,}, {facts['steps_per_epoch']:,} in the first epoch",
         f"Padding: {facts['padding']:.1%}",
         f"Balance: ranks are busy for {facts['balance']:.1%} of a step",
@@ -62,7 +64,7 @@ def main(argv: list[str]) -> int:
     ]
     if measured:
         megabytes = config.train.bucket_megabytes(measured["on_gpu"])
-        buckets = [b.flat.nbytes for b in make_buckets(task.named_parameters(), megabytes, False)]
+        buckets = [b.flat.nbytes for b in make_buckets(task.named_parameters(), megabytes)]
         per_host = args.ranks_per_host or max(slots, default=1)
         forecast = Forecast(
             config, measured["steady"], buckets, args.link, per_host, measured["on_gpu"]
@@ -117,19 +119,22 @@ def _measured(path: str) -> Facts:
     return {"name": path, "steady": steady, "noise": summary["noise_scale"], "on_gpu": on_gpu}
 
 
-def _rate(config: Config, plan: Plan, per_step: int) -> LrSchedule:
-    return LrSchedule(config, per_step, scaling_rule(config.optim), plan.length, len(plan.epoch(0)))
+def _schedule(config: Config, plan: EpochPlan, per_step: int) -> LrSchedule:
+    return LrSchedule.of(config, per_step, plan.length, len(plan.epoch(0)))
 
 
-def _shape(config: Config, plan: Plan, ranks: int) -> Facts:
+def _shape(config: Config, plan: EpochPlan, ranks: int) -> Facts:
     epoch, per_step = plan.epoch(0), config.batch.microbatches_per_step(ranks)
-    rate, loads = _rate(config, plan, per_step), plan.busiest(per_step, ranks)
+    schedule, loads = (
+        _schedule(config, plan, per_step),
+        busiest_loads(plan.step_costs(per_step), ranks),
+    )
     return {
         "ranks": ranks,
         "per_step": per_step,
-        "global_batch": rate.global_batch,
-        "unit": rate.unit,
-        "lr": config.optim.lr * rate.peak,
+        "global_batch": schedule.global_batch,
+        "unit": schedule.unit,
+        "lr": config.optim.lr * schedule.peak,
         "steps": config.train.max_steps or len(loads) * config.train.epochs,
         "steps_per_epoch": len(loads),
         "padding": float(1 - epoch.sizes.sum() / (epoch.costs.sum() or math.nan)),
@@ -138,7 +143,7 @@ def _shape(config: Config, plan: Plan, ranks: int) -> Facts:
     }
 
 
-def _predictions(forecast: Forecast, plan: Plan, counts: list[int]) -> list[Facts]:
+def _predictions(forecast: Forecast, plan: EpochPlan, counts: list[int]) -> list[Facts]:
     """Efficiency is each rank's speed over a lone rank's."""
     config, microbatch, rows = forecast.config, float(plan.epoch(0).costs.mean()), []
     for ranks in (n for n in counts if n <= config.batch.microbatches_per_step(n)):

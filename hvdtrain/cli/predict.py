@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.activity import activity
+from hvdtrain.activity import phase
 from hvdtrain.cli.arguments import Parser
 from hvdtrain.cli.trained import LoadedModel, add_model_arguments, loaded_model
 from hvdtrain.data.opening import adopt_source
@@ -17,7 +17,6 @@ from hvdtrain.data.source import Source
 from hvdtrain.errors import UsageError
 from hvdtrain.files import replace_file, to_json
 from hvdtrain.task import Task
-from hvdtrain.training.evaluation import Evaluator
 
 
 def main(argv: list[str]) -> int:
@@ -43,13 +42,13 @@ def main(argv: list[str]) -> int:
             sources = {"": _given(model, files or ["-"], Path(scratch, "standard input"))}
         else:
             sources = model.open_val()
-        evaluator = Evaluator(sources, world, model.loader_options, model.config)
+        evaluator = model.evaluator(sources)
         text = "".join(
             _line(source, index, result, args.json)
             for name, source in sources.items()
             for index, result in enumerate(evaluator.predict(model.task, name))
         )
-        with activity.long_phase("writing"), world.together(), _writing(args.output):
+        with phase("writing", long_running=True), world.together(), _writing(args.output):
             if model.job.console and args.output:
                 replace_file(Path(args.output), text)
             elif model.job.console:

@@ -41,7 +41,7 @@ def main(argv: list[str]) -> int:
         with job.world.together():
             if problem:
                 raise problem
-        from hvdtrain.checkpoint.run_folder import new_run_dir
+        from hvdtrain.checkpoint.run_folder import Interruption, new_run_dir
         from hvdtrain.cli.assembly import train
 
         default = new_run_dir()
@@ -54,7 +54,7 @@ def main(argv: list[str]) -> int:
                 if len(set(folders)) < len(folders) or folders == [default]:
                     config.run.dir += f"/{number}"
             summary = train(job, config)
-            if summary["status"] == "paused" and "stop_after" not in summary["reason"]:
+            if summary["reason"] in list(Interruption):
                 break
     return 0
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from hvdtrain.checkpoint.export import Trained, read_trained
-from hvdtrain.checkpoint.replicas import share_snapshot
+from hvdtrain.checkpoint.sharing import SharedSnapshot
 from hvdtrain.cli.arguments import Parser, sources_of
-from hvdtrain.cli.assembly import open_val, set_up_rank
 from hvdtrain.cli.job import Job, joined
+from hvdtrain.cli.startup import open_val, set_up_rank
 from hvdtrain.config.checks import parse, refuse
 from hvdtrain.config.compose import override
 from hvdtrain.config.schema import ClusterConfig, Config
@@ -20,6 +20,7 @@ from hvdtrain.data.loader import LoaderOptions
 from hvdtrain.data.source import Source
 from hvdtrain.errors import UsageError
 from hvdtrain.task import Task
+from hvdtrain.training.evaluation import Evaluator
 from hvdtrain.training.model import build_task, load_weights
 
 
@@ -30,6 +31,13 @@ class LoadedModel:
     task: Task
     metadata: dict[str, Any]
     loader_options: LoaderOptions
+
+    def evaluator(self, sources: dict[str, Source]) -> Evaluator:
+        world, config = self.job.world, self.config
+        with world.together():
+            return Evaluator(
+                sources, world, self.loader_options, config.batch, config.train.precision
+            )
 
     def open_val(self) -> dict[str, Source]:
         with self.job.world.together():
@@ -63,13 +71,13 @@ def loaded_model(args: argparse.Namespace) -> Iterator[LoadedModel]:
         world = job.world
         with world.together():
             snapshot = read_chosen(args).pack() if world.rank == 0 else None
-        snapshot = share_snapshot(world, snapshot)
-        assert snapshot
-        trained = Trained.unpack(snapshot)
+        saved = SharedSnapshot.of(world, snapshot)
+        assert saved
+        trained_with, metadata = saved.take("config"), saved.take("metadata")
         with world.together():
             # Where the run trained says nothing of where this command runs.
-            threads = trained.config["cluster"]["threads"]
-            tree = {**trained.config, "cluster": {"threads": threads}, "loader": {}, "run": {}}
+            threads = trained_with["cluster"]["threads"]
+            tree = {**trained_with, "cluster": {"threads": threads}, "loader": {}, "run": {}}
             tree["eval"] = {**tree["eval"], "patience": None, "target": None}
             problems: list[str] = []
             config = parse(override(tree, sources_of(args), args.overrides, problems), problems)
@@ -78,7 +86,7 @@ def loaded_model(args: argparse.Namespace) -> Iterator[LoadedModel]:
         os.environ.update(config.cluster.variables())  # in time for CUDA and NCCL
         _, loader_options = set_up_rank(world, config)
         with world.together():
-            task = build_task(config, trained.metadata, loader_options.device)
-        if trained.weights:
-            load_weights(task, trained.weights, world, loader_options.device)
-        yield LoadedModel(job, config, task.eval(), trained.metadata, loader_options)
+            task = build_task(config, metadata, loader_options.device)
+        if saved.has_weights:
+            load_weights(task, saved, world, loader_options.device)
+        yield LoadedModel(job, config, task.eval(), metadata, loader_options)

@@ -171,6 +171,14 @@ class EvalConfig:
     patience: int | None = key(None, "Stop after this many evaluations with no new best", least=1)
     target: float | None = key(None, "Stop when the metric reaches this")
 
+    @property
+    def direction(self) -> str | None:
+        from types import SimpleNamespace
+
+        from hvdtrain.config.checks import metric_mode
+
+        return metric_mode(SimpleNamespace(eval=self))  # type: ignore[arg-type]
+
 
 @dataclass
 class CheckpointConfig:

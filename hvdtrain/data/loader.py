@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from hvdtrain.activity import activity
+from hvdtrain.activity import activity, phase
 from hvdtrain.children import follow_rank, fork_server
 from hvdtrain.data.plan import Microbatch
 from hvdtrain.data.source import Source
@@ -111,7 +111,7 @@ def _unreadable(source: Source, loaded: Loaded) -> UsageError:
 def _from_workers(
     reader: _Reader, microbatches: Iterable[Microbatch], how: LoaderOptions
 ) -> Generator[Loaded, None, None]:
-    with warnings.catch_warnings(), activity.long_phase("starting loader workers"):
+    with warnings.catch_warnings(), phase("starting loader workers", long_running=True):
         warnings.filterwarnings("ignore", "This DataLoader will create")
         loader = DataLoader(
             reader,

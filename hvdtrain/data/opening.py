@@ -7,7 +7,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from hvdtrain.activity import activity
+from hvdtrain.activity import phase
 from hvdtrain.config.schema import paths_in
 from hvdtrain.config.targets import build
 from hvdtrain.data.source import Source
@@ -53,7 +53,7 @@ def _prepare(world: World, source: Source, node: dict[str, Any], seed: int) -> N
     for my_turn in (world.rank == 0, leads and world.rank != 0):
         with world.together(), _as_usage_error(source.where):
             if my_turn:
-                with activity.long_phase(f"preparing {source.where}"), lock:
+                with phase(f"preparing {source.where}", long_running=True), lock:
                     reseed(derive(seed, "prepare"))
                     source.dataset.prepare()
 

@@ -1,12 +1,12 @@
 """Fetch the next microbatch while the rank would otherwise wait for its gradients' sums."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 import torch
 
-from hvdtrain.activity import activity
+from hvdtrain.activity import activity, phase
 from hvdtrain.data.loader import Loaded
 from hvdtrain.data.transfer import map_tensors
 
@@ -19,7 +19,7 @@ _latest: list[Any] = []
 class Prefetcher:
     """On a GPU, copies go on a stream of their own, and so overlap the backward pass."""
 
-    def __init__(self, batches: Iterator[Loaded], device: torch.device) -> None:
+    def __init__(self, batches: Generator[Loaded, None, None], device: torch.device) -> None:
         self._batches = batches
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._ahead: tuple[Loaded | Exception, Any] | None = None
@@ -28,31 +28,36 @@ class Prefetcher:
         """An error waits until the microbatch is taken, which a pause may prevent."""
         if self._ahead:
             return
-        activity.enter("loading data")
         result: Loaded | Exception
-        try:
-            with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-                result = next(self._batches)
-        except Exception as error:
-            result = error
+        with phase("loading data", "data"):
+            try:
+                with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+                    result = next(self._batches)
+            except Exception as error:
+                result = error
         self._ahead, activity.examples = (result, activity.examples), None
 
     def take(self) -> Loaded:
-        self.look_ahead()
-        assert self._ahead
-        (result, activity.examples), self._ahead = self._ahead, None
-        if isinstance(result, Exception):
-            raise result
-        activity.on_device += filter(None, [activity.examples])
-        if self._stream:
-            torch.cuda.current_stream().wait_stream(self._stream)
-            map_tensors(_keep_for_current_stream, result.batch)
-            _latest[:] = [result.batch]
+        with phase("loading data", "data"):
+            self.look_ahead()
+            assert self._ahead
+            (result, activity.examples), self._ahead = self._ahead, None
+            if isinstance(result, Exception):
+                raise result
+            activity.on_device += filter(None, [activity.examples])
+            if self._stream:
+                torch.cuda.current_stream().wait_stream(self._stream)
+                map_tensors(_keep_for_current_stream, result.batch)
+                _latest[:] = [result.batch]
         return result
 
-    def finish(self) -> None:
-        """Call this after the last step, if all has gone well."""
-        _latest.clear()
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type is None:
+            _latest.clear()
+        self._batches.close()
 
 
 def _keep_for_current_stream(item: Any) -> Any:

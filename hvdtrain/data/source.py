@@ -8,7 +8,7 @@ import numpy as np
 from torch.utils.data import IterableDataset, default_collate
 
 from hvdtrain.config.schema import BatchConfig
-from hvdtrain.data.plan import Plan, Sizes
+from hvdtrain.data.plan import EpochPlan, Sizes
 from hvdtrain.errors import UsageError
 
 
@@ -80,7 +80,7 @@ class Source:
             digest.update(str(self.dataset.fingerprint()).encode())
         return f"{self.length:,} examples, {digest.hexdigest()[:16]}"
 
-    def plan(self, batch: BatchConfig, seed: int) -> Plan:
+    def plan(self, batch: BatchConfig, seed: int, epochs: int | None = None) -> EpochPlan:
         if (batch.unit != "examples" or batch.bucket_bounds) and self.sizes is None:
             limit = "bucket_bounds" if batch.bucket_bounds else f"max_{batch.unit}"
             raise UsageError(
@@ -93,6 +93,5 @@ class Source:
                 f"batch.shard_window needs each example's shard number, but {self.where} has no "
                 "such `shards`. Add that attribute, or unset the key."
             )
-        return Plan(
-            self.length, self.sizes, batch, seed, None if shards is None else np.asarray(shards)
-        )
+        shards = None if shards is None else np.asarray(shards)
+        return EpochPlan(self.length, self.sizes, batch, seed, shards, epochs)

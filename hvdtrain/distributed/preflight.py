@@ -56,6 +56,10 @@ def check_data(world: World, fingerprints: dict[str, str]) -> None:
     require_same(world, fingerprints, "Copy the same data to every host.")
 
 
+def check_plan(world: World, digest: str) -> None:
+    require_same(world, {"the order of the examples": digest}, _SAME_SOFTWARE)
+
+
 def own_name(cluster: ClusterConfig, hostname: str) -> str:
     """Return what the config calls this host: its name, an alias or an address."""
     return next((name for name in cluster.slots() if network.is_local(name)), hostname)

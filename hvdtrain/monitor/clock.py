@@ -1,17 +1,19 @@
-"""This rank's stopwatch. Each moment goes to exactly one phase, so phases add up to the whole."""
+"""This rank's stopwatch. Each moment goes to exactly one timer, so they add up to the whole."""
 
 import contextlib
 import math
 import resource
 import time
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
+from hvdtrain.activity import Timer, activity
 from hvdtrain.distributed.world import World
 from hvdtrain.monitor.timings import Column
 
 _GAUGE_SECONDS = 2
+_COLUMNS = {timer: Column[timer.upper()] for timer in get_args(Timer)}
 
 
 class Clock:
@@ -24,16 +26,22 @@ class Clock:
         self._device, self._world, self._on_gpu = device, world, device.type == "cuda"
         self._spare: list[Any] = []
         self._gauges, self._next_gauges = [0.0, math.nan], 0.0
-        self.restart()
-
-    def restart(self) -> None:
         self.last, self._row = [0.0] * len(Column), [0.0] * len(Column)
-        self._start, self._sent = self._now(), self._world.bytes_sent
-        self._laps: list[tuple[Column, Any]] = []
+        self._laps: list[tuple[Timer, Any]] = []
 
-    def lap(self, phase: Column) -> None:
-        """Give the time since the last lap to `phase`."""
-        self._laps.append((phase, self._now()))
+    def start(self) -> None:
+        """From now on, time each `with phase(...)`."""
+        self._start, self._sent = self._now(), self._world.bytes_sent
+        activity.lap = self._lap
+
+    def stop(self) -> tuple[list[float], list[float]]:
+        """Return the last cycle's row, and a row for the time since."""
+        activity.lap, last = None, self.last
+        self.end_cycle()
+        return last, self.last
+
+    def _lap(self, timer: Timer) -> None:
+        self._laps.append((timer, self._now()))
 
     def count_microbatch(self, reading: float, decoding: float) -> None:
         self._row[Column.MICROBATCHES] += 1
@@ -42,11 +50,12 @@ class Clock:
 
     def end_cycle(self) -> None:
         row, start = self._row, self._start
-        for phase, end in self._laps:
+        for timer, end in self._laps:
             if self._on_gpu:
                 end.synchronize()
                 self._spare.append(start)
-            row[phase] += start.elapsed_time(end) / 1000 if self._on_gpu else end - start
+            seconds = start.elapsed_time(end) / 1000 if self._on_gpu else end - start
+            row[_COLUMNS[timer]] += seconds
             start = end
         row[Column.BYTES], self._sent = self._world.bytes_sent - self._sent, self._world.bytes_sent
         if (now := time.monotonic()) >= self._next_gauges:

@@ -23,7 +23,10 @@ _VERDICT_STEPS, _FIRST_VERDICT_SECONDS, _VERDICT_SECONDS = 10, 5, 20
 
 @dataclass
 class Measured:
-    """A step's figures for the meter; see `Outcome` for the last two."""
+    """A step's figures. `timings` has each rank's row of the clock, for the step before.
+
+    `squares` has the count and the squared gradient norm of each microbatch that was measured.
+    """
 
     step: Step
     count: float

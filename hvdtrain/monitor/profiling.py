@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from hvdtrain.activity import activity
+from hvdtrain.activity import phase
 from hvdtrain.config.schema import ProfileConfig
 from hvdtrain.distributed.world import World
 from hvdtrain.files import replace_file
@@ -31,7 +31,7 @@ class Profiler:
         if self._running or not self._steps or not self._steps[0] <= step <= self._steps[1]:
             return
         self._running = True
-        with activity.long_phase("profiling"):
+        with phase("profiling", long_running=True):
             try:
                 if self._folder:
                     self._folder.mkdir(exist_ok=True)
@@ -52,7 +52,7 @@ class Profiler:
         if not self._running:
             return
         self._running = False
-        with activity.long_phase("profiling"):
+        with phase("profiling", long_running=True):
             if self._folder:
                 self._world.record_timeline(None)
             traces = self._world.gather(self._exported() if self._chosen else None)

@@ -1,4 +1,4 @@
-"""Everything that a run leaves behind. Rank 0 has the `FolderRecorder`; the others, the base."""
+"""A run's metrics, events and summary. Rank 0 has the `FolderRecorder`; the others, the base."""
 
 import contextlib
 import logging
@@ -12,14 +12,10 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.checkpoint import run_folder as names
-from hvdtrain.checkpoint.format import Snapshot
 from hvdtrain.checkpoint.run_folder import RunFolder
-from hvdtrain.checkpoint.store import Store
-from hvdtrain.checkpoint.writer import BackgroundWriter
 from hvdtrain.config.schema import Config
 from hvdtrain.config.trees import to_yaml
 from hvdtrain.distributed.watchdog.heartbeat import Failure
-from hvdtrain.errors import JobError, UsageError
 from hvdtrain.files import replace_file, write_texts
 from hvdtrain.monitor.console import Console, ProgressDisplay, format_scores
 from hvdtrain.monitor.diagnosis import Diagnoser
@@ -36,15 +32,10 @@ Facts = dict[str, Any]
 
 
 class Recorder:
-    def open(self) -> Snapshot | None:
-        """Claim the run folder. Returns the checkpoint to resume from, if there is one."""
-        return None
-
     def begin(
         self, config: Config, environment: Facts, step: int, per_step: int, unit: str | None
-    ) -> str | None:
-        """Start writing, after every check has passed. Returns the run's id."""
-        return None
+    ) -> None:
+        """Start writing, once the folder is a run's."""
 
     def step(self, line: Facts, measured: Measured, total: int, write: bool) -> None:
         pass
@@ -54,14 +45,8 @@ class Recorder:
     ) -> None:
         pass
 
-    def save(self, step: int, take: Callable[[], Snapshot], score: float | None) -> None:
-        pass
-
-    def stop_requested(self) -> bool:
-        return False
-
-    def finish_saving(self) -> None:
-        pass
+    def checkpoint(self, step: int) -> None:
+        """A checkpoint is on disk. This is called from the thread that wrote it."""
 
     def finish(self, summary: Facts, last: np.ndarray, closing: np.ndarray) -> None:
         """`last` and `closing` are the timings of the last step and of what followed it."""
@@ -81,25 +66,13 @@ class FolderRecorder(Recorder):
         self._failing: set[str] = set()
         self._summary: Facts = {}
         self._summary_lock = threading.Lock()
-        self._next_look = self._next_summary = 0.0
-
-    def open(self) -> Snapshot | None:
-        self._folder.claim()
-        store = Store(self._folder.path)
-        snapshot = store.newest_good()
-        if not snapshot and (lost := self._folder.read(names.SUMMARY).get("checkpoint")):
-            raise UsageError(
-                f"{self._folder} was saved at step {lost}, but {store.folder} holds no checkpoint. "
-                "Restore them from a copy, or start afresh in another run.dir."
-            )
-        return snapshot
+        self._next_summary = 0.0
 
     def begin(
         self, config: Config, environment: Facts, step: int, per_step: int, unit: str | None
-    ) -> str | None:
+    ) -> None:
         folder, tree, ranks = self._folder, config.to_dict(), environment["world_size"]
-        run_id = folder.mark_as_run()
-        self._checkpoints = BackgroundWriter(Store(folder.path, run_id), config, self._note_saved)
+        run_id = str(folder.run_id)
         self._console.copy_to(folder.path / names.LOG)
         replace_file(folder.path / names.CONFIG, to_yaml(tree))
         folder.write(names.ENVIRONMENT, environment)
@@ -122,7 +95,6 @@ class FolderRecorder(Recorder):
             # What a job with no steps left, or no evaluation yet, would otherwise lose.
             **{key: earlier[key] for key in _CARRIED if step and key in earlier},
         )
-        return run_id
 
     def step(self, line: Facts, measured: Measured, total: int, write: bool) -> None:
         self._meter.add(measured)
@@ -143,25 +115,12 @@ class FolderRecorder(Recorder):
         self._summary.update(val=val, best=best)
         self._try("The task's reports", write_texts, self._folder.path / names.REPORTS, reports)
 
-    def save(self, step: int, take: Callable[[], Snapshot], score: float | None) -> None:
-        self._checkpoints.save(step, take, score)
-
-    def stop_requested(self) -> bool:
-        if (now := time.monotonic()) < self._next_look:
-            return False
-        self._next_look = now + 0.5
-        return (self._folder.path / names.STOP).exists()
-
-    def finish_saving(self) -> None:
-        self._display.close()
-        self._checkpoints.wait()
+    def checkpoint(self, step: int) -> None:
+        self._update(checkpoint=step)
+        self._event("checkpoint", step)
 
     def finish(self, summary: Facts, last: np.ndarray, closing: np.ndarray) -> None:
-        if self._checkpoints.failure:
-            raise JobError(
-                f"The run's last checkpoint is missing. {self._checkpoints.failure} "
-                "Free some space and run the job again; it goes on from the one before."
-            )
+        self._display.close()
         self._update(**summary, **self._meter.finish(last, closing))
         self._event(summary["status"], summary["step"], reason=summary["reason"])
         (self._folder.path / names.STOP).unlink(missing_ok=True)
@@ -180,26 +139,20 @@ class FolderRecorder(Recorder):
         if self._summary:
             self._update(status="failed", error=asdict(failure))
             self._event("failed", self._summary["step"], reason=failure.report.partition("\n")[0])
-            self._checkpoints.wait(5)
             while self._writers:
                 self._writers.pop().close("failed", seconds=2)
 
     def close(self) -> None:
         if self._summary:
-            self.finish_saving()
+            self._display.close()
         for file in self._files:
             with contextlib.suppress(Exception):
                 file.close()
-        self._folder.release()
 
     def _write(self, line: Facts) -> None:
         line = {**line, "time": round(time.time(), 4)}
         for writer in (*self._files, *self._writers):
             self._try(writer.name, writer.write, line)
-
-    def _note_saved(self, step: int) -> None:
-        self._update(checkpoint=step)
-        self._event("checkpoint", step)
 
     def _event(self, event: str, step: int, **facts: Any) -> None:
         self._try(names.EVENTS, partial(self._folder.note_event, event, step, **facts))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hvdtrain.activity import activity
+from hvdtrain.activity import phase
 
 _MOST_EXACT_SHAPES = 64
 
@@ -29,15 +29,15 @@ def compiled(loss: Callable[[Any], Any], exact: bool) -> Callable[[Any], Any]:
 @functools.cache
 def _tell_watchdog() -> None:
     """Compiling is long, honest work, and may come at any step."""
-    before: list[tuple[str, bool]] = []
+    under_way: list[phase] = []
 
     def start(*_: Any) -> None:
-        before.append((activity.phase, activity.long_running))
-        activity.enter("compiling", long_running=True)
+        under_way.append(phase("compiling", long_running=True))
+        under_way[-1].__enter__()
 
     def end(*_: Any) -> None:
-        if before:
-            activity.enter(*before.pop())
+        if under_way:
+            under_way.pop().__exit__(None)
 
     torch._dynamo.on_compile_start(start)
     torch._dynamo.on_compile_end(end)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from hvdtrain.activity import activity
-from hvdtrain.config.schema import Config
+from hvdtrain.activity import activity, phase
+from hvdtrain.config.schema import BatchConfig
 from hvdtrain.data.loader import Loaded, LoaderOptions, load
 from hvdtrain.data.plan import EVALUATION
 from hvdtrain.data.source import Source
@@ -31,16 +31,13 @@ class Evaluator:
         sources: dict[str, Source],
         world: World,
         loader_options: LoaderOptions,
-        config: Config,
+        batch: BatchConfig,
+        precision: str,
     ) -> None:
-        self.sources, self._world, self._loader_options, self._config = (
-            sources,
-            world,
-            loader_options,
-            config,
-        )
+        self.sources, self._world, self._precision = sources, world, precision
+        self._loader_options, self._seed = loader_options, loader_options.seed
         self._plans = {
-            name: source.plan(config.batch, config.seed).epoch(EVALUATION)
+            name: source.plan(batch, self._seed).epoch(EVALUATION)
             for name, source in sources.items()
         }
 
@@ -53,7 +50,7 @@ class Evaluator:
         reports: dict[str, str] = {}
         for name in self.sources:
             results = self._each_microbatch(task, name, functools.partial(_statistics, task))
-            with activity.long_phase("scoring"), self._world.together():
+            with phase("scoring", long_running=True), self._world.together():
                 totals = _added([sums for sums, _ in results])
                 logged = ratios([{n: as_numbers(*entry) for n, (_, entry) in enumerate(results)}])
                 own = {**task.scores(totals), **logged, "examples": totals["examples"]}
@@ -61,6 +58,11 @@ class Evaluator:
             reports |= {f"{name}/{file}".lstrip("/"): text for file, text in texts.items()}
             scores |= {f"{name}/{key}".lstrip("/"): _plain(value) for key, value in own.items()}
         return self._world.share(scores), reports
+
+    def score(self, scores: Scores, metric: str) -> float | None:
+        """Find `eval.metric` among the scores. A bare name means the first set's."""
+        found = scores.get(metric, scores.get(f"{next(iter(self.sources))}/{metric}"))
+        return found if isinstance(found, int | float) else None
 
     def predict(self, task: Task, name: str) -> list[Any]:
         """Return a result for each example of a set, in the set's order."""
@@ -74,13 +76,11 @@ class Evaluator:
         world, device, plan = self._world, self._loader_options.device, self._plans[name]
         mine = (plan[number] for number in range(world.rank, len(plan), world.size))
         results = {}
-        activity.enter("evaluation")
         batches = load(self.sources[name], mine, self._loader_options)
-        with eval_mode(task), contextlib.closing(batches):
+        with phase("evaluation"), eval_mode(task), contextlib.closing(batches):
             for loaded in batches:
-                activity.enter("evaluation")
-                reseed(derive(self._config.seed, "evaluation", loaded.microbatch.number), device)
-                with autocast(self._config.train.precision, device):
+                reseed(derive(self._seed, "evaluation", loaded.microbatch.number), device)
+                with phase("evaluation"), autocast(self._precision, device):
                     results[loaded.microbatch.number] = map_tensors(_widened, work(loaded))
         activity.examples = None
         for theirs in world.gather(results):

@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from hvdtrain.checkpoint.replicas import receive
-from hvdtrain.config.schema import Config
+from hvdtrain.checkpoint.sharing import SharedSnapshot
+from hvdtrain.config.schema import Config, TrainConfig
 from hvdtrain.config.targets import build
 from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
 from hvdtrain.seeding import derive, reseed
 from hvdtrain.task import Task
 from hvdtrain.text import some
+from hvdtrain.training.optim.optimizer import ScheduledOptimizer
 from hvdtrain.training.precision import guard_recurrent_layers
 
 
@@ -42,9 +43,9 @@ def build_task(config: Config, metadata: dict[str, Any], device: torch.device) -
     return task.to(device).train()
 
 
-def load_weights(task: Task, weights: dict[str, Any], world: World, device: torch.device) -> None:
-    """Load the weights of a `share_snapshot`. All ranks must call this."""
-    weights = receive(world, weights, into=task.state_dict())
+def load_weights(task: Task, saved: SharedSnapshot, world: World, device: torch.device) -> None:
+    """All ranks must call this."""
+    weights = saved.take_weights(into=task.state_dict())
     with world.together():
         try:
             task.load_state_dict(weights)
@@ -56,13 +57,20 @@ def load_weights(task: Task, weights: dict[str, Any], world: World, device: torc
         task.to(device)  # loading may have made new buffers
 
 
-def describe_task(task: Task, config: Config) -> str:
+def describe_task(task: Task, train: TrainConfig) -> str:
     counts = [0, 0]
     for parameter in task.parameters():
         counts[parameter.requires_grad] += parameter.numel()
     frozen = f" ({counts[False]:,} frozen)" if counts[False] else ""
-    exact = ", exact sums" if config.train.exact else ""
+    exact = ", exact sums" if train.exact else ""
     return (
         f"Model: {type(task).__name__}, {sum(counts):,} parameters{frozen}, "
-        f"{config.train.precision}{exact}"
+        f"{train.precision}{exact}"
     )
+
+
+def checkpoint_bytes(task: Task, optimizer: ScheduledOptimizer, config: Config) -> int:
+    """Estimate a checkpoint's size. An EMA or an outer momentum is a second copy of the weights."""
+    tensors = (value for value in task.state_dict().values() if hasattr(value, "nbytes"))
+    copies = 2 if config.train.ema_decay or config.sync.method == "local" else 1
+    return copies * sum(tensor.nbytes for tensor in tensors) + optimizer.state_bytes()

@@ -1,18 +1,22 @@
 """Decide whether a checkpoint may go on under today's config, and from where."""
 
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+from hvdtrain.checkpoint.sharing import SharedSnapshot
 from hvdtrain.config.checks import metric_mode, to_config
-from hvdtrain.config.schema import GLOBAL_BATCH_KEYS, Config, flatten, is_path, within
-from hvdtrain.data.plan import Plan, Position
+from hvdtrain.config.schema import GLOBAL_BATCH_KEYS, Config, TrainConfig, flatten, is_path, within
+from hvdtrain.data.plan import EpochPlan, Position
+from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
+from hvdtrain.training.hooks import Hooks
 from hvdtrain.training.progress import Progress
+from hvdtrain.training.state import TrainingState
 
 log = logging.getLogger(__name__)
 
-# Keys that change the result. The step's size and the run's length may grow, and are seen to apart.
+# Keys that change the result. The global batch and the run's length may grow.
 _SHAPE_THE_PLAN = (
     *("seed", "data.train", "batch.size", "batch.max_tokens", "batch.max_seconds"),
     *("batch.bucket_bounds", "batch.bucket_sizes", "batch.shard_window"),
@@ -24,13 +28,47 @@ _DECISIVE = (
 )
 
 
+@dataclass
+class EarlierRun:
+    """What a checkpoint tells of its run, which is needed before a model can be built."""
+
+    config: Config
+    metadata: dict[str, Any]
+    fingerprints: dict[str, str]
+    progress: Progress
+    # The rest of the checkpoint.
+    saved: SharedSnapshot
+
+    @classmethod
+    def read(cls, saved: SharedSnapshot, world: World) -> "EarlierRun":
+        tree, metadata, fingerprints = map(saved.take, ("config", "metadata", "fingerprints"))
+        (progress := Progress(Position(0))).load_state_dict(saved.take("progress"))
+        with world.together():
+            return cls(to_config(tree), metadata, fingerprints, progress, saved)
+
+
+def start_or_restore(
+    state: TrainingState, hooks: Hooks, earlier: EarlierRun | None, model: dict[str, Any]
+) -> None:
+    """Call `on_start`, and around it load what a checkpoint holds beyond the weights."""
+    if earlier:
+        state.load(earlier.saved, ["hooks"])
+    hooks.call("on_start")
+    if not earlier:
+        return
+    # Only hooks change these in mid-run, and they come back over whatever on_start has set.
+    if not any(earlier.config.hooks.values()) or earlier.config.model != model:
+        earlier.saved.discard("frozen", "in_eval_mode")
+    state.load(earlier.saved)
+
+
 def resumed_progress(
-    state: dict[str, Any], config: Config, fingerprints: dict[str, str], plan: Plan, ranks: int
+    earlier: EarlierRun, config: Config, fingerprints: dict[str, str], plan: EpochPlan, ranks: int
 ) -> Progress:
     """Return the saved progress, fitted to `config`, or refuse with the keys that differ."""
-    before, progress = to_config(state["config"]), Progress.from_state(state["progress"])
+    before, progress = earlier.config, earlier.progress
     changes = _changed_keys(before, config)
-    for where, fingerprint in state["fingerprints"].items():
+    for where, fingerprint in earlier.fingerprints.items():
         if fingerprints.get(where, fingerprint) != fingerprint:
             changes[where] = (fingerprint, fingerprints[where])
     new_plan = any(key in _SHAPE_THE_PLAN for key in changes)
@@ -45,7 +83,7 @@ def resumed_progress(
         changes["batch.per_step"] = (old.per_step, per_step)
     position = Position(per_step, old.epoch) if new_plan else old.resized(per_step)
     progress = replace(progress, position=position)
-    if total_steps(config, progress, plan) < total_steps(before, progress, plan):
+    if _length(config.train, progress, plan) < _length(before.train, progress, plan):
         name = "max_steps" if config.train.max_steps or before.train.max_steps else "epochs"
         changes[f"train.{name}"] = (getattr(before.train, name), getattr(config.train, name))
 
@@ -64,10 +102,8 @@ def resumed_progress(
     return progress
 
 
-def total_steps(config: Config, progress: Progress, plan: Plan) -> int:
-    """Return the run's length in steps; an estimate where epochs differ in length."""
-    left = plan.steps_left(progress.position, config.train.epochs)
-    return config.train.max_steps or progress.step + left
+def _length(train: TrainConfig, progress: Progress, plan: EpochPlan) -> int:
+    return train.max_steps or progress.step + plan.steps_until(progress.position, train.epochs)
 
 
 def _changed_keys(before: Config, after: Config) -> dict[str, tuple[Any, Any]]:

@@ -28,7 +28,7 @@ def test_step_waits_for_the_device_once(tmp_path):
     train(tmp_path / "b", "-m", *settings, "sync=ring,fp16", "train.precision=fp32,fp16", ranks=2)
     # The fourth step measures the noise scale too, and the first checks the loss.
     found = [waits_in_step(run, step) for run in tmp_path.glob("?/?") for step in (2, 3, 4)]
-    assert found == [["step.py"]] * 24
+    assert found == [["control.py"]] * 24
 
 
 def test_two_ranks_share_a_gpu_only_when_asked_and_resume_to_one_ranks_weights(tmp_path):

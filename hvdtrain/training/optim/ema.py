@@ -29,7 +29,8 @@ class Ema:
 
     @torch.no_grad()
     def update(self, updates: int) -> None:
-        # The decay starts low, so that the random first weights are soon forgotten.
+        # ema = decay * ema + (1 - decay) * weights. The decay starts low, so that the random
+        # first weights are soon forgotten.
         decay = min(self._decay, updates / (updates + 9))
         kept, live = self._pairs()
         torch._foreach_lerp_(
@@ -44,9 +45,12 @@ class Ema:
         yield
         torch._foreach_copy_(live, originals)
 
-    def load(self, saved: dict[str, Any]) -> None:
-        for name in saved.keys() & self.weights.keys():
-            self.weights[name].copy_(saved[name])
+    def state_dict(self) -> dict[str, Tensor]:
+        return self.weights
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in state.keys() & self.weights.keys():
+            self.weights[name].copy_(state[name])
 
     def _pairs(self) -> tuple[list[Tensor], list[Tensor]]:
         live = self._task.state_dict()

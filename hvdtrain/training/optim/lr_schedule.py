@@ -1,32 +1,79 @@
-"""The learning rate that follows from the step's size and the run's progress."""
+"""The learning rate: optim.lr * (global batch / reference batch)^power * warm-up or decay."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from hvdtrain.config.schema import Config
+from torch.optim import SGD
+
+from hvdtrain.config.schema import BatchConfig, Config, OptimConfig, ScheduleConfig, TrainConfig
+from hvdtrain.config.targets import locate
 from hvdtrain.text import plural
+
+# The power of the batch ratio, for each optim.scaling.
+_POWERS = {"linear": 1, "sqrt": 0.5, "none": 0}
+
+
+def _constant(schedule: ScheduleConfig, of_run: float, of_decay: float) -> float:
+    return 1.0
+
+
+def _cosine(schedule: ScheduleConfig, of_run: float, of_decay: float) -> float:
+    final = schedule.final or 0
+    return final + (1 - final) * (1 + math.cos(math.pi * of_decay)) / 2
+
+
+def _step(schedule: ScheduleConfig, of_run: float, of_decay: float) -> float:
+    return schedule.factor ** sum(of_run >= share - 1e-9 for share in schedule.milestones)
+
+
+def _exponential(schedule: ScheduleConfig, of_run: float, of_decay: float) -> float:
+    return (schedule.final or 0.01) ** of_decay
+
+
+# Each schedule.shape gives the learning rate as a share of its peak, from how much is done (0 to 1)
+# of the whole run, and of the part after the warm-up.
+SHAPES: dict[str, Callable[[ScheduleConfig, float, float], float]] = {
+    "constant": _constant,
+    "cosine": _cosine,
+    "step": _step,
+    "exponential": _exponential,
+}
 
 
 @dataclass(frozen=True)
 class LrSchedule:
-    """The learning rate as a multiple of `optim.lr`, for one step size."""
+    """The learning rate as a multiple of `optim.lr`, for steps of `per_step` microbatches."""
 
-    config: Config
+    schedule: ScheduleConfig
+    optim: OptimConfig
+    batch: BatchConfig
+    train: TrainConfig
     per_step: int
-    rule: str
     examples_per_epoch: int
     microbatches_per_epoch: int
 
+    @classmethod
+    def of(cls, config: Config, per_step: int, examples: int, microbatches: int) -> "LrSchedule":
+        sections = config.schedule, config.optim, config.batch, config.train
+        return cls(*sections, per_step, examples, microbatches)
+
+    @cached_property
+    def rule(self) -> str:
+        target = locate(self.optim._target_, "optim")
+        is_sgd = isinstance(target, type) and issubclass(target, SGD)
+        return self.optim.scaling or ("linear" if is_sgd else "sqrt")
+
     @cached_property
     def unit(self) -> str:
-        return self.config.optim.reference_unit or self.config.batch.unit
+        return self.optim.reference_unit or self.batch.unit
 
     @cached_property
     def microbatch(self) -> float:
         """A microbatch's size in `unit`: its limit, or the mean where that has another unit."""
-        if self.unit == self.config.batch.unit:
-            return self.config.batch.limit
+        if self.unit == self.batch.unit:
+            return self.batch.limit
         return round(self.examples_per_epoch / self.microbatches_per_epoch, 1)
 
     @cached_property
@@ -35,15 +82,14 @@ class LrSchedule:
 
     @cached_property
     def reference_batch(self) -> float:
-        return self.config.optim.reference_batch or self.microbatch
+        return self.optim.reference_batch or self.microbatch
 
     @cached_property
     def peak(self) -> float:
-        power = {"linear": 1, "sqrt": 0.5, "none": 0}[self.rule]
-        return (self.global_batch / self.reference_batch) ** power
+        return (self.global_batch / self.reference_batch) ** _POWERS[self.rule]
 
     def describe(self) -> str:
-        optim = self.config.optim
+        optim = self.optim
         scaled = (
             f"{self.rule} scaling from a reference batch of {self.reference_batch:,.10g}"
             if self.rule != "none"
@@ -55,28 +101,29 @@ class LrSchedule:
             f"Global batch: {self.global_batch:,.10g} {self.unit} "
             f"({plural(self.per_step, 'microbatch')} of {self.microbatch:,.10g} a step)\n"
             f"Learning rate: {optim.lr:g} x {self.peak:.4g} = {optim.lr * self.peak:.4g} "
-            f"({scaled}); {ramp}{self.config.schedule.shape}"
+            f"({scaled}); {ramp}{self.schedule.shape}"
         )
 
     @cached_property
     def _start(self) -> float:
-        """The first rate, as a share of the peak."""
-        given = self.config.schedule.warmup_from
+        """The first learning rate, as a share of the peak."""
+        given = self.schedule.warmup_from
         return min(1, 1 / self.peak) if given is None else given
 
     def progress(self, steps: int, examples: int) -> float:
         """Return the share of the run that is done."""
-        train = self.config.train
+        train = self.train
         if train.max_steps:
             return steps / train.max_steps
         return examples / (train.epochs * self.examples_per_epoch)
 
     def reference_steps(self, microbatches: int) -> float:
+        """Return the steps that these would be at the reference batch."""
         return microbatches * self.microbatch / self.reference_batch
 
     def factor(self, steps: int, examples: int, microbatches: int) -> float:
         """Return the multiple for the next step, given what has been done."""
-        schedule, progress = self.config.schedule, self.progress(steps, examples)
+        schedule, progress = self.schedule, self.progress(steps, examples)
         if schedule.warmup_steps is not None:
             done, length = self.reference_steps(microbatches), schedule.warmup_steps
         elif schedule.warmup_epochs is not None:
@@ -91,10 +138,12 @@ class LrSchedule:
             falling = max(0, self.reference_steps(microbatches) - schedule.hold_steps)
             halved = 0.5 ** (falling / schedule.half_life_steps)
             return self.peak * max(schedule.final or 0.01, halved)
-        return self.peak * self._decay(progress, self._warmup_share())
+        warmup = self._warmup_share()
+        of_decay = min(1.0, max(0.0, progress - warmup) / max(1 - warmup, 1e-9))
+        return self.peak * SHAPES[schedule.shape](schedule, progress, of_decay)
 
     def _warmup_share(self) -> float:
-        schedule, train = self.config.schedule, self.config.train
+        schedule, train = self.schedule, self.train
         if schedule.warmup_steps is not None:
             microbatches = schedule.warmup_steps * self.reference_batch / self.microbatch
         elif schedule.warmup_epochs is not None:
@@ -104,13 +153,3 @@ class LrSchedule:
         if train.max_steps:
             return microbatches / (train.max_steps * self.per_step)
         return microbatches / (train.epochs * self.microbatches_per_epoch)
-
-    def _decay(self, progress: float, warmup: float) -> float:
-        schedule = self.config.schedule
-        if schedule.shape == "step":
-            return schedule.factor ** sum(progress >= share - 1e-9 for share in schedule.milestones)
-        way = min(1.0, max(0.0, progress - warmup) / max(1 - warmup, 1e-9))
-        if schedule.shape == "cosine":
-            final = schedule.final or 0
-            return final + (1 - final) * (1 + math.cos(math.pi * way)) / 2
-        return (schedule.final or 0.01) ** way if schedule.shape == "exponential" else 1.0

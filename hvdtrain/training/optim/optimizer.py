@@ -1,6 +1,5 @@
-"""Build the optimizer, set its rate, and move its state in and out."""
+"""Build the optimizer, set its learning rate, and move its state in and out."""
 
-import inspect
 from typing import Any
 
 import torch
@@ -9,47 +8,60 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from hvdtrain.config.schema import OptimConfig
 from hvdtrain.config.targets import build, locate
 from hvdtrain.errors import UsageError
+from hvdtrain.seeding import derive, reseed
 from hvdtrain.task import Task
 from hvdtrain.text import some
-from hvdtrain.training.parallel.bucket import dense_strides
-
-
-def scaling_rule(optim: OptimConfig) -> str:
-    target = locate(optim._target_, "optim")
-    is_sgd = isinstance(target, type) and issubclass(target, SGD)
-    return optim.scaling or ("linear" if is_sgd else "sqrt")
+from hvdtrain.training.optim.lr_schedule import LrSchedule
+from hvdtrain.training.progress import Progress
+from hvdtrain.training.strides import dense_strides
 
 
 class ScheduledOptimizer:
     """A torch optimizer whose settings always come from the config, never from a checkpoint."""
 
-    def __init__(self, task: Task, optim: OptimConfig) -> None:
+    def __init__(self, task: Task, optim: OptimConfig, schedule: LrSchedule, seed: int) -> None:
+        self._settings, self._schedule, self._seed = optim, schedule, seed
+        self.skip_norm, self.clip_value, self.lr = optim.skip_norm, optim.clip_value, optim.lr
         target = locate(optim._target_, "optim")
         arguments = {k: v for k, v in build(optim.arguments, "optim").items() if v is not None}
         groups = _groups(task, optim.decay_norms_and_biases)
-        parameters = [parameter for group in groups for parameter in group["params"]]
-        self.fused = _can_fuse(target, arguments, parameters)
-        if self.fused:
-            arguments["fused"], target = True, _without_dynamo(target)
+        self._optimized = [parameter for group in groups for parameter in group["params"]]
+        self._fused = _can_fuse(target, arguments, self._optimized)
+        if self._fused:
+            arguments["fused"] = True
         try:
             self.optimizer: Optimizer = target(groups, lr=optim.lr, **arguments)
         except (TypeError, ValueError) as error:
             raise UsageError(f"{optim._target_} refuses the keys under optim: {error}") from error
-        self._rates = [group["lr"] for group in self.optimizer.param_groups]
-        self._parameters, self._count = dict(task.named_parameters()), len(parameters)
+        self._base_lrs = [group["lr"] for group in self.optimizer.param_groups]
+        self._parameters = dict(task.named_parameters())
 
-    def step(self, factor: float) -> None:
-        """Take a step at `factor` times each group's configured rate."""
-        for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = rate * factor
-            if self.fused and group.get("momentum") and len(self.optimizer.state) < self._count:
-                # Fused SGD fails when only some parameters have momentum yet.
-                for parameter in group["params"]:
-                    if parameter.grad is not None and not self.optimizer.state[parameter]:
-                        self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(
-                            parameter
-                        )
+    def prepare(self, progress: Progress) -> None:
+        """Set the learning rates for the step that follows `progress`."""
+        factor = self._schedule.factor(progress.step, progress.examples, progress.microbatches)
+        self.lr, self._step_number = self._settings.lr * factor, progress.step + 1
+        for group, base_lr in zip(self.optimizer.param_groups, self._base_lrs, strict=True):
+            group["lr"] = base_lr * factor
+
+    def clip_factor(self, grad_norm: float) -> float:
+        """Return what `optim.clip_norm` multiplies the gradient by, as in clip_grad_norm_."""
+        limit = self._settings.clip_norm
+        return min(1.0, limit / (grad_norm + 1e-6)) if limit else 1.0
+
+    def step(self) -> None:
+        if not self._fused:  # the fused ones draw no random numbers
+            reseed(derive(self._seed, "optimizer", self._step_number), self._optimized[0].device)
+        elif len(self.optimizer.state) < len(self._optimized):
+            self._add_missing_momentum()
         self.optimizer.step()
+
+    def _add_missing_momentum(self) -> None:
+        """Fused SGD fails when only some parameters have momentum yet."""
+        state = self.optimizer.state
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"] if group.get("momentum") else ():
+                if parameter.grad is not None and not state[parameter]:
+                    state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
     def state_bytes(self) -> int:
         """Estimate the state's full size: SGD keeps a copy of the weights at most, others two."""
@@ -58,7 +70,7 @@ class ScheduledOptimizer:
         copies = bool(defaults["momentum"]) if is_sgd else 2 + bool(defaults.get("amsgrad"))
         return copies * sum(p.nbytes for p in self._parameters.values() if p.requires_grad)
 
-    def bytes_to_come(self) -> int:
+    def unallocated_bytes(self) -> int:
         return 0 if self.optimizer.state else self.state_bytes()
 
     def state_dict(self) -> dict[str, Any]:
@@ -121,16 +133,3 @@ def _can_fuse(target: Any, arguments: dict[str, Any], parameters: list[Any]) -> 
         and arguments.get("fused", True)
         and all(p.dtype == torch.float32 and p.stride() == dense_strides(p) for p in parameters)
     )
-
-
-def _without_dynamo(target: Any) -> type:
-    """Return the optimizer without the guards that keep torch.compile out of it.
-
-    Their first call imports the compiler, which is a third of a rank's start-up time.
-    """
-    names = ("add_param_group", "state_dict", "load_state_dict")
-    methods = {name: inspect.unwrap(getattr(target, name)) for name in names}
-    methods["step"] = torch.no_grad()(inspect.unwrap(target.step))
-    # This keeps torch from wrapping it for hooks, of which there are none: 0.1 ms a step.
-    methods["step"].hooked = True
-    return type(target.__name__, (target,), methods)

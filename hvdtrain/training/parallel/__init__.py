@@ -1,8 +1,19 @@
-"""How replicas agree: one file for each choice of `sync=`, behind `Sync`."""
+"""Who holds what (`Parallel`), and how gradients travel (`wire/`)."""
 
-from hvdtrain.training.parallel.fp16 import HalfRing
-from hvdtrain.training.parallel.interface import Sync
+from hvdtrain.config.schema import SyncConfig, TrainConfig
+from hvdtrain.distributed.world import World
+from hvdtrain.task import Task
+from hvdtrain.training.parallel.interface import Parallel
 from hvdtrain.training.parallel.local_sgd import LocalSgd
-from hvdtrain.training.parallel.ring import Ring
+from hvdtrain.training.parallel.replicated import Replicated
+from hvdtrain.training.parallel.wire import WIRES, Int64Wire
 
-METHODS: dict[str, type[Sync]] = {"ring": Ring, "fp16": HalfRing, "local": LocalSgd}
+
+def build_parallel(
+    task: Task, sync: SyncConfig, train: TrainConfig, world: World, on_gpu: bool
+) -> Parallel:
+    megabytes = train.bucket_megabytes(on_gpu)
+    if sync.method == "local":
+        return LocalSgd(task, sync, world, megabytes, train.overlap)
+    wire = Int64Wire if train.exact else WIRES[sync.method]
+    return Replicated(task, wire(world), megabytes, train.overlap)

@@ -1,19 +1,20 @@
 """A model's gradients as a few flat tensors, which depend on the model alone."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
 from hvdtrain.errors import UsageError
+from hvdtrain.training.strides import dense_strides
 
 # Each gradient starts on a 64-byte boundary, as vector kernels like.
 _ALIGN = 16
 
 
 class Bucket:
-    def __init__(self, number: int, named: dict[str, Parameter], exact: bool) -> None:
+    def __init__(self, number: int, named: dict[str, Parameter]) -> None:
         self.name = f"gradients.{number}"
         self.names, self.parameters = list(named), list(named.values())
         lengths = [-(-parameter.numel() // _ALIGN) * _ALIGN for parameter in self.parameters]
@@ -24,28 +25,30 @@ class Bucket:
             part.as_strided(parameter.shape, dense_strides(parameter))
             for parameter, part in zip(self.parameters, self.flat.split(lengths), strict=True)
         ]
-        # In an exact run `flat` holds one microbatch at a time, and `fixed` their sum.
-        self.fixed = torch.zeros_like(self.flat, dtype=torch.int64) if exact else None
         self.reset()
 
     def reset(self) -> None:
+        self.mark_empty()
+        # The places whose gradients the step's last backward pass has yet to bring.
+        self.waiting_for, self.sent = set(range(len(self.views))), False
+
+    def mark_empty(self) -> None:
+        """A view that is not `filled` holds stale values, until `zero_unfilled`."""
         self.filled = [False] * len(self.views)
-        self.waiting_for = set(range(len(self.views)))
-        self.folded = self.sent = False
-        self.handle: object = None
+
+    def entries(self) -> Iterator[tuple[str, Parameter, Tensor]]:
+        return zip(self.names, self.parameters, self.views, strict=True)
 
     def zero_unfilled(self) -> None:
         for view, filled in zip(self.views, self.filled, strict=True):
             if not filled:
                 view.zero_()
 
-    def square(self) -> Tensor:
+    def squared_norm(self) -> Tensor:
         return self.flat.dot(self.flat).double()
 
 
-def make_buckets(
-    named: Iterable[tuple[str, Parameter]], megabytes: float, exact: bool
-) -> list[Bucket]:
+def make_buckets(named: Iterable[tuple[str, Parameter]], megabytes: float) -> list[Bucket]:
     """Backward reaches the last parameters first. The first bucket is small, to leave early."""
     groups: list[dict[str, Parameter]] = []
     filling: dict[torch.dtype, tuple[dict[str, Parameter], int]] = {}
@@ -60,12 +63,7 @@ def make_buckets(
             filling[dtype] = (group, size)
     if not groups:
         raise UsageError("The model has no parameter to train. Leave at least one unfrozen.")
-    return [Bucket(number, group, exact) for number, group in enumerate(groups)]
-
-
-def dense_strides(tensor: Tensor) -> tuple[int, ...]:
-    """Return the strides of a tensor without gaps that is laid out in the same order."""
-    return tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor).stride()
+    return [Bucket(number, group) for number, group in enumerate(groups)]
 
 
 def _sum_dtype(parameter: Parameter) -> torch.dtype:

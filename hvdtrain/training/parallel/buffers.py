@@ -1,10 +1,8 @@
-"""Keep buffers, such as BatchNorm statistics, independent of how microbatches were dealt.
+"""Keep buffers, such as BatchNorm statistics, independent of how microbatches were assigned.
 
-Each microbatch starts from the step's buffers. Float buffers gain the mean of the microbatches'
-changes; the others take their value after the step's first microbatch.
+Each microbatch starts from the step's buffers. A float buffer then becomes
+start + mean over the microbatches of (after - start); any other takes its value after the first.
 """
-
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -12,19 +10,20 @@ from torch.nn import Module
 
 from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
+from hvdtrain.training.control import Control, Totals
 from hvdtrain.training.parallel import fixed_point
 
 # Larger buffers are mostly constant tables and masks: they travel only in steps that change them.
 _LARGE = 2**16
 
-Slot = tuple[str, Module, str]
+Location = tuple[str, Module, str]
 
 
 class _Group:
     """Buffers of one type, handled as one flat tensor."""
 
-    def __init__(self, number: int, slots: list[Slot], exact: bool) -> None:
-        self.name, self._slots = f"buffers.{number}", slots
+    def __init__(self, number: int, locations: list[Location], exact: bool) -> None:
+        self.name, self._locations = f"buffers.{number}", locations
         live = self._live()
         self._shapes = [tensor.shape for tensor in live]
         self.large = live[0].numel() > _LARGE
@@ -38,7 +37,7 @@ class _Group:
 
     def _live(self) -> list[Tensor]:
         # Looked up each time, since a module may assign a new tensor to a buffer.
-        return [module._buffers[key] for _, module, key in self._slots]  # type: ignore[misc]
+        return [module._buffers[key] for _, module, key in self._locations]  # type: ignore[misc]
 
     def _flat_like(self, live: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         flat = live[0].new_empty(sum(tensor.numel() for tensor in live))
@@ -58,7 +57,7 @@ class _Group:
     def collect(self, first: bool, terms: int) -> Tensor | None:
         """Add what a microbatch changed. Returns whether that was not finite, if it can be."""
         live = self._live()
-        for (name, _, _), tensor, shape in zip(self._slots, live, self._shapes, strict=True):
+        for (name, _, _), tensor, shape in zip(self._locations, live, self._shapes, strict=True):
             if tensor is None or tensor.shape != shape:
                 raise UsageError(
                     f"The buffer {name} changed its shape during training, so ranks cannot agree "
@@ -98,7 +97,7 @@ class Buffers:
 
     def __init__(self, model: Module, world: World, exact: bool) -> None:
         self._world = world
-        groups: dict[object, list[Slot]] = {}
+        groups: dict[object, list[Location]] = {}
         seen = set()
         for prefix, module in model.named_modules():
             for key, tensor in module._buffers.items():
@@ -108,7 +107,7 @@ class Buffers:
                     seen.add(id(tensor))
                     kind = id(tensor) if tensor.numel() > _LARGE else tensor.dtype
                     groups.setdefault(kind, []).append((f"{prefix}.{key}".lstrip("."), module, key))
-        self._groups = [_Group(n, slots, exact) for n, slots in enumerate(groups.values())]
+        self._groups = [_Group(n, locations, exact) for n, locations in enumerate(groups.values())]
         self._small = [group for group in self._groups if not group.large]
         self._large = [group for group in self._groups if group.large]
         self._handles: list[object] = []
@@ -121,24 +120,25 @@ class Buffers:
         for group in self._groups:
             group.restore()
 
-    def collect(self, first: bool, terms: int) -> list[Tensor]:
-        """Note a microbatch's changes. Returns flags that are set if they cannot be used."""
-        flags = [group.collect(first, terms) for group in self._groups]
-        return [flag for flag in flags if flag is not None]
+    def collect(self, slot: int, control: Control) -> None:
+        """Note what a microbatch has changed, and in `control` whether that cannot be used."""
+        found = (group.collect(slot == 0, control.microbatches) for group in self._groups)
+        if flags := [flag for flag in found if flag is not None]:
+            control.set("non_finite_buffers", slot, torch.stack(flags).any())
 
-    def send(self) -> list[Tensor]:
-        """Send the small buffers' changes. Returns whether each large buffer changed here."""
+    def send(self, control: Control) -> None:
         self._handles = [self._world.start_sum(group.change, group.name) for group in self._small]
-        return [group.change.any() for group in self._large]
+        control.add_tensors("large_buffers_changed", [group.change.any() for group in self._large])
 
     def receive(self) -> None:
         for handle in self._handles:
             self._world.wait(handle)
 
-    def apply(self, terms: int, large_changed: Iterable[float]) -> None:
+    def apply(self, totals: Totals) -> None:
+        terms = len(totals["count"])
         for group in self._small:
             group.apply(terms)
-        for group, changed in zip(self._large, large_changed, strict=True):
+        for group, changed in zip(self._large, totals["large_buffers_changed"], strict=True):
             if changed:
                 self._world.wait(self._world.start_sum(group.change, group.name))
                 group.apply(terms)

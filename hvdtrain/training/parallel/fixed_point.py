@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+# x is held as round(x * 2^36): steps of 1.5e-11, and sums of up to 2^26 with a bit to spare.
 SCALE = 2.0**36
 
 
@@ -12,7 +13,7 @@ def largest_term(terms: int) -> float:
 
 
 def to_fixed(values: Tensor, out: Tensor, terms: int, divisor: float = 1.0) -> Tensor:
-    """Round `values / divisor` into `out`, spoiling `values`. Returns whether any did not fit.
+    """Round `values / divisor` into `out`, overwriting `values`. Returns whether any did not fit.
 
     The check comes before the cast, because two NaNs cast to int64 add up to zero.
     """

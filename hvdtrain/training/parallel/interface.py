@@ -1,44 +1,44 @@
-"""What the step asks of a way to keep replicas together. Every rank makes the same calls."""
+"""What the step asks of a way to spread a model over ranks."""
 
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 from torch import Tensor
 
-from hvdtrain.config.schema import Config
-from hvdtrain.distributed.world import World
-from hvdtrain.training.parallel.bucket import Bucket
+from hvdtrain.training.control import Control, Totals
+from hvdtrain.training.optim.optimizer import ScheduledOptimizer
 
 
-class Sync:
-    """Without `shares_gradients`, each rank's optimizer gets that rank's own."""
+class Parallel(Protocol):
+    """Owns the gradients' memory and every collective on it.
 
-    shares_gradients = True
+    A step calls the methods from `begin` to `end` in this order. Every rank makes the same calls,
+    except that `backward` is only for a round in which it has work.
+    """
 
-    def __init__(self, world: World, config: Config) -> None:
-        self.world, self.settings = world, config.sync
+    def begin(self, control: Control, loss_scale: float) -> None: ...
 
-    def before_step(self, buckets: list[Bucket]) -> None:
-        pass
+    def round(self, last: bool) -> AbstractContextManager[None]:
+        """All ranks enter, with work or without. After the last, all sums are under way."""
 
-    def send(self, bucket: Bucket) -> None:
-        """Take a bucket that is complete. Backward may still be running."""
+    def backward(self, loss: Tensor, slot: int, measure: bool) -> None:
+        """Add a microbatch's gradient. With `measure`, its squared norm may go in the control."""
 
-    def receive(self, buckets: list[Bucket]) -> list[Tensor]:
-        """Leave the sums in the buckets. Returns numbers for `retry_overflow`."""
-        return []
+    def reduce(self) -> None:
+        """Finish the sums. What the host needs of them is attached to the control."""
 
-    def retry_overflow(self, buckets: list[Bucket], numbers: list[float]) -> bool:
-        """Return whether any bucket had to be summed again."""
-        return False
+    def gradient_norm(self, totals: Totals) -> float:
+        """Return the norm of the summed gradient, without the loss scale; the same on all ranks."""
 
-    def after_step(self, buckets: list[Bucket]) -> None:
-        pass
+    def update(self, optimizer: ScheduledOptimizer, totals: Totals, grad_norm: float) -> None:
+        """Divide by the count, clip and step. `grad_norm` is that of the mean gradient."""
 
-    def average_weights(self, buckets: list[Bucket]) -> None:
-        """Make all replicas equal now, for an evaluation or a checkpoint."""
+    def end(self) -> None:
+        """This comes after a skipped step too."""
 
-    def state_dict(self) -> dict[str, Any]:
-        return {}
+    def synchronize(self) -> None:
+        """Make all ranks' weights equal now, for an evaluation or a checkpoint."""
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...

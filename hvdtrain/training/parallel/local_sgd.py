@@ -1,67 +1,108 @@
 """sync=local: each rank steps alone, and the weights are averaged now and then.
 
 The ranks' mean change is the gradient of an outer step with Nesterov momentum, as in DiLoCo
-(Douillard et al. 2023).
+(Douillard et al. 2023):
+
+    change   = start - mean of the ranks' weights
+    momentum = outer_momentum * momentum + change
+    weights  = start - outer_lr * (change + outer_momentum * momentum)
 """
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hvdtrain.config.schema import Config
+from hvdtrain.activity import phase
+from hvdtrain.config.schema import SyncConfig
 from hvdtrain.distributed.world import World
-from hvdtrain.training.parallel.bucket import Bucket
-from hvdtrain.training.parallel.interface import Sync
+from hvdtrain.task import Task
+from hvdtrain.training.control import Control, Totals
+from hvdtrain.training.optim.optimizer import ScheduledOptimizer
+from hvdtrain.training.parallel.replicated import Replicated
+from hvdtrain.training.parallel.wire import Wire
 
 
-class LocalSgd(Sync):
-    shares_gradients = False
-
-    def __init__(self, world: World, config: Config) -> None:
-        super().__init__(world, config)
-        self._steps = 0
+class LocalSgd(Replicated):
+    def __init__(
+        self, task: Task, settings: SyncConfig, world: World, bucket_megabytes: float, overlap: bool
+    ) -> None:
+        # Summed in a world of one, the gradients stay this rank's own.
+        super().__init__(task, Wire(World()), bucket_megabytes, overlap)
+        self._settings, self._world = settings, world
+        self._local_steps = 0
         self._starts: dict[str, Tensor] = {}
         self._momenta: dict[str, Tensor] = {}
 
-    def before_step(self, buckets: list[Bucket]) -> None:
-        if not self._starts:
-            for bucket in buckets:
-                named = zip(bucket.names, bucket.parameters, strict=True)
-                self._starts |= {n: p.detach().to(bucket.flat.dtype, copy=True) for n, p in named}
+    def begin(self, control: Control, loss_scale: float) -> None:
+        super().begin(control, loss_scale)
+        self._slots: list[int] = []
+        if not self._local_steps:
+            self._starts.clear()
+            for name, parameter, view in self._entries():
+                self._starts[name] = parameter.detach().to(view.dtype, copy=True)
 
-    def after_step(self, buckets: list[Bucket]) -> None:
-        self._steps += 1
-        if self._steps >= self.settings.local_steps:
-            self.average_weights(buckets)
+    def backward(self, loss: Tensor, slot: int, measure: bool) -> None:
+        self._slots.append(slot)
+        super().backward(loss, slot, measure=False)  # the noise scale needs the summed gradient
 
-    @torch.no_grad()
-    def average_weights(self, buckets: list[Bucket]) -> None:
-        if not self._starts:
-            return
-        # The optimizer has used the gradients, so their buckets can carry the changes.
-        for bucket in buckets:
-            for name, parameter, view in zip(
-                bucket.names, bucket.parameters, bucket.views, strict=True
-            ):
-                torch.sub(self._starts[name], parameter, out=view)
-            bucket.handle = self.world.start_sum(bucket.flat, bucket.name)
-        rate, keep = self.settings.outer_lr, self.settings.outer_momentum
-        for bucket in buckets:
-            self.world.wait(bucket.handle)
-            bucket.flat.div_(self.world.size)
-            for name, parameter, change in zip(
-                bucket.names, bucket.parameters, bucket.views, strict=True
-            ):
-                momentum = self._momenta.get(name, 0 * change).to(change.device)
-                self._momenta[name] = momentum.mul_(keep).add_(change)
-                parameter.copy_(
-                    self._starts[name].sub_(change.add_(momentum, alpha=keep), alpha=rate)
-                )
-        self._steps, self._starts = 0, {}
+    def reduce(self) -> None:
+        pass
+
+    def gradient_norm(self, totals: Totals) -> float:
+        # Upper bound: |sum of g|² <= n * sum of |g|², since local gradients are never summed.
+        working = min(self._control.microbatches, self._world.size)
+        return math.sqrt(sum(totals["rank_squared_norms"]) * working) / self._wire.scale
+
+    def update(self, optimizer: ScheduledOptimizer, totals: Totals, grad_norm: float) -> None:
+        if count := sum(totals["count"][slot] for slot in self._slots):
+            own_norm = math.sqrt(totals["rank_squared_norms"][self._world.rank])
+            own_norm /= count * self._wire.scale
+            self._optimizer_step(optimizer, count, own_norm, self._gradients.used)
+
+    def end(self) -> None:
+        self._local_steps += 1
+        if self._local_steps >= self._settings.local_steps:
+            self.synchronize()
+
+    def synchronize(self) -> None:
+        if self._local_steps:
+            with phase("averaging the weights", "exchange"):
+                self._average_weights()
+            self._local_steps = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"momenta": self._momenta}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._momenta = dict(state.get("momenta", {}))
+
+    def _add_fields(self, control: Control) -> None:
+        own = self._gradients.squared_norm()
+        by_rank = [torch.zeros_like(own)] * self._world.size
+        by_rank[self._world.rank] = own
+        control.add_tensors("rank_squared_norms", by_rank)
+
+    def _entries(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        for bucket in self._gradients.buckets:
+            yield from bucket.entries()
+
+    @torch.no_grad()
+    def _average_weights(self) -> None:
+        world, buckets, handles = self._world, self._gradients.buckets, []
+        # The optimizer has used the gradients, so their buckets can carry the changes.
+        for bucket in buckets:
+            for name, parameter, view in bucket.entries():
+                torch.sub(self._starts[name], parameter, out=view)
+            handles.append(world.start_sum(bucket.flat, bucket.name))
+        lr, decay = self._settings.outer_lr, self._settings.outer_momentum
+        for bucket, handle in zip(buckets, handles, strict=True):
+            world.wait(handle)
+            bucket.flat.div_(world.size)
+            for name, parameter, change in bucket.entries():
+                momentum = self._momenta.get(name, 0 * change).to(change.device)
+                self._momenta[name] = momentum.mul_(decay).add_(change)
+                start = self._starts.pop(name)
+                parameter.copy_(start.sub_(change.add_(momentum, alpha=decay), alpha=lr))

@@ -10,33 +10,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdtrain.config.schema import Config
 from hvdtrain.distributed.world import World
+from hvdtrain.training.control import Control, Totals
 from hvdtrain.training.parallel.bucket import Bucket
-from hvdtrain.training.parallel.interface import Sync
+from hvdtrain.training.parallel.wire.plain import Wire
 
-# Where the largest value is put: room to grow 64-fold, and 34 binary digits below.
-_AIM = 10
+# The largest value is scaled to just under 2^10. fp16 runs from 2^-24 to 2^16, which leaves it
+# room to grow 64-fold, and 34 binary digits below it.
+_TARGET_EXPONENT = 10
 
 
-class HalfRing(Sync):
-    def __init__(self, world: World, config: Config) -> None:
-        super().__init__(world, config)
+class Fp16Wire(Wire):
+    def __init__(self, world: World) -> None:
+        super().__init__(world)
         self._scales: dict[str, float] = {}
         self._halves: dict[str, Tensor] = {}
 
     def send(self, bucket: Bucket) -> None:
         if (scale := self._scales.get(bucket.name)) is None:
-            bucket.handle = self.world.start_sum(bucket.flat, bucket.name)
+            super().send(bucket)  # its size is not known yet
             return
+        bucket.zero_unfilled()
         half = self._halves[bucket.name] = torch.empty_like(bucket.flat, dtype=torch.float16)
         torch.mul(bucket.flat, scale, out=half)
-        bucket.handle = self.world.start_sum(half, f"{bucket.name}.half")
+        self.start_sum(half, f"{bucket.name}.half")
 
-    def receive(self, buckets: list[Bucket]) -> list[Tensor]:
+    def decode(self, control: Control) -> None:
         largest = []
-        for bucket in buckets:
-            self.world.wait(bucket.handle)
+        for bucket in self.buckets:
             if (half := self._halves.pop(bucket.name, None)) is None:
                 largest.append(_largest(bucket.flat))
                 continue
@@ -44,18 +45,19 @@ class HalfRing(Sync):
             largest.append(_largest(sums))
             # After an overflow the rank's own gradients must stay, for `retry_overflow`.
             torch.where(largest[-1].isfinite(), sums, bucket.flat, out=bucket.flat)
-        return largest
+        control.attach("largest", largest)
 
-    def retry_overflow(self, buckets: list[Bucket], numbers: list[float]) -> bool:
-        again = False
-        for bucket, largest in zip(buckets, numbers, strict=True):
+    def retry_overflow(self, totals: Totals) -> bool:
+        retried = False
+        for bucket, largest in zip(self.buckets, totals["largest"], strict=True):
             was_half = self._scales.pop(bucket.name, None) is not None
             if was_half and not math.isfinite(largest):
-                self.world.wait(self.world.start_sum(bucket.flat, bucket.name))
-                again, largest = True, _largest(bucket.flat).item()
+                self.start_sum(bucket.flat, bucket.name)
+                self.wait()
+                retried, largest = True, _largest(bucket.flat).item()
             if 1e-30 < largest < 1e30:
-                self._scales[bucket.name] = 2.0 ** (_AIM - math.frexp(largest)[1])
-        return again
+                self._scales[bucket.name] = 2.0 ** (_TARGET_EXPONENT - math.frexp(largest)[1])
+        return retried
 
     def state_dict(self) -> dict[str, Any]:
         return {"scales": self._scales}

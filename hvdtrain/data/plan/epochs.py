@@ -1,18 +1,19 @@
-"""The plan: which examples make each microbatch, and which microbatches each step.
+"""The plan for one dataset, taken an epoch at a time.
 
 It depends on the examples' sizes, the limits, the seed and the epoch, and on nothing else.
 """
 
+import hashlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hvdtrain.config.schema import DEFAULT_BATCH_SIZE, BatchConfig
+from hvdtrain.data.plan.interface import Microbatch, Position, Step
 from hvdtrain.errors import UsageError
 from hvdtrain.seeding import derive
 from hvdtrain.text import plural, some
@@ -23,57 +24,6 @@ Sizes = NDArray[np.float32]
 # Lengths within this ratio count as equal, so that microbatches mix anew each epoch.
 SIMILAR = 1.03
 EVALUATION = -1
-
-
-class Microbatch(NamedTuple):
-    epoch: int
-    number: int
-    examples: list[int]
-
-
-@dataclass(frozen=True)
-class Position:
-    """Where the next step is.
-
-    `earlier` holds (step size, steps taken) for each part of this epoch that ran before the step
-    size changed; `step` counts from the last change.
-    """
-
-    per_step: int
-    epoch: int = 0
-    step: int = 0
-    earlier: tuple[tuple[int, int], ...] = ()
-
-    def resized(self, per_step: int) -> "Position":
-        if per_step == self.per_step:
-            return self
-        taken = ((self.per_step, self.step),) if self.step else ()
-        return Position(per_step, self.epoch, 0, self.earlier + taken)
-
-
-@dataclass(frozen=True)
-class Step:
-    """A step's microbatches, dearest first, and the position after it.
-
-    `size` adds up its examples' sizes, and `cost` does so with their padding.
-    """
-
-    microbatches: list[Microbatch]
-    after: Position
-    size: float = 0
-    cost: float = 0
-
-    @property
-    def epoch(self) -> int:
-        return self.microbatches[0].epoch
-
-    @property
-    def examples(self) -> int:
-        return sum(len(microbatch.examples) for microbatch in self.microbatches)
-
-    @property
-    def ends_epoch(self) -> bool:
-        return self.after.epoch != self.epoch
 
 
 @dataclass(frozen=True)
@@ -99,14 +49,8 @@ class Epoch:
         return Microbatch(self.number, int(index), examples.tolist())
 
 
-def assign_evenly(count: int, ranks: int) -> list[int]:
-    """Return the rank of each of a step's microbatches: there and back, as they fall in cost."""
-    there_and_back = [*range(ranks), *reversed(range(ranks))]
-    return [there_and_back[slot % (2 * ranks)] for slot in range(count)]
-
-
-class Plan:
-    """The plan for one data set. `sizes` has a row for each example, or is None.
+class EpochPlan:
+    """`sizes` has a row for each example, or is None. Without `epochs` the plan has no end.
 
     With each example's shard in `shards`, an epoch shuffles the shards and then takes
     `batch.shard_window` of them at a time.
@@ -119,7 +63,9 @@ class Plan:
         batch: BatchConfig,
         seed: int,
         shards: Indices | None = None,
+        epochs: int | None = None,
     ) -> None:
+        self.epochs = epochs
         self.length, self.seed, self.batch, self.shards = length, seed, batch, shards
         # Seconds are in the first column; tokens are in all of them.
         self.sizes = sizes[:, :1] if sizes is not None and batch.max_seconds else sizes
@@ -143,8 +89,7 @@ class Plan:
             )
 
     def steps(self, position: Position) -> Iterator[Step]:
-        """Yield the steps from `position` on, without end."""
-        while True:
+        while self.epochs is None or position.epoch < self.epochs:
             epoch = self.epoch(position.epoch)
             order, edges = self._grouping(position)
             following = Position(position.per_step, position.epoch + 1)
@@ -157,7 +102,16 @@ class Plan:
                 yield Step([epoch[m] for m in members], following if last else after, size, cost)
             position = following
 
-    def steps_left(self, position: Position, epochs: int) -> int:
+    def steps_left(self, position: Position) -> int | None:
+        return None if self.epochs is None else self.steps_until(position, self.epochs)
+
+    def digest(self, position: Position) -> str:
+        epoch, digest = self.epoch(position.epoch), hashlib.sha256()
+        for indices in (epoch.order, epoch.bounds, *self._grouping(position)):
+            digest.update(np.ascontiguousarray(indices, np.int64).data)
+        return digest.hexdigest()[:16]
+
+    def steps_until(self, position: Position, epochs: int) -> int:
         """Return the steps before `epochs` are done, taking later epochs to be like this one."""
         if position.epoch >= epochs:
             return 0
@@ -165,20 +119,18 @@ class Plan:
         in_this = len(self._grouping(position)[1]) - 1 - position.step
         return in_this + whole * (epochs - position.epoch - 1)
 
-    def busiest(self, per_step: int, ranks: int) -> NDArray[np.float64]:
-        """Return the cost that falls to the busiest rank in each step of the first epoch."""
+    def step_costs(self, per_step: int) -> list[NDArray[np.float64]]:
+        """Return the microbatches' padded sizes for each step of the first epoch."""
         order, edges = self._grouping(Position(per_step))
-        steps = np.repeat(np.arange(len(edges) - 1), np.diff(edges))
-        owners = np.array(assign_evenly(per_step, ranks))[np.arange(len(order)) - edges[steps]]
-        loads = np.zeros((len(edges) - 1, ranks))
-        np.add.at(loads, (steps, owners), self.epoch(0).costs[order])
-        return loads.max(axis=1)
+        return np.split(self.epoch(0).costs[order], edges[1:-1])
 
     def _grouping(self, position: Position) -> tuple[Indices, Indices]:
         """Return the epoch's remaining microbatches in step order, and where each step starts."""
         epoch = self.epoch(position.epoch)
         costs, windows = epoch.costs, epoch.windows
         order = np.arange(len(costs))
+        # Replay each earlier part of the epoch, dropping the steps that it took. A step holds
+        # microbatches of like cost, so that its ranks finish together; then the steps are shuffled.
         for part, (per_step, taken) in enumerate((*position.earlier, (position.per_step, 0))):
             random = np.random.default_rng(derive(self.seed, "steps", position.epoch, part))
             order = random.permutation(order)
@@ -241,6 +193,7 @@ def _length_keys(sizes: Sizes, random: np.random.Generator) -> Indices:
     """Return keys that sort the longest first and keep similar rows together."""
     keys = np.zeros(len(sizes), np.int64)
     for column in sizes.T[:4]:
+        # bin = floor(log(length) / log(SIMILAR) + u). The random u moves the edges each epoch.
         bins = np.log(np.maximum(column, 1e-6)) / np.float32(math.log(SIMILAR)) + random.random()
         bins = np.floor(bins).astype(np.int32)
         bins = bins.max() - bins
@@ -257,6 +210,7 @@ def _budget_cuts(sizes: Sizes, budget: float, most: int, caps: Indices | None) -
     counts = np.arange(1, min(most, len(sizes)) + 1)
 
     def fitting(start: int) -> int:
+        # The largest n with n * (sum over columns of the longest in n rows) <= budget.
         room = int(min(most, budget / max(float(alone[start]), 1e-9) + 1))
         if caps is not None:
             least = np.minimum.accumulate(caps[start : start + room])

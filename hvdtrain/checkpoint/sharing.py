@@ -1,0 +1,81 @@
+"""Hand rank 0's checkpoint to every rank, a part at a time, so that no other needs its disk."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvdtrain.checkpoint import codec
+from hvdtrain.checkpoint.format import MODEL_EXTRA, ON_DEVICE, Snapshot
+from hvdtrain.checkpoint.replicas import broadcast_state
+from hvdtrain.distributed.world import World
+
+_HOST = torch.device("cpu")
+Shapes = dict[str, tuple[torch.Size, torch.dtype]]
+
+
+class SharedSnapshot:
+    """Taking a part is a collective, so all ranks must take the same ones in the same order.
+
+    Until then the other ranks hold meta tensors, so eight ranks of a host hold one copy, not eight.
+    """
+
+    def __init__(self, world: World, snapshot: Snapshot) -> None:
+        self._world, self._weights, self._tensors = world, snapshot.weights, snapshot.tensors
+        self._parts = codec.items(snapshot.skeleton)
+        self._on_device = set(codec.decode(self._parts.pop(ON_DEVICE, None), {}) or ())
+        self.has_weights = bool(self._weights or codec.items(self._parts[MODEL_EXTRA]))
+
+    @classmethod
+    def of(cls, world: World, snapshot: Snapshot | None) -> "SharedSnapshot | None":
+        """`snapshot` is None except on rank 0. If it is None there too, so is the result."""
+        outline = world.share(
+            snapshot and (_shapes(snapshot.weights), snapshot.skeleton, _shapes(snapshot.tensors))
+        )
+        if not outline:
+            return None
+        weights, skeleton, tensors = outline
+        return cls(world, snapshot or Snapshot(_meta(weights), skeleton, _meta(tensors)))
+
+    def take(self, name: str, device: torch.device = _HOST) -> Any:
+        """Remove and return a part, or None. Tensors that were saved from a GPU go to `device`."""
+        skeleton, tensors = self._parts.pop(name, None), {}
+        for key in codec.tensor_names(skeleton):
+            tensors[key] = _real(
+                self._tensors.pop(key), device if key in self._on_device else _HOST
+            )
+        broadcast_state(self._world, tensors)
+        return codec.decode(skeleton, tensors)
+
+    def take_weights(self, into: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the model's `state_dict`. Where they fit, tensors land in those of `into`."""
+
+        def place(name: str, saved: Tensor) -> Tensor:
+            own = into.get(name)
+            fits = torch.is_tensor(own) and (own.shape, own.dtype) == (saved.shape, saved.dtype)
+            return into[name] if fits and saved.is_meta else _real(saved, _HOST)
+
+        weights = {name: place(name, saved) for name, saved in self._weights.items()}
+        self._weights = {}
+        broadcast_state(self._world, weights)
+        return {**weights, **self.take(MODEL_EXTRA)}
+
+    def discard(self, *names: str) -> None:
+        for name in names:
+            self._parts.pop(name, None)
+
+
+def _real(tensor: Tensor, device: torch.device) -> Tensor:
+    return torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+
+
+def _shapes(tensors: dict[str, Tensor]) -> Shapes:
+    return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+
+
+def _meta(shapes: Shapes) -> dict[str, Tensor]:
+    return {
+        name: torch.empty(shape, dtype=dtype, device="meta")
+        for name, (shape, dtype) in shapes.items()
+    }

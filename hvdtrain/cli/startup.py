@@ -1,0 +1,76 @@
+"""What every rank does first: take its device, and open the data."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hvdtrain.config.schema import Config
+from hvdtrain.data.loader import LoaderOptions
+from hvdtrain.data.opening import open_source
+from hvdtrain.data.plan import EpochPlan
+from hvdtrain.data.source import Source
+from hvdtrain.distributed import preflight
+from hvdtrain.distributed.device import set_up_devices
+from hvdtrain.distributed.placement import Placement
+from hvdtrain.distributed.world import World
+from hvdtrain.monitor import first_screen
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Data:
+    train: Source
+    val: dict[str, Source]
+    plan: EpochPlan
+    metadata: dict[str, Any]
+    fingerprints: dict[str, str]
+
+
+def set_up_rank(world: World, config: Config) -> tuple[list[Placement], LoaderOptions]:
+    """Give every rank its device. Returns all placements, and how this rank loads data."""
+    preflight.check_software(world)
+    preflight.check_config(world, config)
+    job_placement = set_up_devices(world, config)
+    first_screen.show_cluster(world, job_placement.ranks)
+    for line in job_placement.links:
+        log.info(f"  {line}")
+    for warning in job_placement.warnings + job_placement.link_warnings:
+        log.warning(warning)
+    placement = job_placement.ranks[world.rank]
+    # An exact run must not depend on whether the rank or a worker did the loading.
+    threads = placement.threads if config.train.exact else 1
+    device = torch.device(placement.device)
+    return job_placement.ranks, LoaderOptions(
+        device,
+        config.seed,
+        placement.workers,
+        config.loader.prefetch,
+        threads,
+        config.batch.keep_on_host,
+    )
+
+
+def open_data(world: World, config: Config, saved_metadata: dict[str, Any]) -> Data:
+    # A resumed run keeps its tokenizer and classes, whatever would be made of the data today.
+    train = open_source(world, config.data["train"], "data.train", config.seed, saved_metadata)
+    with world.together():
+        metadata = train.metadata()
+    val = open_val(world, config, metadata)
+    with world.together():
+        fingerprints = {each.where: each.fingerprint() for each in (train, *val.values())}
+    preflight.check_data(world, fingerprints)
+    with world.together():
+        epochs = None if config.train.max_steps else config.train.epochs
+        plan = train.plan(config.batch, config.seed, epochs)
+        plan.check_fits(train.where)
+    return Data(train, val, plan, metadata, fingerprints)
+
+
+def open_val(world: World, config: Config, metadata: dict[str, Any]) -> dict[str, Source]:
+    return {
+        name: open_source(world, node, f"data.val.{name}".rstrip("."), config.seed, metadata)
+        for name, node in config.val_nodes().items()
+    }

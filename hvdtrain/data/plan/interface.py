@@ -1,0 +1,67 @@
+"""What the engine asks of a plan. A plan knows nothing of ranks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+
+class Microbatch(NamedTuple):
+    epoch: int
+    number: int
+    examples: list[int]
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where the next step is.
+
+    `per_step` is the microbatches in a step. `earlier` holds (per_step, steps taken) for each part
+    of this epoch that ran before that changed, and `step` counts from the last change.
+    """
+
+    per_step: int
+    epoch: int = 0
+    step: int = 0
+    earlier: tuple[tuple[int, int], ...] = ()
+
+    def resized(self, per_step: int) -> "Position":
+        if per_step == self.per_step:
+            return self
+        taken = ((self.per_step, self.step),) if self.step else ()
+        return Position(per_step, self.epoch, 0, self.earlier + taken)
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step's microbatches, most costly first, and the position after it.
+
+    `size` adds up its examples' sizes, and `cost` does so with their padding.
+    """
+
+    microbatches: list[Microbatch]
+    after: Position
+    size: float = 0
+    cost: float = 0
+
+    @property
+    def epoch(self) -> int:
+        return self.microbatches[0].epoch
+
+    @property
+    def examples(self) -> int:
+        return sum(len(microbatch.examples) for microbatch in self.microbatches)
+
+    @property
+    def ends_epoch(self) -> bool:
+        return self.after.epoch != self.epoch
+
+
+class Plan(Protocol):
+    def steps(self, position: Position) -> Iterator[Step]:
+        """Yield the steps from `position` to the plan's end, if it has one."""
+
+    def steps_left(self, position: Position) -> int | None:
+        """Return how many those are, or an estimate; None if there is no end."""
+
+    def digest(self, position: Position) -> str:
+        """Return a hash of what comes next, for ranks to compare."""

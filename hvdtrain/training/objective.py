@@ -1,0 +1,105 @@
+"""What is minimised: the task's loss, with a forward and a backward pass for each microbatch."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvdtrain.activity import activity, phase
+from hvdtrain.config.schema import TrainConfig
+from hvdtrain.data.loader import Loaded
+from hvdtrain.distributed.world import World
+from hvdtrain.errors import UsageError
+from hvdtrain.seeding import derive, reseed
+from hvdtrain.task import Logged, Task, start_logging
+from hvdtrain.training.compiling import compiled
+from hvdtrain.training.control import Control, Totals
+from hvdtrain.training.logged import as_numbers, ratios
+from hvdtrain.training.mean_check import warn_of_mean
+from hvdtrain.training.parallel.buffers import Buffers
+from hvdtrain.training.parallel.interface import Parallel
+from hvdtrain.training.precision import autocast
+
+
+class Objective:
+    def __init__(
+        self,
+        task: Task,
+        train: TrainConfig,
+        seed: int,
+        world: World,
+        device: torch.device,
+        parallel: Parallel,
+        buffers: Buffers,
+    ) -> None:
+        self._task, self._precision, self._seed = task, train.precision, seed
+        self._world, self._device = world, device
+        self._parallel, self._buffers = parallel, buffers
+        self._loss = compiled(task.loss, train.exact) if train.compile else task.loss
+        self._checked_for_mean = False
+        self.begin()
+
+    def begin(self) -> None:
+        """Forget the step before."""
+        self._logged: dict[int, tuple[Logged, Any]] = {}
+        self._unreadable: dict[int, str] = {}
+
+    def run(self, loaded: Loaded, slot: int, control: Control, measure: bool) -> None:
+        """Add a microbatch's gradients to the step's, and write its figures in `control`."""
+        if loaded.unreadable:
+            self._unreadable |= loaded.unreadable
+            control.set("unreadable", slot, 1)
+        if len(loaded.unreadable) < len(loaded.microbatch.examples):
+            if self._logged:  # an earlier microbatch has changed them
+                self._buffers.restore()
+            with phase("the forward pass", "forward"):
+                loss, count = self._forward(loaded, slot)
+            with phase("the backward pass", "backward"):
+                if loss.requires_grad:
+                    self._parallel.backward(loss, slot, measure)
+                control.set("loss", slot, loss.detach())
+                control.set("count", slot, count)
+                self._buffers.collect(slot, control)
+        activity.examples = None
+
+    def send(self, control: Control) -> None:
+        control.add("logged", [any(logged for logged, _ in self._logged.values())])
+
+    def logged_values(self, totals: Totals) -> dict[str, float]:
+        """Return what the task logged in the last step, over all ranks. All must call this."""
+        if not any(totals["logged"]):
+            return {}
+        mine = {slot: as_numbers(*entry) for slot, entry in self._logged.items()}
+        return ratios(self._world.gather(mine))
+
+    def unreadable(self, totals: Totals) -> dict[int, str]:
+        """Return the last step's unreadable examples, over all ranks. All must call this."""
+        by_rank = self._world.gather(self._unreadable) if any(totals["unreadable"]) else []
+        return {index: reason for theirs in by_rank for index, reason in theirs.items()}
+
+    def _forward(self, loaded: Loaded, slot: int) -> tuple[Tensor, float | Tensor]:
+        microbatch = loaded.microbatch
+        # Seeded by its place in the plan, so dropout is the same on whichever rank runs it.
+        reseed(derive(self._seed, "forward", microbatch.epoch, microbatch.number), self._device)
+        logged = start_logging(self._task)
+        with autocast(self._precision, self._device):
+            loss, count = _checked(self._task, self._loss(loaded.batch))
+        # Activation checkpointing runs parts again in backward, which must not log twice.
+        self._logged[slot] = (logged.copy(), count)
+        if not self._checked_for_mean and len(microbatch.examples) > 1:
+            self._checked_for_mean = True
+            warn_of_mean(self._task, loss, count, len(microbatch.examples))
+        return loss, count
+
+
+def _checked(task: Task, result: Any) -> tuple[Tensor, Any]:
+    if isinstance(result, tuple | list) and len(result) == 2:
+        loss, count = result
+        if torch.is_tensor(count) and count.numel() == 1:
+            count = count.detach().reshape(())
+        if torch.is_tensor(loss) and loss.numel() == 1 and getattr(count, "ndim", 0) == 0:
+            return loss.reshape(()), count if torch.is_tensor(count) else float(count)
+    raise UsageError(
+        f"{type(task).__name__}.loss must return (summed loss, count), each one number, as in: "
+        "return F.cross_entropy(logits, labels, reduction='sum'), len(labels)"
+    )

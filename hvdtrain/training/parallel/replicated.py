@@ -1,0 +1,107 @@
+"""Data parallelism: every rank holds the whole model, and steps with the sum of all gradients."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvdtrain.activity import phase
+from hvdtrain.task import Task
+from hvdtrain.training.control import Control, Totals
+from hvdtrain.training.optim.optimizer import ScheduledOptimizer
+from hvdtrain.training.parallel.bucket import make_buckets
+from hvdtrain.training.parallel.gradients import Gradients
+from hvdtrain.training.parallel.wire import Wire
+
+
+class Replicated:
+    """With `overlap`, each bucket is sent as soon as the last backward pass has filled it."""
+
+    def __init__(self, task: Task, wire: Wire, bucket_megabytes: float, overlap: bool) -> None:
+        self._task, self._wire = task, wire
+        self._bucket_megabytes, self._overlap = bucket_megabytes, overlap
+        self._parameters = list(task.parameters())
+        self._make_buckets()
+
+    def begin(self, control: Control, loss_scale: float) -> None:
+        if self._requires_grad() != self._trainable:  # a hook has frozen or thawed some
+            self.synchronize()
+            self._gradients.close()
+            self._make_buckets()
+        self._control, self._loss_scale, self._send_early = control, loss_scale, False
+        self._gradients.begin()
+        self._wire.begin(control.microbatches, loss_scale)
+
+    @contextlib.contextmanager
+    def round(self, last: bool) -> Iterator[None]:
+        self._send_early = last and self._overlap
+        yield
+        if last:
+            self._gradients.send_rest()
+            self._add_fields(self._control)
+
+    def backward(self, loss: Tensor, slot: int, measure: bool) -> None:
+        scale = self._loss_scale
+        found = self._gradients.backward(
+            loss * scale if scale != 1 else loss, self._send_early, measure
+        )
+        if found.squared_norms:
+            # |s g|² = s² |g|²
+            squared_norm = torch.stack(found.squared_norms).sum() / scale**2
+            self._control.set("squared_norm", slot, squared_norm)
+        if found.overflowed:
+            self._control.set("overflowed", slot, torch.stack(found.overflowed).any())
+
+    def reduce(self) -> None:
+        self._wire.wait()
+        with phase("the gradient norm", "optimizer"):
+            self._wire.decode(self._control)
+            self._control.attach("sum_squared_norm", [self._gradients.squared_norm()])
+
+    def gradient_norm(self, totals: Totals) -> float:
+        (squared_norm,) = totals["sum_squared_norm"]
+        if self._wire.retry_overflow(totals):
+            squared_norm = self._gradients.squared_norm().item()
+        return math.sqrt(squared_norm) / self._wire.scale
+
+    def update(self, optimizer: ScheduledOptimizer, totals: Totals, grad_norm: float) -> None:
+        self._optimizer_step(optimizer, sum(totals["count"]), grad_norm, totals["used"])
+
+    def end(self) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        """The replicas are always equal."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._wire.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._wire.load_state_dict(state)
+
+    def _add_fields(self, control: Control) -> None:
+        control.add("used", self._gradients.used)
+
+    def _optimizer_step(
+        self, optimizer: ScheduledOptimizer, count: float, grad_norm: float, used: Iterable[float]
+    ) -> None:
+        # One pass over the buckets: g = sum / (count * loss scale) * min(1, clip_norm / |g|).
+        factor = 1 / (count * self._wire.scale) * optimizer.clip_factor(grad_norm)
+        for bucket in self._gradients.buckets:
+            bucket.flat.mul_(factor)
+            if limit := optimizer.clip_value:
+                bucket.flat.clamp_(-limit, limit)
+        self._gradients.set_grads(used)
+        optimizer.step()
+
+    def _requires_grad(self) -> list[bool]:
+        return [parameter.requires_grad for parameter in self._parameters]
+
+    def _make_buckets(self) -> None:
+        self._trainable = self._requires_grad()
+        buckets = make_buckets(self._task.named_parameters(), self._bucket_megabytes)
+        self._wire.attach(buckets)
+        self._gradients = Gradients(buckets, self._wire)
