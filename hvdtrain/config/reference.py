@@ -1,23 +1,27 @@
-"""The schema as text, for --help and the manual."""
+"""The schema as text, for --help, the manual and suggestions."""
 
 from collections.abc import Iterator
-from dataclasses import fields, is_dataclass
+from dataclasses import fields
 from typing import Any
 
-from hvdtrain.config.schema import Config
+from hvdtrain.config.schema import Config, Section
 
 
-def keys(section: Any = None, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
+def keys(section: Section | None = None, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
     """Yield each key with its default and its meaning."""
     section = section or Config()
     for item in fields(section):
         value = getattr(section, item.name)
-        if is_dataclass(value):
+        if isinstance(value, Section):
             yield from keys(value, f"{prefix}{item.name}.")
         else:
-            choices = item.metadata.get("choices")
+            choices = item.metadata["choices"]
             listed = f" ({', '.join(choices)})" if choices else ""
             yield f"{prefix}{item.name}", value, item.metadata["meaning"] + listed
+
+
+def key_names() -> list[str]:
+    return [key for key, _, _ in keys()]
 
 
 def key_lines() -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 from filelock import FileLock
 
 from hvdtrain.activity import phase
-from hvdtrain.config.schema import paths_in
+from hvdtrain.config.paths import paths_in
 from hvdtrain.config.targets import build
 from hvdtrain.data.source import Source
 from hvdtrain.distributed.disks import disk_of

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hvdtrain.config.schema import ClusterConfig, Config, flatten, is_path
+from hvdtrain.config.paths import is_path
+from hvdtrain.config.schema import ClusterConfig, Config, flatten
 from hvdtrain.distributed import network, software
 from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.text import plural

@@ -6,7 +6,8 @@ from typing import Any
 
 from hvdtrain.checkpoint.sharing import SharedSnapshot
 from hvdtrain.config.checks import metric_mode, to_config
-from hvdtrain.config.schema import GLOBAL_BATCH_KEYS, Config, TrainConfig, flatten, is_path, within
+from hvdtrain.config.paths import is_path
+from hvdtrain.config.schema import GLOBAL_BATCH_KEYS, Config, TrainConfig, flatten, within
 from hvdtrain.data.plan import EpochPlan, Position
 from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError

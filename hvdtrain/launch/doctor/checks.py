@@ -5,7 +5,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from hvdtrain.config.schema import Config, paths_in
+from hvdtrain.config.paths import paths_in
+from hvdtrain.config.schema import Config
 from hvdtrain.distributed import network
 from hvdtrain.distributed.placement import JobPlacement
 from hvdtrain.launch import host_checks, remote

@@ -1,0 +1,35 @@
+"""`eval`: when to evaluate, and which score counts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from hvdtrain.config.schema.keys import Section, key
+
+_LOWER_IS_BETTER = ("loss", "wer", "cer", "error", "perplexity", "ppl", "mse", "mae", "rmse")
+_HIGHER_IS_BETTER = ("acc", "accuracy", "top1", "top5", "bleu", "f1", "auc", "precision", "recall")
+_DIRECTIONS = dict.fromkeys(_LOWER_IS_BETTER, "min") | dict.fromkeys(_HIGHER_IS_BETTER, "max")
+
+
+@dataclass
+class EvalConfig(Section):
+    every_steps: int | None = key(None, "When to evaluate. Default: after each epoch", ge=1)
+    metric: str = key("loss", "The score that decides which checkpoint is best")
+    mode: str | None = key(
+        None, "Whether less or more is better. Default: from the name", choices=("min", "max")
+    )
+    patience: int | None = key(None, "Stop after this many evaluations with no new best", ge=1)
+    target: float | None = key(None, "Stop when the metric reaches this")
+
+    @property
+    def direction(self) -> str | None:
+        """`mode`, or else the "min" or "max" that the metric's name implies."""
+        words = self.metric.lower().replace("/", "_").split("_")
+        implied = (_DIRECTIONS[word] for word in reversed(words) if word in _DIRECTIONS)
+        return self.mode or next(implied, None)
+
+    def conflicts(self) -> Iterator[str]:
+        if self.direction is None:
+            yield (
+                f"Is a higher eval.metric ({self.metric}) better? "
+                "Set eval.mode=max or eval.mode=min."
+            )

@@ -1,0 +1,66 @@
+"""The whole config."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from hvdtrain.config.schema.batch import BatchConfig
+from hvdtrain.config.schema.cluster import ClusterConfig, LaunchConfig
+from hvdtrain.config.schema.eval import EvalConfig
+from hvdtrain.config.schema.keys import Section, key
+from hvdtrain.config.schema.loader import LoaderConfig
+from hvdtrain.config.schema.log import LogConfig, ProfileConfig
+from hvdtrain.config.schema.optim import OptimConfig
+from hvdtrain.config.schema.run import CheckpointConfig, RunConfig
+from hvdtrain.config.schema.schedule import ScheduleConfig
+from hvdtrain.config.schema.sync import SyncConfig
+from hvdtrain.config.schema.train import TrainConfig
+
+
+@dataclass
+class Config(Section):
+    seed: int = key(0, "Seeds the initial weights, the order of examples and all other randomness")
+    model: dict[str, Any] = key({}, "`_target_`, a Task, and its constructor arguments")
+    data: dict[str, Any] = key({}, "`train` and `val`, each a `_target_` and its arguments")
+    hooks: dict[str, Any] = key({}, "Hooks by name, each a `_target_` and its arguments")
+    run: RunConfig = field(default_factory=RunConfig)
+    batch: BatchConfig = field(default_factory=BatchConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    sync: SyncConfig = field(default_factory=SyncConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    launch: LaunchConfig = field(default_factory=LaunchConfig)
+    loader: LoaderConfig = field(default_factory=LoaderConfig)
+    log: LogConfig = field(default_factory=LogConfig)
+    profile: ProfileConfig = field(default_factory=ProfileConfig)
+
+    def to_dict(self) -> dict[str, Any]:
+        tree = asdict(self)
+        tree["optim"].update(copy.deepcopy(self.optim.arguments))
+        return tree
+
+    def val_nodes(self) -> dict[str, dict[str, Any]]:
+        """Return the evaluation sets by name. A single, unnamed one has the name ''."""
+        val = self.data.get("val") or {}
+        if "_target_" in val:
+            return {"": val}
+        return {name: node for name, node in val.items() if node is not None}
+
+    def conflicts(self) -> Iterator[str]:
+        """Yield the conflicts between sections; each section finds those within it."""
+        if (unit := self.optim.reference_unit) not in (None, "examples", self.batch.unit):
+            yield f"optim.reference_unit={unit} needs a limit in them. Set batch.max_{unit}."
+        if self.train.exact and self.sync.method != "ring":
+            yield f"train.exact needs sync=ring, not {self.sync.method}. Change either."
+        if self.train.ema_decay and self.sync.method == "local":
+            yield "train.ema_decay needs one set of weights, which sync=local lacks. Unset it."
+        for name in () if self.data.get("val") else ("patience", "target"):
+            if getattr(self.eval, name) is not None:
+                yield (
+                    f"eval.{name} is set, but there is no data.val to evaluate. "
+                    "Add one, or unset it."
+                )

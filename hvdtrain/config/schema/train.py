@@ -1,0 +1,36 @@
+"""`train`: the run's length, its arithmetic and its starting weights."""
+
+from dataclasses import dataclass
+
+from hvdtrain.config.schema.keys import Section, key
+
+PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
+
+
+@dataclass
+class TrainConfig(Section):
+    epochs: int = key(30, "Length of the run and its schedule", ge=1)
+    max_steps: int | None = key(None, "The length in steps; wins over `epochs`", ge=1)
+    stop_after: int | None = key(None, "Save and pause at this step", ge=1)
+    max_minutes: float | None = key(None, "Save and pause after this long in one job", gt=0)
+    exact: bool = key(False, "Sum in integers, for bit-identical weights on any number of ranks")
+    precision: str = key("fp32", "Precision of the forward pass", choices=PRECISIONS)
+    compile: bool = key(False, "Run the task's loss under torch.compile")
+    overlap: bool = key(True, "Send gradients while backward still runs")
+    bucket_mb: float | None = key(
+        None, "Bucket size. Default: 25 on GPUs, and 4 on CPUs or with `exact`", gt=0
+    )
+    init_from: str | None = key(None, "Starting weights: a run, an export or a safetensors file")
+    init_new: list[str] = key([], "Layers that `init_from` leaves fresh, such as a new head")
+    ema_decay: float | None = key(
+        None, "Keep a moving average of the weights, to evaluate and export", gt=0, le=1
+    )
+    weight_noise: float | None = key(
+        None, "Standard deviation of the noise added to the weights during each step", gt=0
+    )
+    weight_noise_from: float = key(0.0, "Steps of the reference batch before it starts", ge=0)
+    max_bad_steps: int = key(10, "Non-finite steps in a row that end the run", ge=1)
+
+    def bucket_megabytes(self, on_gpu: bool) -> float:
+        # The gradient's norm is added up by bucket, so an exact run has one size on any device.
+        return self.bucket_mb or (25 if on_gpu and not self.exact else 4)
