@@ -1,18 +1,20 @@
 """Check and build the objects that a config names by `_target_`."""
 
 import contextlib
+import difflib
 import functools
 import inspect
+import logging
 import os
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hydra._internal.utils import _locate
+from hydra.utils import get_object
 
-from hvdtrain.config.schema import Config, OptimConfig, flatten
+from hvdtrain.config.reference import key_names
+from hvdtrain.config.schema import Config, OptimConfig
 from hvdtrain.errors import UsageError
-from hvdtrain.text import suggestion
 
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
 
@@ -21,14 +23,19 @@ def locate(name: Any, where: str) -> Callable[..., Any]:
     """Import a dotted name, looking in the working directory too."""
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
+    # Hydra logs the error that it raises, which every rank would then show.
+    logger = logging.getLogger(get_object.__module__)
+    was_disabled, logger.disabled = logger.disabled, True
     try:
-        return _locate(str(name))  # the public wrappers log the error, on every rank
+        return get_object(str(name))
     except (ImportError, ValueError) as error:
         cause = error.__cause__ or error
         raise UsageError(
             f"{where}._target_={name} cannot be imported ({type(cause).__name__}: {cause}). "
             f"Check the name, and put the module in {os.getcwd()} or install it, on every host."
         ) from error
+    finally:
+        logger.disabled = was_disabled
 
 
 def build(node: Any, where: str, offered: Mapping[str, Any] | None = None) -> Any:
@@ -112,16 +119,15 @@ def _node_problems(node: dict[str, Any], where: str) -> list[str]:
         target = locate(node["_target_"], where)
     except UsageError as error:
         return [str(error)]
-    named = [name for name, item in parameters(target).items() if _is_named(item)]
-    known = [key for key in flatten(Config().to_dict()) if key.startswith(f"{where}.")]
-    known += [f"{where}.{name}" for name in named]
+    known = [key.rpartition(".")[2] for key in key_names() if key.startswith(f"{where}.")]
+    known += [name for name, item in parameters(target).items() if _is_named(item)]
     problems = []
     for name, value in node.items():
         key = f"{where}.{name}"
         if name not in _HYDRA_KEYS and not accepts(target, name):
-            near = suggestion(name, (item.rsplit(".", 1)[1] for item in known))
-            hint = near.replace("mean ", f"mean {where}.") or f" Remove it with ~{key}."
-            problems.append(f"{key} is not an argument of {node['_target_']}.{hint}")
+            near = difflib.get_close_matches(str(name), known, n=1)
+            hint = f"Did you mean {where}.{near[0]}?" if near else f"Remove it with ~{key}."
+            problems.append(f"{key} is not an argument of {node['_target_']}. {hint}")
         elif isinstance(value, dict) and "_target_" in value and node.get("_recursive_", True):
             problems += _node_problems(value, key)
     return problems
