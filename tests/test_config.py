@@ -1,16 +1,22 @@
+import subprocess
+import sys
 from pathlib import Path
 
+import hydra
 import pytest
 import yaml
 from harness import TESTS, Run, hvdtrain, toy, train
+from hydra.core.global_hydra import GlobalHydra
 from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 from hvdtrain import UsageError
 from hvdtrain.cli.arguments import load_config
-from hvdtrain.config.compose import Sources
+from hvdtrain.config.checks import to_config
+from hvdtrain.config.compose import Sources, expand_sweep
 from hvdtrain.config.reference import keys
+from hvdtrain.config.schema import EvalConfig
 from hvdtrain.config.trees import to_yaml
 
 
@@ -35,7 +41,11 @@ def load(*overrides, folder=TESTS / "conf"):
         ("train.epochs=1.5", "must be a whole number"),
         ("train.epochs=true", "must be a whole number"),
         ("optim.lr=nan", "must be a number"),
+        ("optim.lr=true", "must be a number"),
+        ("train.exact=1", "must be true or false"),
+        ("run.dir=inf", "must be text"),
         ("batch.size=0", "at least 1"),
+        ("schedule.milestones=[0.5,2]", "at most 1"),
         ("train.precision=half", "one of fp32, tf32, bf16, fp16"),
         ("train=3", "is a section"),
         ("batch.total=100", "Use batch.total=128"),
@@ -63,7 +73,7 @@ def test_all_problems_come_together_once_under_horovodrun(tmp_path, launcher):
     assert not list(tmp_path.iterdir())
 
 
-def test_step_size_on_the_command_line_replaces_the_files(tmp_path):
+def test_global_batch_on_the_command_line_replaces_the_files(tmp_path):
     (tmp_path / "experiment").mkdir()
     text = "\ufeff# @package _global_\r\nbatch:\r\n  total: 256\r\n"
     (tmp_path / "experiment/big.yaml").write_bytes(text.encode())
@@ -78,6 +88,72 @@ def test_users_file_wins_over_a_shipped_one_of_that_name(tmp_path):
     (tmp_path / "model").mkdir()
     (tmp_path / "model/resnet20.yaml").write_text("_target_: toys.ConvNet\n")
     assert load("model=resnet20", folder=tmp_path).model == {"_target_": "toys.ConvNet"}
+
+
+def test_numbers_take_their_keys_type():
+    config = to_config({"seed": 1e9, "optim": {"lr": 1}, "run": {"dir": 7, "allow_changes": [0.5]}})
+    values = [config.seed, config.optim.lr, config.run.dir, config.run.allow_changes]
+    assert repr(values) == "[1000000000, 1.0, '7', ['0.5']]"
+
+
+def test_bad_values_and_conflicts_within_and_between_sections_come_together():
+    batch = {"size": 0, "per_rank": 1, "per_step": 1}
+    with pytest.raises(UsageError, match=r"(?s)3 problems.*at least 1.*Keep one.*no data.val"):
+        to_config({"batch": batch, "eval": {"patience": 1}})
+
+
+@pytest.mark.parametrize(
+    ("metric", "mode", "direction"),
+    [("dev/wer", None, "min"), ("loss_acc", None, "max"), ("wer", "max", "max"), ("x", None, None)],
+)
+def test_direction_is_the_mode_or_follows_from_the_metrics_name(metric, mode, direction):
+    assert EvalConfig(metric=metric, mode=mode).direction == direction
+
+
+def test_data_variable_needs_no_value_once_nothing_refers_to_it():
+    config = load("data=image_folder", "data.train.path=a", "data.val.path=b")
+    assert config.data["root"] is None
+
+
+def test_commands_that_read_no_config_do_not_import_pydantic():
+    code = "import sys, hvdtrain.cli.arguments; sys.exit('pydantic' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_sweep_is_the_product_of_its_values():
+    jobs = expand_sweep(["a=0", "+b='x,y'", "c=range(1,3)", "a=[1],2"])
+    assert jobs == [[a, "+b='x,y'", c] for a in ("a=[1]", "a=2") for c in ("c=1", "c=2")]
+    with pytest.raises(UsageError, match="Write a=A,B"):
+        expand_sweep(["a=interval(0,1)"])
+
+
+def test_target_that_cannot_be_imported_is_not_logged_too(caplog):
+    with pytest.raises(UsageError):
+        load("model._target_=nowhere.Net")
+    assert not caplog.records
+
+
+def test_search_path_in_the_users_primary_config_is_followed(tmp_path):
+    (tmp_path / "far/model").mkdir(parents=True)
+    (tmp_path / "far/model/mine.yaml").write_text("_target_: a.B\n")
+    text = f"defaults: [model: mine, _self_]\nhydra: {{searchpath: ['file://{tmp_path}/far']}}\n"
+    (tmp_path / "config.yaml").write_text(text)
+    config = load_config(Sources(path=str(tmp_path)), [], import_targets=False)
+    assert config.model == {"_target_": "a.B"}
+
+
+def test_users_own_hydra_is_left_as_it_was(tmp_path):
+    (tmp_path / "config.yaml").write_text("theirs: 1\n")
+    alone = load()
+    assert not GlobalHydra.instance().is_initialized()
+    with hydra.initialize_config_dir(str(tmp_path), job_name="theirs", version_base="1.2"):
+        before = hydra.compose("config", return_hydra_config=True)
+        assert load() == alone
+        with pytest.raises(UsageError):
+            load_config(Sources(name="absent"), [])
+        after = hydra.compose("config", return_hydra_config=True)
+        assert OmegaConf.to_yaml(after) == OmegaConf.to_yaml(before)
+        assert (before.theirs, before.hydra.job.name) == (1, "theirs")
 
 
 def test_broken_yaml_is_named_with_its_line(tmp_path):
