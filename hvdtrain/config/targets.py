@@ -7,7 +7,7 @@ import inspect
 import logging
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hydra.utils import get_object
@@ -15,6 +15,7 @@ from hydra.utils import get_object
 from hvdtrain.config.reference import key_names
 from hvdtrain.config.schema import Config, OptimConfig
 from hvdtrain.errors import UsageError
+from hvdtrain.text import suggestion
 
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
 
@@ -79,6 +80,25 @@ def accepts(target: Callable[..., Any], name: str) -> bool:
     return name in known or any(item.kind is item.VAR_KEYWORD for item in known.values())
 
 
+def path_declaration(target: Callable[..., Any]) -> tuple[Any, Sequence[str]]:
+    """Return the class that gives `target` its `path_arguments`, if any, and those names."""
+    classes = getattr(target, "__mro__", [target])
+    owner = next((c for c in classes if "path_arguments" in getattr(c, "__dict__", ())), None)
+    if owner is None:
+        return None, ()
+    names = owner.path_arguments
+    where = f"{owner.__module__}.{getattr(owner, '__qualname__', owner)}.path_arguments"
+    if not (isinstance(names, tuple | list) and all(isinstance(name, str) for name in names)):
+        raise UsageError(f'{where} is {names!r}, but must be a tuple of names, as in ("path",).')
+    for name in names:
+        argument = name.removesuffix("?").partition(".")[0]
+        # The owner may be a mixin with no constructor, or a base whose subclass fixes the path.
+        if not any(accepts(each, argument) for each in classes[: classes.index(owner) + 1]):
+            hint = suggestion(argument, parameters(target)) or " Remove it."
+            raise UsageError(f"{where} has {name!r}, which its constructor does not take.{hint}")
+    return owner, names
+
+
 def drop_inherited_arguments(optim: OptimConfig, overrides: list[str]) -> None:
     """When the command line names another optimizer, drop the files' arguments that it lacks."""
     given = {text.lstrip("+").partition("=")[0] for text in overrides}
@@ -122,6 +142,10 @@ def _node_problems(node: dict[str, Any], where: str) -> list[str]:
     known = [key.rpartition(".")[2] for key in key_names() if key.startswith(f"{where}.")]
     known += [name for name, item in parameters(target).items() if _is_named(item)]
     problems = []
+    try:
+        path_declaration(target)
+    except UsageError as error:
+        problems.append(str(error))
     for name, value in node.items():
         key = f"{where}.{name}"
         if name not in _HYDRA_KEYS and not accepts(target, name):

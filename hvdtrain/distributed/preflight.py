@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hvdtrain.config.paths import is_path
+from hvdtrain.config.paths import is_declared_path, is_path
 from hvdtrain.config.schema import ClusterConfig, Config, flatten
 from hvdtrain.distributed import network, software
 from hvdtrain.distributed.world import SharedError, World
@@ -44,10 +44,12 @@ def check_software(world: World) -> None:
 
 def check_config(world: World, config: Config) -> None:
     # Data may lie in different places; its fingerprint is compared later.
+    tree = config.to_dict()
     settings = {
         key: repr(value)
-        for key, value in flatten(config.to_dict()).items()
-        if not (key.startswith("data.") and is_path(key, value))
+        for key, value in flatten(tree).items()
+        if not (key.startswith("data.") and is_path(tree, key, value))
+        and not (key.startswith("hooks.") and is_declared_path(tree, key))
     }
     every_key = {key: "unset" for keys in world.gather(list(settings)) for key in keys}
     require_same(world, {**every_key, **settings}, "Copy the same config files to every host.")

@@ -101,6 +101,7 @@ class Utterances(_MadeUp):
 class Tokens(_MadeUp):
     """Rows of tokens, for a tiny GPT-2 that `prepare` writes to `path`."""
 
+    path_arguments: tuple[str, ...] = ("path",)
     _WORDS, _LENGTH = 64, 16
 
     def __init__(self, count: int, path: str) -> None:

@@ -116,7 +116,10 @@ def _changed_keys(before: Config, after: Config) -> dict[str, tuple[Any, Any]]:
         if within(key, decisive)
         and old.get(key) != new.get(key)
         # Data may move: its fingerprint says whether it is the same.
-        and not (key.startswith(("data.", "hooks.")) and is_path(key, new.get(key) or old.get(key)))
+        and not (
+            key.startswith(("data.", "hooks."))
+            and is_path(after.to_dict(), key, new.get(key) or old.get(key))
+        )
     }
 
 

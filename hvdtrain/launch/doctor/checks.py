@@ -26,7 +26,9 @@ def examine(config: Config, slots: dict[str, int]) -> Iterator[Finding]:
             for host in slots
             if host not in obstacles
         }
-        paths = paths_in({name: config.data.get(name) for name in ("train", "val")})
+        # This imports the datasets' modules, whose prints would spoil the output of --json.
+        with contextlib.redirect_stdout(sys.stderr):
+            paths = paths_in({name: config.data.get(name) for name in ("train", "val")})
         question = ("facts", list(slots), paths, cluster.variables())
         facts = remote.on_each(connections, lambda host: _ask(connections[host], *question))
         for host, answer in list(facts.items()):

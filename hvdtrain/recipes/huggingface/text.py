@@ -26,6 +26,9 @@ class Text:
     collate function; the default suits `kind`.
     """
 
+    # A tokenizer may also be a name on the hub, which is no file and must not change.
+    path_arguments: tuple[str, ...] = ("path", "tokenizer?")
+
     def __init__(
         self,
         path: str | list[str],

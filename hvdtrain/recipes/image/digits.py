@@ -14,6 +14,8 @@ from hvdtrain.recipes.image.pixels import normalised
 class Digits:
     """8x8 grey images. Every fifth is in the `val` split, and the rest in `train`."""
 
+    path_arguments: tuple[str, ...] = ()
+
     def __init__(self, split: str = "train") -> None:
         if split not in ("train", "val"):
             raise UsageError(f"The digits have no split {split!r}. Use train or val.")

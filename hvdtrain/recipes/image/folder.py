@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 class ImageFolder(ImageDataset):
     """`path/CLASS/*`, at any depth. Labels follow `classes`, or else the sorted folder names."""
 
+    path_arguments: tuple[str, ...] = ("path",)
+
     def __init__(
         self,
         path: str,

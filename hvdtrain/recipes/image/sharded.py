@@ -78,6 +78,8 @@ class _Sharded(ImageDataset):
 class TFRecordImages(_Sharded):
     """Labels count from `first_label`. `classes` is their names or number, else as labelled."""
 
+    path_arguments: tuple[str, ...] = ("path",)
+
     def __init__(
         self,
         path: str | Sequence[str],
@@ -103,6 +105,8 @@ class TFRecordImages(_Sharded):
 
 class WebDatasetImages(_Sharded):
     """A sample is an image and a `cls` file, or a `json` file whose `label_key` is a number."""
+
+    path_arguments: tuple[str, ...] = ("path",)
 
     def __init__(
         self,

@@ -37,6 +37,7 @@ class Speech(ABC):
     """
 
     size_unit = "seconds"
+    path_arguments: tuple[str, ...] = ("path", "units.path", "noise.path")
 
     def __init__(
         self,

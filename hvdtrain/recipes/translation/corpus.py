@@ -42,6 +42,8 @@ class ParallelText:
     Any other keeps every pair, for its score. With `raw_target` the target is only a reference.
     """
 
+    path_arguments: tuple[str, ...] = ("path", "vocabulary")
+
     def __init__(
         self,
         path: str | Sequence[str],
