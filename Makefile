@@ -73,7 +73,8 @@ $(PEERS): $(PACKAGES)
 	$(BIN)/python -m pip install --constraint $(VENV)/constraints.txt --editable '.[bench]'
 	@touch $@
 
-$(HOROVOD): $(PACKAGES) $(TORCH) $(wildcard hvdtrain/install/*.py)
+# The patches' folders are listed so that a deleted patch counts too.
+$(HOROVOD): $(PACKAGES) $(TORCH) $(wildcard $(addprefix hvdtrain/install/,*.py patches/* patches/*/*))
 	$(BIN)/hvdtrain setup $(SETUP)
 	@touch $@
 

@@ -13,6 +13,7 @@ from hvdtrain import UsageError
 from hvdtrain.cli import main
 from hvdtrain.install.bundle.installed import read_installed
 from hvdtrain.install.bundle.wheels import Host, choose
+from hvdtrain.install.patching import patch_files
 
 INDEX = {
     "app": {"1": ["old; python_version < '3.11'", "lib", "plot; extra == 'draw'", "strict"]},
@@ -124,5 +125,7 @@ def test_bundle_installs_on_top_of_a_hosts_packages_and_trains(tmp_path):
     scripts = tmp_path / "bundle/venv/bin"
     where = execute([scripts / "python", "-c", "import hvdtrain; print(hvdtrain)"], cwd=tmp_path)
     assert f"{tmp_path}/bundle/venv/" in where.stdout and str(TESTS.parent) not in where.stdout
+    bundled = tmp_path.glob("bundle/venv/lib/*/site-packages/hvdtrain/install/patches/*/*.patch")
+    assert len(list(bundled)) == len(patch_files()) and (scripts / "horovodrun-check").exists()
     trained = execute([scripts / "hvdtrain", "train.max_steps=2"], cwd=tmp_path)
     assert trained.status == 0 and (scripts / "mpirun").exists(), trained.output

@@ -1,5 +1,6 @@
 """What `hvdtrain setup` decides and says before it builds anything."""
 
+import shutil
 import sys
 import sysconfig
 import threading
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from hvdtrain.errors import UsageError
-from hvdtrain.install import cache, edits, toolchain
+from hvdtrain.install import cache, patching, toolchain
 from hvdtrain.install.compiling import build_environment
 from hvdtrain.install.gpus import DriverGpu, has_kernels, torch_advice
 from hvdtrain.install.install import Request, choose_target
@@ -61,11 +62,13 @@ def test_key_changes_with_every_fact_of_the_target():
     assert len({target.key for target in [CPU, *others]}) == len(others) + 1
 
 
-def test_key_changes_with_an_edit_but_not_with_its_description(monkeypatch):
-    key, (first, *rest) = CPU.key, edits.EDITS
-    monkeypatch.setattr(edits, "EDITS", (replace(first, purpose="reworded"), *rest))
+def test_key_changes_with_a_diff_but_not_with_its_description(monkeypatch, tmp_path):
+    key = CPU.key
+    monkeypatch.setattr(patching, "PATCHES", shutil.copytree(patching.PATCHES, tmp_path / "copy"))
+    patch = patching.patch_files()[0]
+    patch.write_text(f"Reworded.\n\n{patching.diff_of(patch)}")
     assert CPU.key == key
-    monkeypatch.setattr(edits, "EDITS", (replace(first, new="changed"), *rest))
+    patch.write_text(patch.read_text().replace("STANDARD 17", "STANDARD 20"))
     assert CPU.key != key
 
 

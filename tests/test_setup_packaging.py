@@ -43,15 +43,21 @@ def test_the_wheel_holds_every_module(wheel):
     assert not missing, "add their packages to `packages` in setup.cfg"
 
 
+def test_the_wheel_holds_every_patch(wheel):
+    shipped = {name for name in wheel.namelist() if name.endswith(".patch")}
+    assert shipped and shipped == files("hvdtrain/install/patches/*/*")
+
+
 def test_the_wheel_holds_every_config(wheel):
     shipped = {name for name in wheel.namelist() if name.startswith("hvdtrain/conf/")}
     assert "hvdtrain/conf/config.yaml" in shipped
     assert shipped == {f"hvdtrain/{name}" for name in files("conf/**/*.yaml")}
 
 
-def test_the_wheel_has_the_packages_version_and_the_command(wheel):
+def test_the_wheel_has_the_packages_version_and_the_commands(wheel):
     entry_points = wheel.read(f"hvdtrain-{hvdtrain.__version__}.dist-info/entry_points.txt")
     assert b"hvdtrain = hvdtrain.cli:main" in entry_points
+    assert b"horovodrun-check = hvdtrain.launch.horovodrun_check:main" in entry_points
 
 
 def requirements(text: str) -> list[Requirement]:

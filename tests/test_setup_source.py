@@ -1,40 +1,77 @@
-"""Horovod's source is the pinned one, and the edits either fit it or stop the build."""
+"""Horovod's source is the pinned one, and the patches either fit it or stop the build."""
 
 import ast
+import re
 import shutil
 
 import pytest
 
 from hvdtrain.errors import JobError
+from hvdtrain.install import patching
 from hvdtrain.install.cache import cache_folder
 from hvdtrain.install.compiling import first_error
-from hvdtrain.install.edits import LAUNCHER_EDITS, Edit, apply_edits
 from hvdtrain.install.source import SOURCE_NAME, fetch_source, unpack_source
 
-EDIT = Edit("a newer standard", "CMakeLists.txt", "STANDARD 14", "STANDARD 17")
+PATCH = """Use a newer standard.
+
+--- a/CMakeLists.txt
++++ b/CMakeLists.txt
+@@ -1,3 +1,3 @@
+ before 14
+-set(STANDARD 14)
++set(STANDARD 17)
+ after
+"""
+TEXT = "before 14\nset(STANDARD 14)\nafter\n"
 
 
-def test_an_edit_changes_its_text_and_nothing_else(tmp_path):
-    (tmp_path / EDIT.path).write_text("before 14\nset(STANDARD 14)\nafter\n")
-    apply_edits(tmp_path, [EDIT])
-    assert (tmp_path / EDIT.path).read_text() == "before 14\nset(STANDARD 17)\nafter\n"
+@pytest.fixture
+def patch(tmp_path, monkeypatch):
+    monkeypatch.setattr(patching, "PATCHES", tmp_path)
+    (tmp_path / "build").mkdir()
+    (file := tmp_path / "build/standard.patch").write_text(PATCH)
+    return file
 
 
-@pytest.mark.parametrize("text", [None, "STANDARD 11", "STANDARD 14 STANDARD 14"])
-def test_source_that_differs_is_refused_by_file_and_purpose(tmp_path, text):
+def test_a_patch_changes_its_lines_and_nothing_else(tmp_path, patch):
+    (tmp_path / "CMakeLists.txt").write_text(TEXT)
+    patching.apply_patches(tmp_path)
+    assert (tmp_path / "CMakeLists.txt").read_text() == "before 14\nset(STANDARD 17)\nafter\n"
+
+
+@pytest.mark.parametrize("text", [None, TEXT[:10], TEXT.replace("D 14", "D 11"), f"more\n{TEXT}"])
+def test_source_that_differs_is_refused_with_the_patchs_name(tmp_path, patch, text):
     if text:
-        (tmp_path / EDIT.path).write_text(text)
-    with pytest.raises(JobError, match=r"CMakeLists\.txt \(a newer standard\)"):
-        apply_edits(tmp_path, [EDIT])
+        (tmp_path / "CMakeLists.txt").write_text(text)
+    with pytest.raises(JobError, match=r"build/standard\.patch does not apply"):
+        patching.apply_patches(tmp_path)
 
 
-def test_every_edit_fits_the_pinned_source(tmp_path):
+@pytest.mark.parametrize("text", ["", "Words alone.\n", PATCH.removesuffix(" after\n")])
+def test_a_patch_that_is_cut_short_is_refused(tmp_path, patch, text):
+    (tmp_path / "CMakeLists.txt").write_text(TEXT)
+    patch.write_text(text)
+    with pytest.raises(JobError, match="does not apply"):
+        patching.apply_patches(tmp_path)
+
+
+def test_every_patch_says_why_and_no_two_folders_change_one_file():
+    folders = {}
+    for patch in patching.patch_files():
+        diff = patching.diff_of(patch)
+        assert patch.read_text().removesuffix(diff).strip(), patch
+        for file in re.findall(r"(?m)^--- a/(.*)", diff):
+            assert folders.setdefault(file, patch.parent) == patch.parent, file
+
+
+def test_the_patches_fit_the_pinned_source_whose_python_never_names_hvdtrain(tmp_path):
     if not (cache_folder() / f"{SOURCE_NAME}.tar.gz").exists():
         pytest.skip("`hvdtrain setup` has not downloaded the source on this host")
     source = unpack_source(fetch_source(cache_folder()), tmp_path)
-    apply_edits(source)
-    for edit in LAUNCHER_EDITS:
-        ast.parse((source / edit.path).read_text())
+    patching.apply_patches(source)
+    for file in source.glob("horovod/runner/**/*.py"):
+        ast.parse(file.read_bytes())
+    assert not [file for file in source.rglob("*.py") if b"hvdtrain" in file.read_bytes()]
 
 
 def test_an_archive_with_another_hash_is_refused(tmp_path):

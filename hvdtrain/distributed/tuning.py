@@ -38,7 +38,7 @@ def tuned_mpi(ranks: int) -> Iterator[None]:
     """Start MPI inside this block."""
     # Otherwise Horovod's background thread spins, and takes a third of the rank's core.
     os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
-    # See install/edits.py. Not under Gloo, whose collectives time out while they wait for a rank.
+    # See install/patches/speed. Not under Gloo, whose collectives time out waiting for a rank.
     os.environ.setdefault("HVDTRAIN_WAKE_ON_WORK", "1")
     chosen = {"OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_btl_tcp_if_exclude"} & set(os.environ)
     if not chosen and (bridges := network.virtual_bridges()):

@@ -11,8 +11,8 @@ from filelock import FileLock, Timeout
 from hvdtrain.errors import UsageError
 from hvdtrain.files import cache_folder
 from hvdtrain.install.compiling import compile_wheel
-from hvdtrain.install.edits import apply_edits
 from hvdtrain.install.mpi import Mpi, install_wheel_mpi
+from hvdtrain.install.patching import apply_patches
 from hvdtrain.install.source import fetch_source, unpack_source
 from hvdtrain.install.target import Target
 from hvdtrain.install.toolchain import check_tools
@@ -69,7 +69,7 @@ def _build(target: Target, mpi: Mpi) -> Path:
     (folder / "target.json").write_text(json.dumps(asdict(target), indent=2) + "\n")
     with tempfile.TemporaryDirectory(prefix="hvdtrain-") as scratch:
         source = unpack_source(archive, Path(scratch))
-        apply_edits(source)
+        apply_patches(source)
         built = compile_wheel(source, target, mpi, Path(scratch), folder / "build.log")
         # Readers take no lock, so the wheel must appear whole.
         return Path(shutil.copy(built, folder / "partial")).replace(folder / built.name)

@@ -1,4 +1,4 @@
-"""Compiles the edited source into a wheel, showing progress."""
+"""Compiles the patched source into a wheel, showing progress."""
 
 import os
 import re

@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 
 from hvdtrain.errors import UsageError
-from hvdtrain.install import edits
 from hvdtrain.install.mpi import Mpi
+from hvdtrain.install.patching import diff_of, patch_files
 from hvdtrain.install.source import HOROVOD_VERSION, SOURCE_SHA256
 
 # A part that is not asked for by name is left out in silence when it fails to compile.
@@ -54,8 +54,8 @@ class Target:
 
     @property
     def key(self) -> str:
-        changes = [(edit.path, edit.old, edit.new) for edit in edits.EDITS]
-        facts = json.dumps([SOURCE_SHA256, changes, BUILD_SETTINGS, asdict(self)], sort_keys=True)
+        diffs = [diff_of(patch) for patch in patch_files()]
+        facts = json.dumps([SOURCE_SHA256, diffs, BUILD_SETTINGS, asdict(self)], sort_keys=True)
         return hashlib.sha256(facts.encode()).hexdigest()[:16]
 
     @property

@@ -1,7 +1,6 @@
 """Before a launch: can each host be reached, and does it have this Python and this folder?
 
-Our build of horovodrun calls `require` in place of its own check, which takes a minute to fail,
-remembers a success for an hour, and does not look for Python.
+Our build of horovodrun reaches `require` through horovodrun_check.py.
 """
 
 import os
