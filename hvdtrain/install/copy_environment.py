@@ -14,9 +14,9 @@ from hvdtrain.errors import UsageError
 from hvdtrain.launch import host_checks, remote
 
 _REPORT = (
-    "import json; from hvdtrain.install.verify import prove; "
+    "import json; from hvdtrain.install.verify import verify_horovod; "
     "from hvdtrain.distributed.software import installation; "
-    "prove(); print(json.dumps(installation()))"
+    "verify_horovod(); print(json.dumps(installation()))"
 )
 # What was there is moved aside, never deleted.
 _UNPACK = """
