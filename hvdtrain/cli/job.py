@@ -23,6 +23,7 @@ from hvdtrain.distributed.watchdog.heartbeat import Failure, Limits
 from hvdtrain.distributed.watchdog.watchers import Watchdog, start_watchdog
 from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.errors import JobError, ReportedError, UsageError
+from hvdtrain.launch import failure_notice
 from hvdtrain.monitor.console import Console, showing
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,7 @@ class Job:
     def report(self, failure: Failure) -> None:
         if hasattr(self, "watchdog"):  # it may report before its start is over
             failure = self.watchdog.with_gpu_facts(failure)
+        failure_notice.send(failure)
         if self.console:
             log.error(failure.report)
         else:

@@ -12,14 +12,17 @@ from typing import IO, Any, TextIO
 
 import psutil
 
-_TAG = re.compile(rb"^\[(\d+,)?0\]<std(out|err)>: ?")
-_ANY_TAG = re.compile(rb"^\[[\d,]+\]<stderr>: ?")
+from hvdtrain.launch import failure_notice
+from hvdtrain.launch.failure_notice import FailureNotice
+
+# mpirun writes [1,0]<stdout>: and Gloo's launcher [0]<stdout>:
+_TAG = re.compile(r"\[(?:\d+,)?(?P<rank>\d+)\]<std(?:out|err)>: ?")
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
 def untagged(output: str) -> str:
     """Remove the launcher's rank tags, which may also stand inside a long line."""
-    return re.sub(r"\[[\d,]+\]<std(out|err)>: ?", "", output)
+    return _TAG.sub("", output)
 
 
 def say(message: str) -> None:
@@ -28,18 +31,18 @@ def say(message: str) -> None:
 
 
 class Attempts:
-    """`asked` lists the signals received. `error` is the last attempt's report, if it gave one."""
+    """`asked` lists the signals received. `failure` is the last attempt's, if a rank sent one."""
 
     def __init__(self) -> None:
         self.asked: list[int] = []
-        self.error: list[bytes] = []
+        self.failure: FailureNotice | None = None
         self._child: subprocess.Popen[bytes] | None = None
         for number in _STOPS:
             if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:
                 signal.signal(number, self._on_signal)
 
     def run(self, command: list[str], env: dict[str, str]) -> int:
-        self.error = []
+        self.failure, env = None, {**env, failure_notice.WANTED: "1"}
         # A session of its own, so that Ctrl-C reaches this process and not mpirun.
         pipes: dict[str, Any] = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
         child = subprocess.Popen(
@@ -67,14 +70,16 @@ class Attempts:
             time.sleep(0.1)
 
     def _relay(self, source: IO[bytes], target: TextIO) -> None:
-        for line in source:
-            bare = _ANY_TAG.sub(b"", line)
-            if bare.startswith(b"Error: "):
-                self.error = [bare]
-            elif self.error and bare != line:
-                self.error.append(bare)
+        for raw in source:
+            line = raw.decode(errors="surrogateescape")
+            tag = _TAG.match(line)
+            text, notice = failure_notice.split_off(untagged(line))
+            if notice:
+                self.failure, line = notice, text and f"{tag[0] if tag else ''}{text}\n"
+            if tag and tag["rank"] == "0":
+                line = line.removeprefix(tag[0])
             with contextlib.suppress(OSError):
-                os.write(target.fileno(), _TAG.sub(b"", line))
+                os.write(target.fileno(), line.encode(errors="surrogateescape"))
 
     def _on_signal(self, number: int, _frame: object) -> None:
         again = number != signal.SIGUSR1 and bool(set(self.asked) - {signal.SIGUSR1})

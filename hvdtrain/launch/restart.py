@@ -1,12 +1,12 @@
 """Restart a failed job from its last checkpoint, on the hosts that still answer."""
 
-import re
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from hvdtrain.config.schema import GLOBAL_BATCH_KEYS, Config
+from hvdtrain.errors import UsageError
 from hvdtrain.launch import command, host_checks
 from hvdtrain.launch.attempt import Attempts, say
 from hvdtrain.text import plural
@@ -42,8 +42,10 @@ class Supervisor:
             # mpirun exits with 0 when Slurm has killed its daemons, and the ranks with them.
             if status == 0 and self.summary(next(iter(slots))).get("status") == "running":
                 status = 1
-            # Status 2 is a wrong config, unless a host went away just as the job started.
-            if status == 0 or self.attempts.asked or (status == 2 and not self._lost(restarts)):
+            if status == 0 or self.attempts.asked:
+                return status
+            # Status 2 is a wrong config, unless a host went away just as the job restarted.
+            if status == 2 and not (restarts and self._lost_a_host(slots)):
                 return status
             if not self.may_restart():
                 return status
@@ -66,8 +68,14 @@ class Supervisor:
     def summary(self, host: str) -> Facts:
         return (self.look(host) or {}).get("summary", {})
 
-    def _lost(self, restarts: int) -> bool:
-        return restarts > 0 and b"cannot be reached over ssh" in b"".join(self.attempts.error)
+    def _lost_a_host(self, slots: dict[str, int]) -> bool:
+        if self.attempts.failure:  # A rank sent it, so the hosts had passed horovodrun's check.
+            return False
+        return any(obstacle.kind == "ssh" for obstacle in self._obstacles(slots).values())
+
+    def _obstacles(self, slots: dict[str, int]) -> dict[str, host_checks.Obstacle]:
+        cluster = self.config.cluster
+        return host_checks.obstacles(slots, cluster.ssh_port) if cluster.slots() else {}
 
     def _failure(self, host: str) -> tuple[Any, ...] | None:
         """Return what a repeat of the failure would share, or None if it is not the job's own."""
@@ -78,13 +86,14 @@ class Supervisor:
             rank = error["rank"] if error["kind"] == "died" else None
             own = error["kind"] != "silent" and (error["step"] or error["kind"] != "died")
             return (error["step"], error["cause"], rank) if own else None
-        text = b"".join(self.attempts.error)
-        return (re.sub(rb"[Rr]anks? [\d, -]+\(.*?\)", b"", text),) if b"Traceback" in text else None
+        # With nothing in the run folder, only an exception is known to be the job's own fault.
+        notice = self.attempts.failure
+        raised = notice and notice.kind == "error" and notice.exit_status != UsageError.exit_status
+        return (notice,) if raised else None
 
     def _usable_hosts(self) -> dict[str, int]:
         """Return the hosts for the next attempt, or none if it must wait."""
-        cluster = self.config.cluster
-        obstacles = host_checks.obstacles(self.slots, cluster.ssh_port) if cluster.slots() else {}
+        obstacles = self._obstacles(self.slots)
         slots = {host: count for host, count in self.slots.items() if host not in obstacles}
         for obstacle in obstacles.values():
             say(obstacle.message)

@@ -2,7 +2,7 @@
 
 import pytest
 from chaos import FAULTS, Campaign
-from cluster_jobs import start
+from cluster_jobs import finish, start
 from harness import Run, command, toy, train
 
 SETTINGS = toy("pictures", "model._target_=toys.Faulty", "batch.size=8", "train.exact=true")
@@ -53,3 +53,12 @@ def test_launch_never_starts_afresh_when_the_folder_is_lost_with_its_host(cluste
         result = job.wait()
     assert result.status == 1 and "would start afresh" in result.output, result.output
     assert not cluster.path("server3", folder).exists()
+
+
+def test_an_exception_at_start_up_on_other_hosts_is_restarted_only_once(cluster, tmp_path):
+    (tmp_path / "broken.py").write_text("def model(**_): raise RuntimeError('broken')")
+    settings = ["model._target_=broken.model", f"run.dir={tmp_path}/run"]
+    words = command(*LAUNCH[:3], *settings)
+    result = finish(cluster, words, cwd=tmp_path)
+    assert result.status == 1 and result.output.count("Restart ") == 1, result.output
+    assert "in the same way" in result.output and "hvdtrain-failure" not in result.output

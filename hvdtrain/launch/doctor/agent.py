@@ -2,7 +2,6 @@
 
 import contextlib
 import glob
-import importlib
 import json
 import os
 import shutil
@@ -25,10 +24,13 @@ _SECONDS = 0.6
 def facts(hosts: list[str], paths: list[str], variables: dict[str, str]) -> dict[str, Any]:
     os.environ.update(variables)
     inventory = take_inventory()
+    horovod: dict[str, Any]
     try:
-        horovod = {"nccl": bool(importlib.import_module("horovod.torch").nccl_built())}
+        from hvdtrain.distributed.horovod_world import has_nccl
+
+        horovod = {"nccl": has_nccl()}
     except Exception as error:
-        horovod = {"error": repr(error)}  # type: ignore[dict-item]
+        horovod = {"error": repr(error.__cause__ or error)}  # The doctor adds the remedy.
     up = psutil.net_if_stats()
     return {
         "software": software.installation(),

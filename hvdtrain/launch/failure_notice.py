@@ -1,0 +1,48 @@
+"""How a rank tells `hvdtrain launch` of a failure: one line of JSON on standard error.
+
+At start-up there is no run folder to record it in, and the rank may be on another host.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import sys
+from dataclasses import asdict, dataclass
+
+from hvdtrain.distributed.watchdog.heartbeat import Failure
+
+# `launch` sets this variable, and keeps the line off the screen.
+WANTED = "HVDTRAIN_FAILURE_NOTICE"
+_PREFIX = "hvdtrain-failure "
+
+
+@dataclass(frozen=True)
+class FailureNotice:
+    """The fields of a `Failure` that a repeat would share, on whichever rank."""
+
+    kind: str
+    step: int
+    phase: str
+    exit_status: int
+    cause_digest: str  # The cause itself may be of any length, and mpirun splits long lines.
+
+
+def send(failure: Failure) -> None:
+    if WANTED in os.environ:
+        digest = hashlib.sha256(ascii(failure.cause).encode()).hexdigest()[:16]
+        notice = FailureNotice(
+            failure.kind, failure.step, failure.phase, failure.exit_status, digest
+        )
+        with contextlib.suppress(OSError):
+            sys.stderr.write(f"{_PREFIX}{json.dumps(asdict(notice))}\n")
+            sys.stderr.flush()
+
+
+def split_off(line: str) -> tuple[str, FailureNotice | None]:
+    """Return what stands before a notice, such as an unfinished progress bar, and the notice."""
+    before, prefix, fields = line.rpartition(_PREFIX)
+    with contextlib.suppress(ValueError, TypeError):
+        if prefix:
+            return before, FailureNotice(**json.loads(fields))
+    return line, None
