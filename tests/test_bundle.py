@@ -68,11 +68,11 @@ def chosen(folder, python, installed, requirement):
     host = Host(python, "x86_64", {name: Version(each) for name, each in installed.items()})
     choice = choose([Requirement(requirement)], host, fetch)
     assert set(choice.wheels.values()) == set(folder.iterdir())
-    return {wheel.name.split("-py3")[0] for wheel in choice.wheels.values()}, set(choice.trusted)
+    return {wheel.name.split("-py3")[0] for wheel in choice.wheels.values()}, set(choice.expected)
 
 
 @pytest.mark.parametrize(
-    ("python", "installed", "requirement", "wheels", "trusted"),
+    ("python", "installed", "requirement", "wheels", "expected"),
     [
         ("3.12", {"lib": "2"}, "app", {"app-1", "strict-1"}, {"lib"}),
         ("3.10", {"lib": "2"}, "app[draw]", {"app-1", "strict-1", "old-1", "plot-1"}, {"lib"}),
@@ -82,9 +82,9 @@ def chosen(folder, python, installed, requirement):
     ],
 )
 def test_only_what_that_python_lacks_is_chosen(
-    tmp_path, python, installed, requirement, wheels, trusted
+    tmp_path, python, installed, requirement, wheels, expected
 ):
-    assert chosen(tmp_path, python, installed, requirement) == (wheels, trusted)
+    assert chosen(tmp_path, python, installed, requirement) == (wheels, expected)
 
 
 def test_torch_is_never_brought(tmp_path):

@@ -41,7 +41,7 @@ class Script:
 
     def check(self, hosts, port):
         problems = {host: self.problems[host] for host in hosts if host in self.problems}
-        return {host: host_checks.Obstacle(kind, "", "") for host, kind in problems.items()}
+        return {host: host_checks.HostProblem(kind, "", "") for host, kind in problems.items()}
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def supervise(monkeypatch):
     def run(*attempts):
         """Return the exit status, and the hosts of each attempt."""
         script = Script(attempts)
-        monkeypatch.setattr(host_checks, "obstacles", script.check)
+        monkeypatch.setattr(host_checks, "find_problems", script.check)
         config = to_config({"cluster": {"hosts": ["a:1", "b:1"]}, "launch": {"max_restarts": 3}})
         supervisor = Supervisor(
             config,

@@ -16,8 +16,8 @@ from hvdtrain.install.programs import PIP, started, tail
 from hvdtrain.install.target import BUILD_SETTINGS, Target, nccl_home
 from hvdtrain.install.toolchain import cuda_capabilities, cuda_home, find_cmake
 
-BYTES_PER_COMPILER = 2 * 2**30
-MOST_COMPILERS = 16
+BYTES_PER_BUILD_JOB = 2 * 2**30
+MAX_BUILD_JOBS = 16
 
 
 def compile_wheel(source: Path, target: Target, mpi: Mpi, scratch: Path, log: Path) -> Path:
@@ -49,7 +49,7 @@ def build_environment(target: Target, mpi: Mpi, scratch: Path) -> dict[str, str]
         "HVDTRAIN_CXX_STANDARD": str(target.torch.cxx_standard),
         "HVDTRAIN_RUN_PATH": ":".join(target.run_path),
         "MPI_HOME": str(mpi.prefix),
-        "MAKEFLAGS": f"-j{_compiler_count()}",
+        "MAKEFLAGS": f"-j{_build_jobs()}",
     }
     if target.nccl:
         env |= _nccl_environment(target, scratch)
@@ -74,9 +74,9 @@ def _nccl_environment(target: Target, scratch: Path) -> dict[str, str]:
     }
 
 
-def _compiler_count() -> int:
-    memory_allows = psutil.virtual_memory().available // BYTES_PER_COMPILER
-    return max(1, min(len(os.sched_getaffinity(0)), memory_allows, MOST_COMPILERS))
+def _build_jobs() -> int:
+    memory_allows = psutil.virtual_memory().available // BYTES_PER_BUILD_JOB
+    return max(1, min(len(os.sched_getaffinity(0)), memory_allows, MAX_BUILD_JOBS))
 
 
 def _percentages(lines: Iterable[str], log: TextIO) -> Iterator[int]:

@@ -27,8 +27,8 @@ mkdir -p "$1" && tar -xf - -C "$1"
 
 def reachable_hosts(cluster: ClusterConfig) -> list[str]:
     hosts = [host for host in cluster.slots() if not network.is_local(host)]
-    obstacles = host_checks.obstacles(hosts, cluster.ssh_port).values()
-    if down := [obstacle.message for obstacle in obstacles if obstacle.kind == "ssh"]:
+    problems = host_checks.find_problems(hosts, cluster.ssh_port).values()
+    if down := [problem.message for problem in problems if problem.kind == "ssh"]:
         raise UsageError("\n".join(down))
     return hosts
 
@@ -42,26 +42,26 @@ def copy_environment(hosts: list[str], port: int | None) -> None:
     # One at a time: hosts may share a disk with each other, and the first copy then serves all.
     for host in hosts:
         _check(host, remote.run_on(host, ["mkdir", "-p", os.getcwd()], port))
-        if _fault(host, port) is None:
+        if _environment_problem(host, port) is None:
             print(f"{host} has this environment already.", flush=True)
             continue
         for folder in _folders(host, port):
             _copy(folder, host, port)
-        if fault := _fault(host, port):
+        if problem := _environment_problem(host, port):
             raise UsageError(
-                f"The environment does not work on {host}: {fault}\n"
+                f"The environment does not work on {host}: {problem}\n"
                 "Hosts need the same Linux release as this one; otherwise use the Docker image."
             )
         print(f"{host} is ready. A two-rank allreduce passed there.", flush=True)
 
 
-def _fault(host: str, port: int | None) -> str | None:
+def _environment_problem(host: str, port: int | None) -> str | None:
     done = remote.run_on(host, [sys.executable, "-c", _REPORT], port, timeout=300)
     if done.returncode:
         return "\n".join(done.stderr.strip().splitlines()[-3:]) or "it does not start"
     theirs = json.loads(done.stdout.splitlines()[-1])
-    unlike = [key for key, value in software.installation().items() if theirs.get(key) != value]
-    return f"{unlike[0]} differs" if unlike else None
+    differing = [key for key, value in software.installation().items() if theirs.get(key) != value]
+    return f"{differing[0]} differs" if differing else None
 
 
 def _folders(host: str, port: int | None) -> list[Path]:
@@ -95,8 +95,8 @@ def _shared(folder: Path, host: str, port: int | None) -> bool:
 
 def _copy(folder: Path, host: str, port: int | None) -> None:
     print(f"Copying {folder} to {host}", flush=True)
-    aside = time.strftime("before-%Y%m%d-%H%M%S")
-    unpack = remote.command_on(host, ["sh", "-c", _UNPACK, "sh", str(folder), aside], port)
+    backup_suffix = time.strftime("before-%Y%m%d-%H%M%S")
+    unpack = remote.command_on(host, ["sh", "-c", _UNPACK, "sh", str(folder), backup_suffix], port)
     # The POSIX format keeps exact times, without which Python would compile every module again.
     pack = ["tar", "--format=posix", "-cf", "-", "-C", str(folder), "."]
     with subprocess.Popen(pack, stdout=subprocess.PIPE) as packing:

@@ -1,4 +1,4 @@
-"""Proves an installed Horovod by a two-rank allreduce under its own launcher."""
+"""Verifies an installed Horovod by a two-rank allreduce under its own launcher."""
 
 import json
 import os

@@ -15,22 +15,22 @@ _CHECK = 'test -x "$1" || exit 91; test -d "$2" || exit 92'
 
 
 @dataclass(frozen=True)
-class Obstacle:
+class HostProblem:
     """`kind` is ssh, python or directory."""
 
     kind: str
-    problem: str
+    cause: str
     remedy: str
 
     @property
     def message(self) -> str:
-        return f"{self.problem}. {self.remedy}"
+        return f"{self.cause}. {self.remedy}"
 
 
-def obstacles(hosts: Iterable[str], port: int | None = None) -> dict[str, Obstacle]:
+def find_problems(hosts: Iterable[str], port: int | None = None) -> dict[str, HostProblem]:
     """Return what keeps each host from starting a rank. Hosts that can are left out."""
-    found = remote.on_each(hosts, lambda host: _obstacle(host, port))
-    return {host: obstacle for host, obstacle in found.items() if obstacle}
+    found = remote.on_each(hosts, lambda host: _check_host(host, port))
+    return {host: problem for host, problem in found.items() if problem}
 
 
 def require(hosts: Iterable[str], port: int | None = None) -> None:
@@ -38,28 +38,28 @@ def require(hosts: Iterable[str], port: int | None = None) -> None:
     # horovodrun knows no config, but its command line may.
     given = re.findall(r"\bcluster\.hang_timeout=(\d+)", " ".join(sys.argv))
     ssh_guard.install(*map(float, given[-1:]))
-    if found := obstacles(hosts, port):
+    if found := find_problems(hosts, port):
         print("Error:", "\n".join(each.message for each in found.values()), file=sys.stderr)
         sys.exit(2)
 
 
-def _obstacle(host: str, port: int | None) -> Obstacle | None:
+def _check_host(host: str, port: int | None) -> HostProblem | None:
     done = remote.run_on(host, ["sh", "-c", _CHECK, "sh", sys.executable, os.getcwd()], port, 30)
     if done.returncode == 91:
-        return Obstacle(
+        return HostProblem(
             "python",
             f"{host} has no {sys.executable}, and every host needs Python at the same path",
             "Put it there with: hvdtrain setup cluster=...",
         )
     if done.returncode == 92:
-        return Obstacle(
+        return HostProblem(
             "directory",
             f"{host} has no folder {os.getcwd()}, where the job starts",
             "Copy it there, with your own code and configs, or start from one that all hosts have.",
         )
     if done.returncode:
         ssh = f"ssh -p {port}" if port else "ssh"
-        return Obstacle(
+        return HostProblem(
             "ssh",
             f"{host} cannot be reached over ssh ({remote.last_error_line(done)})",
             f"Check that it is up and that `{ssh} {host} true` needs no password, or leave it out.",

@@ -11,29 +11,29 @@ from hvdtrain.launch import command, host_checks
 from hvdtrain.launch.attempt import Attempts, say
 from hvdtrain.text import plural
 
-_LONGEST_WAIT = 600
-_LOCK_WAIT = 30
+_MAX_BACKOFF = 600
+_LOCK_WAIT_SECONDS = 30
 
-Facts = dict[str, Any]
+RunStatus = dict[str, Any]
 
 
 @dataclass
 class Supervisor:
-    """`start` makes the command for some hosts. `look` asks a host about the run folder."""
+    """`start` makes the command for some hosts. `run_status` asks a host about the run folder."""
 
     config: Config
     slots: dict[str, int]
     arguments: list[str]
     start: Callable[[dict[str, int], list[str]], list[str]]
-    look: Callable[[str], Facts | None]
+    run_status: Callable[[str], RunStatus | None]
     attempts: Attempts = field(default_factory=Attempts)
     may_restart: Callable[[], bool] = lambda: True
 
     def run(self) -> int:
         """Return the job's exit status."""
         rules, slots, previous = self.config.launch, self.slots, None
-        self._first = next(iter(slots))
-        self._facts = self.look(self._first) or {}
+        self._first_host = next(iter(slots))
+        self._last_status = self.run_status(self._first_host) or {}
         restarts = 0
         while True:
             words = self.start(slots, self._arguments_for(slots))
@@ -49,7 +49,7 @@ class Supervisor:
                 return status
             if not self.may_restart():
                 return status
-            failure = self._failure(next(iter(slots)))
+            failure = self._failure_signature(next(iter(slots)))
             if failure and failure == previous:
                 say("The job failed in the same way at the same step, so it is not tried again.")
                 return status
@@ -58,29 +58,29 @@ class Supervisor:
                 if (restarts := restarts + 1) > rules.max_restarts:
                     say(f"Giving up after {plural(restarts - 1, 'restart')} (launch.max_restarts).")
                     return 1
-                wait = min(rules.backoff * 2 ** (restarts - 1), max(rules.backoff, _LONGEST_WAIT))
+                wait = min(rules.backoff * 2 ** (restarts - 1), max(rules.backoff, _MAX_BACKOFF))
                 say(f"Restart {restarts} of {rules.max_restarts} in {wait:g} s.")
                 self.attempts.pause(wait)
                 slots = self._usable_hosts()
                 if self.attempts.asked or not self.may_restart():
                     return status
 
-    def summary(self, host: str) -> Facts:
-        return (self.look(host) or {}).get("summary", {})
+    def summary(self, host: str) -> RunStatus:
+        return (self.run_status(host) or {}).get("summary", {})
 
     def _lost_a_host(self, slots: dict[str, int]) -> bool:
         if self.attempts.failure:  # A rank sent it, so the hosts had passed horovodrun's check.
             return False
-        return any(obstacle.kind == "ssh" for obstacle in self._obstacles(slots).values())
+        return any(problem.kind == "ssh" for problem in self._host_problems(slots).values())
 
-    def _obstacles(self, slots: dict[str, int]) -> dict[str, host_checks.Obstacle]:
+    def _host_problems(self, slots: dict[str, int]) -> dict[str, host_checks.HostProblem]:
         cluster = self.config.cluster
-        return host_checks.obstacles(slots, cluster.ssh_port) if cluster.slots() else {}
+        return host_checks.find_problems(slots, cluster.ssh_port) if cluster.slots() else {}
 
-    def _failure(self, host: str) -> tuple[Any, ...] | None:
+    def _failure_signature(self, host: str) -> tuple[Any, ...] | None:
         """Return what a repeat of the failure would share, or None if it is not the job's own."""
-        before, self._facts = self._facts, self.look(host) or self._facts
-        summary = self._facts.get("summary", {})
+        before, self._last_status = self._last_status, self.run_status(host) or self._last_status
+        summary = self._last_status.get("summary", {})
         error = summary.get("error")
         if error and summary.get("started") != before.get("summary", {}).get("started"):
             rank = error["rank"] if error["kind"] == "died" else None
@@ -93,28 +93,28 @@ class Supervisor:
 
     def _usable_hosts(self) -> dict[str, int]:
         """Return the hosts for the next attempt, or none if it must wait."""
-        obstacles = self._obstacles(self.slots)
-        slots = {host: count for host, count in self.slots.items() if host not in obstacles}
-        for obstacle in obstacles.values():
-            say(obstacle.message)
+        problems = self._host_problems(self.slots)
+        slots = {host: count for host, count in self.slots.items() if host not in problems}
+        for problem in problems.values():
+            say(problem.message)
         if len(slots) < min(self.config.launch.min_hosts, len(self.slots)):
             say(f"Only {plural(len(slots), 'host')} can work, fewer than launch.min_hosts.")
             return {}
         host = next(iter(slots))
-        facts = self.look(host) or {}
-        if host != self._first and not facts.get("id"):
+        current = self.run_status(host) or {}
+        if host != self._first_host and not current.get("id"):
             say(
-                f"The run folder is on {self._first}, and {host} cannot see it. Going on without "
-                f"{self._first} would start afresh, so the job waits for it."
+                f"The run folder is on {self._first_host}, and {host} cannot see it. Going on "
+                f"without {self._first_host} would start afresh, so the job waits for it."
             )
             return {}
         # A rank 0 that was cut off holds the folder until its own watchdog ends it.
-        for _ in range(_LOCK_WAIT):
-            if not facts.get("live") or self.attempts.asked:
+        for _ in range(_LOCK_WAIT_SECONDS):
+            if not current.get("live") or self.attempts.asked:
                 break
             self.attempts.pause(1)
-            facts = self.look(host) or {}
-        self._facts = facts
+            current = self.run_status(host) or {}
+        self._last_status = current
         return slots
 
     def _arguments_for(self, slots: dict[str, int]) -> list[str]:
@@ -122,7 +122,7 @@ class Supervisor:
         if slots == self.slots:
             return self.arguments
         batch = self.config.batch
-        per_step = self._facts.get("summary", {}).get("per_step")
+        per_step = self._last_status.get("summary", {}).get("per_step")
         per_step = per_step or batch.microbatches_per_step(sum(self.slots.values()))
         replaced = tuple(f"batch.{name}=" for name in GLOBAL_BATCH_KEYS)
         kept = [word for word in self.arguments if not word.lstrip("+").startswith(replaced)]

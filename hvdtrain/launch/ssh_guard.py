@@ -10,32 +10,32 @@ import subprocess
 import sys
 import time
 
-_SECONDS = "HVDTRAIN_SSH_SECONDS"
-_LONGEST = 60
-_UNREACHED = 255
+_TIMEOUT_VARIABLE = "HVDTRAIN_SSH_SECONDS"
+_MAX_SECONDS = 60
+_SSH_FAILED = 255
 
 
-def install(hang_timeout: float = _LONGEST) -> None:
+def install(hang_timeout: float = _MAX_SECONDS) -> None:
     """Have an mpirun that is started from this environment use the guard."""
     # Later than the watchdog, which gives the better report.
-    os.environ.setdefault(_SECONDS, str(round(min(_LONGEST, hang_timeout + 3))))
+    os.environ.setdefault(_TIMEOUT_VARIABLE, str(round(min(_MAX_SECONDS, hang_timeout + 3))))
     # Open MPI splits the setting at spaces and colons.
     if not set(sys.executable) & set(" :"):
         os.environ.setdefault("PRTE_MCA_plm_ssh_agent", f"{sys.executable} -m {__name__}")
 
 
 def main(arguments: list[str]) -> int:
-    mpirun, seconds = os.getppid(), os.environ.get(_SECONDS, _LONGEST)
+    mpirun, seconds = os.getppid(), os.environ.get(_TIMEOUT_VARIABLE, _MAX_SECONDS)
     options = ["-x", "-oServerAliveInterval=1", f"-oServerAliveCountMax={seconds}"]
     status = subprocess.call(["ssh", *options, *arguments])
-    if status == _UNREACHED and os.fork() == 0:
+    if status == _SSH_FAILED and os.fork() == 0:
         os.setsid()
-        _end(mpirun)
+        _kill_if_stuck(mpirun)
         os._exit(0)
     return status
 
 
-def _end(mpirun: int) -> None:
+def _kill_if_stuck(mpirun: int) -> None:
     try:
         for _ in range(30):
             time.sleep(0.1)

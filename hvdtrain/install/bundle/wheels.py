@@ -49,10 +49,10 @@ class Host:
 
 @dataclass
 class Choice:
-    """The `wheels` to carry, and what the host is `trusted` to have, both by name."""
+    """The `wheels` to carry, and what the host is `expected` to have, both by name."""
 
     wheels: dict[str, Path] = field(default_factory=dict)
-    trusted: dict[str, SpecifierSet] = field(default_factory=dict)
+    expected: dict[str, SpecifierSet] = field(default_factory=dict)
 
 
 Fetch = Callable[[str, SpecifierSet], Path]
@@ -69,15 +69,15 @@ def choose(requirements: Iterable[Requirement], host: Host, fetch: Fetch) -> Cho
         wanted = ranges[name] = ranges.get(name, SpecifierSet()) & requirement.specifier
         if host.has(name, wanted):
             # install.sh has pip check these, and pip takes 2.6.0a0 to be older than 2.6.
-            early = getattr(host.installed[name], "is_prerelease", False)
-            choice.trusted[name] = SpecifierSet() if early else wanted
+            prerelease = getattr(host.installed[name], "is_prerelease", False)
+            choice.expected[name] = SpecifierSet() if prerelease else wanted
             continue
         if name == "torch":
             raise UsageError(
                 f"The host has torch {host.installed[name]}, but needs torch{wanted}. A bundle "
                 "never brings torch: upgrade it there first."
             )
-        choice.trusted.pop(name, None)
+        choice.expected.pop(name, None)
         wheel = choice.wheels.get(name)
         if not (wheel and wanted.contains(parse_wheel_filename(wheel.name)[1], prereleases=True)):
             if wheel:

@@ -34,15 +34,15 @@ def write_bundle(folder: Path, host: Host, extras: Sequence[str]) -> Choice:
     """Write a new folder, whole or not at all."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} exists and is not empty. Name a new folder.")
-    draft = folder.resolve().with_name(f".{folder.resolve().name}.{secrets.token_hex(4)}.tmp")
+    staging = folder.resolve().with_name(f".{folder.resolve().name}.{secrets.token_hex(4)}.tmp")
     try:
-        (draft / "wheels").mkdir(parents=True)
-        choice = _fill(draft, host, extras)
-        draft.replace(folder.resolve())
+        (staging / "wheels").mkdir(parents=True)
+        choice = _fill(staging, host, extras)
+        staging.replace(folder.resolve())
     except OSError as error:
         raise UsageError(f"{folder} cannot be written: {error}. Choose another place.") from error
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
     return choice
 
 
@@ -56,8 +56,8 @@ def _fill(folder: Path, host: Host, extras: Sequence[str]) -> Choice:
     choice = wheels.choose(needed, Host(host.python, host.machine, others), fetch)
     _pack_hvdtrain(folder / "wheels")
     shutil.copy(fetch_source(cache_folder()), folder)
-    trusted = (f"{name}{versions}\n" for name, versions in sorted(choice.trusted.items()))
-    (folder / "expected.txt").write_text("".join(trusted))
+    expected = (f"{name}{versions}\n" for name, versions in sorted(choice.expected.items()))
+    (folder / "expected.txt").write_text("".join(expected))
     script = Path(__file__).with_name("install.sh").read_text()
     (folder / "install.sh").write_text(script.replace("@HOST@", f"{host.python} on {host.machine}"))
     (folder / "install.sh").chmod(0o755)

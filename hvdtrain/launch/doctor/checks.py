@@ -17,14 +17,14 @@ from hvdtrain.launch.doctor.findings import SETUP, Finding
 
 def examine(config: Config, slots: dict[str, int]) -> Iterator[Finding]:
     cluster = config.cluster
-    obstacles = host_checks.obstacles(slots, cluster.ssh_port)
+    problems = host_checks.find_problems(slots, cluster.ssh_port)
     for host in slots:
-        yield from _of_reach(host, obstacles.get(host))
+        yield from _of_access(host, problems.get(host))
     with contextlib.ExitStack() as stack:
         connections = {
             host: stack.enter_context(contextlib.closing(Connection(host, cluster.ssh_port)))
             for host in slots
-            if host not in obstacles
+            if host not in problems
         }
         # This imports the datasets' modules, whose prints would spoil the output of --json.
         with contextlib.redirect_stdout(sys.stderr):
@@ -45,19 +45,19 @@ def examine(config: Config, slots: dict[str, int]) -> Iterator[Finding]:
             yield from _compute(connections, placement)
 
 
-def _of_reach(host: str, obstacle: host_checks.Obstacle | None) -> Iterator[Finding]:
+def _of_access(host: str, problem: host_checks.HostProblem | None) -> Iterator[Finding]:
     if address := network.address_of(host):
         yield Finding(host, "address", "ok", address)
     else:
-        status = "failed" if obstacle and obstacle.kind == "ssh" else "warning"
+        status = "failed" if problem and problem.kind == "ssh" else "warning"
         yield Finding(host, "address", status, "does not resolve", "Add it to /etc/hosts or DNS.")
     for check, detail in (
         ("ssh", "answers"),
         ("python", sys.executable),
         ("directory", "is there"),
     ):
-        if obstacle and obstacle.kind == check:
-            yield Finding(host, check, "failed", obstacle.problem, obstacle.remedy)
+        if problem and problem.kind == check:
+            yield Finding(host, check, "failed", problem.cause, problem.remedy)
             return
         yield Finding(
             host, check, "ok", "this host" if check == "ssh" and network.is_local(host) else detail

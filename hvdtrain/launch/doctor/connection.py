@@ -31,7 +31,7 @@ class Connection:
         )
 
     def ask(self, name: str, *arguments: Any, seconds: float = 90) -> Any:
-        process, said = self._process, f"no answer in {seconds:g} s"
+        process, last_line = self._process, f"no answer in {seconds:g} s"
         assert process.stdin and process.stdout
         timer = threading.Timer(seconds, process.kill)
         timer.start()
@@ -44,8 +44,8 @@ class Connection:
                     if "error" in answer:
                         raise NoAnswerError(answer["error"].splitlines()[0])
                     return answer["value"]
-                said = line.strip() or said
-            raise NoAnswerError(said)
+                last_line = line.strip() or last_line
+            raise NoAnswerError(last_line)
         finally:
             timer.cancel()
 

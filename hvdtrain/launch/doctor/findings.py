@@ -36,38 +36,38 @@ def verdict(host: str, check: str, detail: str, problem: Any, remedy: str) -> Fi
 
 def of_hosts(facts: dict[str, Any], slots: dict[str, int], config: Config) -> Iterator[Finding]:
     hosts = list(facts)
-    unlike = differences([each["software"] for each in facts.values()])
+    differing = differences([each["software"] for each in facts.values()])
     shared = set.intersection(*(set(each["interfaces"]) for each in facts.values()))
     wanted = {config.cluster.interface} if config.cluster.interface else shared
-    for number, (host, mine) in enumerate(facts.items()):
-        odd = [f"{key} is {a}, not {b}" for key, (a, b, who) in unlike.items() if number in who]
-        versions = ", ".join(f"{n} {mine['versions'][n]}" for n in ("python", "torch", "hvdtrain"))
+    for number, (host, info) in enumerate(facts.items()):
+        odd = [f"{key} is {a}, not {b}" for key, (a, b, who) in differing.items() if number in who]
+        versions = ", ".join(f"{n} {info['versions'][n]}" for n in ("python", "torch", "hvdtrain"))
         yield verdict(host, "versions", "; ".join(odd) or versions, odd, SETUP)
 
-        error, gpus = mine["horovod"].get("error"), mine["inventory"]["visible"]
-        slow = gpus and config.cluster.device != "cpu" and not mine["horovod"].get("nccl")
-        detail = error or f"loads, {'with' if mine['horovod']['nccl'] else 'without'} NCCL"
+        error, gpus = info["horovod"].get("error"), info["inventory"]["visible"]
+        slow = gpus and config.cluster.device != "cpu" and not info["horovod"].get("nccl")
+        detail = error or f"loads, {'with' if info['horovod']['nccl'] else 'without'} NCCL"
         yield verdict(host, "horovod", detail, error or slow, SETUP + " --nccl" * bool(slow))
 
-        lost = mine["unresolved"]
-        detail = f"cannot resolve {', '.join(lost)}" if lost else "resolves every host"
-        yield verdict(host, "names", detail, lost, f"Add them to /etc/hosts on {host}.")
+        missing = info["unresolved"]
+        detail = f"cannot resolve {', '.join(missing)}" if missing else "resolves every host"
+        yield verdict(host, "names", detail, missing, f"Add them to /etc/hosts on {host}.")
 
-        detail = ", ".join(f"{name} {address}" for name, address in mine["interfaces"].items())
-        apart = len(hosts) > 1 and not wanted & set(mine["interfaces"])
+        detail = ", ".join(f"{name} {address}" for name, address in info["interfaces"].items())
+        isolated = len(hosts) > 1 and not wanted & set(info["interfaces"])
         remedy = "Set cluster.interface to names that cover every host, or rename the interfaces."
-        yield verdict(host, "interfaces", detail or "none", apart, remedy)
+        yield verdict(host, "interfaces", detail or "none", isolated, remedy)
 
-        yield _of_infiniband(host, mine["inventory"])
+        yield _of_infiniband(host, info["inventory"])
 
-        free = mine["shared_memory"]
-        scarce = free < slots[host] * _SHARED_MEMORY_PER_RANK
+        free = info["shared_memory"]
+        too_small = free < slots[host] * _SHARED_MEMORY_PER_RANK
         remedy = "Enlarge /dev/shm, which loaders and NCCL use; for Docker, pass --ipc=host."
-        yield verdict(host, "shared memory", f"{byte_size(free)} free", scarce, remedy)
+        yield verdict(host, "shared memory", f"{byte_size(free)} free", too_small, remedy)
 
-        lost = mine["missing"]
-        detail = f"cannot read {', '.join(lost)}" if lost else "every path is there"
-        yield verdict(host, "data", detail, lost, f"Copy or mount the data on {host}.")
+        missing = info["missing"]
+        detail = f"cannot read {', '.join(missing)}" if missing else "every path is there"
+        yield verdict(host, "data", detail, missing, f"Copy or mount the data on {host}.")
 
 
 def _of_infiniband(host: str, inventory: dict[str, Any]) -> Finding:
@@ -82,12 +82,12 @@ def of_gpus(
     facts: dict[str, Any], slots: dict[str, int], config: Config
 ) -> tuple[list[Finding], JobPlacement | None]:
     """Place the job's ranks as a real start would."""
-    hosts = {host: _inventory(host, mine["inventory"]) for host, mine in facts.items()}
+    hosts = {host: _inventory(host, info["inventory"]) for host, info in facts.items()}
     findings = []
-    for host, mine in hosts.items():
-        gpus = " and ".join(dict.fromkeys(gpu.name for gpu in mine.present or mine.visible))
-        detail = f"{len(mine.visible)} usable ({gpus})" if gpus else "none"
-        findings.append(Finding(host, "GPUs", "ok", f"{detail}; {plural(len(mine.cores), 'core')}"))
+    for host, info in hosts.items():
+        gpus = " and ".join(dict.fromkeys(gpu.name for gpu in info.present or info.visible))
+        detail = f"{len(info.visible)} usable ({gpus})" if gpus else "none"
+        findings.append(Finding(host, "GPUs", "ok", f"{detail}; {plural(len(info.cores), 'core')}"))
     try:
         placement = place([hosts[host] for host in hosts for _ in range(slots[host])], config)
     except UsageError as error:
