@@ -1,15 +1,17 @@
 """Where metrics go: metrics.jsonl and TensorBoard. After a resume each holds a step once."""
 
+import contextlib
+import io
 import json
 import os
-import struct
 import time
 from pathlib import Path
 from typing import Any
 
 from hvdtrain.checkpoint.run_folder import METRICS
 from hvdtrain.config.schema import flatten
-from hvdtrain.data.formats.tfrecord import masked_crc
+from hvdtrain.data.formats import tfrecord
+from hvdtrain.data.formats.index import CorruptError
 from hvdtrain.files import to_json
 
 
@@ -28,7 +30,6 @@ class _Appender:
     """Appends whole records or nothing, so that a full disk leaves no half of one."""
 
     def __init__(self, path: Path) -> None:
-        self.name = f"{type(self).__name__} metrics"
         self._file = path.open("ab", buffering=0)
 
     def append(self, record: bytes) -> None:
@@ -42,6 +43,8 @@ class _Appender:
 
 
 class JsonLines(_Appender):
+    name = "JsonLines metrics"
+
     def __init__(self, folder: Path, step: int) -> None:
         path = folder / METRICS
         if path.exists():
@@ -70,17 +73,23 @@ def _lines_up_to(path: Path, step: int) -> int:
     return 0
 
 
-class TensorBoard(_Appender):
+class TensorBoard:
+    name = "TensorBoard metrics"
+
     def __init__(self, folder: Path, step: int) -> None:
         from tensorboardX.proto.event_pb2 import Event
+        from tensorboardX.record_writer import RecordWriter, register_writer_factory
 
         self._event = Event
         folder = folder / "tensorboard"
         folder.mkdir(exist_ok=True)
         for earlier in folder.glob("events.out.tfevents.*.hvdtrain"):
             os.truncate(earlier, self._events_up_to(earlier, step))
-        # A new file for each start: a running TensorBoard never reads back.
-        super().__init__(folder / f"events.out.tfevents.{time.time_ns()}.hvdtrain")
+        # A new file for each start: a running TensorBoard never reads back. tensorboardX's own
+        # names count whole seconds, so a quick restart would overwrite the last file.
+        path = folder / f"events.out.tfevents.{time.time_ns()}.hvdtrain"
+        register_writer_factory(_EventFile.SCHEME, _EventFile)
+        self._records = RecordWriter(f"{_EventFile.SCHEME}:{path}")
         self._add(Event(wall_time=time.time(), file_version="brain.Event:2"))
 
     def write(self, line: dict[str, Any]) -> None:
@@ -89,24 +98,38 @@ class TensorBoard(_Appender):
             event.summary.value.add(tag=tag, simple_value=value)
         self._add(event)
 
+    def close(self) -> None:
+        self._records.close()
+
     def _add(self, event: Any) -> None:
-        payload = event.SerializeToString()
-        parts = (struct.pack("<Q", len(payload)), payload)
-        self.append(b"".join(part + masked_crc(part) for part in parts))
+        self._records.write(event.SerializeToString())
+        self._records.flush()
 
     def _events_up_to(self, path: Path, step: int) -> int:
-        from google.protobuf.message import DecodeError
-
-        data, offset = path.read_bytes(), 0
-        while offset + 16 <= len(data):
-            end = offset + 16 + struct.unpack_from("<Q", data, offset)[0]
-            try:
-                if (
-                    end > len(data)
-                    or self._event.FromString(data[offset + 12 : end - 4]).step > step
-                ):
+        """Return the length of the whole records up to `step`."""
+        data, end = path.read_bytes(), 0
+        with contextlib.suppress(CorruptError):
+            for start, length, _ in tfrecord.records(io.BytesIO(data)):
+                payload = data[start + 12 : start + length - 4]  # without length and checksums
+                if self._event.FromString(payload).step > step:
                     break
-            except DecodeError:
-                break
-            offset = end
-        return offset
+                end = start + length
+        return end
+
+
+class _EventFile(_Appender):
+    """Storage for tensorboardX. Its own waits for fsync, and a full disk can cut a record in it."""
+
+    SCHEME = "hvdtrain"
+    _pending = b""
+
+    @classmethod
+    def open(cls, url: str) -> "_EventFile":
+        return cls(Path(url.partition(":")[2]))
+
+    def write(self, piece: bytes) -> None:
+        self._pending += piece
+
+    def flush(self) -> None:
+        record, self._pending = self._pending, b""
+        self.append(record)

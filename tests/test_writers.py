@@ -1,0 +1,68 @@
+"""The event files, as TensorBoard's own loader reads them."""
+
+import resource
+import shutil
+from pathlib import Path
+
+import pytest
+from harness import Run, events
+
+from hvdtrain.monitor.writers import TensorBoard
+
+
+def write(writer, *steps):
+    for step in steps:
+        writer.write({"step": step, "loss": 1 / step})
+
+
+def start(folder, resumed_at, *steps):
+    writer = TensorBoard(folder, resumed_at)
+    write(writer, *steps)
+    writer.close()
+
+
+def steps_in(folder):
+    return events(Run(folder), "train/loss")
+
+
+def test_a_step_is_in_the_file_when_write_returns(tmp_path):
+    (folder := tmp_path / "a: b").mkdir()
+    write(writer := TensorBoard(folder, 0), 1, 2)
+    assert steps_in(folder) == [1, 2]
+    writer.close()
+
+
+def test_resumes_within_one_second_leave_each_step_once(tmp_path):
+    start(tmp_path, 0, 1, 2, 3, 4)
+    start(tmp_path, 3, 4, 5)
+    start(tmp_path, 5, 6)
+    assert steps_in(tmp_path) == [1, 2, 3, 4, 5, 6]
+    start(tmp_path, 2, 3)
+    assert steps_in(tmp_path) == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("lost_bytes", "step"), [(0, 2), (3, 3), (40, 3)])
+def test_a_resume_cuts_the_releases_file_and_half_a_record(tmp_path, lost_bytes, step):
+    shutil.copytree(
+        Path(__file__).with_name("released") / "tensorboard-1", tmp_path / "tensorboard"
+    )
+    (file,) = tmp_path.glob("tensorboard/*")  # steps 1 to 4
+    file.write_bytes(file.read_bytes()[: -lost_bytes or None])
+    start(tmp_path, step, *range(step + 1, 6))
+    assert steps_in(tmp_path) == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("room", [0, 20])
+def test_a_full_disk_loses_its_own_steps_and_no_later_one(tmp_path, room):
+    write(writer := TensorBoard(tmp_path, 0), 1)
+    (file,) = tmp_path.glob("tensorboard/*")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (file.stat().st_size + room, limits[1]))
+    try:
+        with pytest.raises(OSError):  # The recorder warns, and goes on.
+            write(writer, 2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    write(writer, 3)
+    writer.close()
+    assert steps_in(tmp_path) == [1, 3]
