@@ -1,9 +1,10 @@
 import gzip
+import os
 
 import pytest
 
 from hvdtrain import UsageError
-from hvdtrain.data.formats.text_files import read_lines, read_records
+from hvdtrain.data.formats.text_files import read_lines, read_records, read_text
 
 LINES = ["Grüße", "a\u2028b\x85c\x0cd\re", "", "last"]
 TEXT = "\n".join(LINES)
@@ -25,6 +26,36 @@ ROWS = [["Hello, you", "pro"], ['a "b"', "con"]]
 def test_ordinary_files_read_like_clean_ones(tmp_path, content):
     (tmp_path / "a.TXT").write_bytes(content)
     assert list(read_lines(tmp_path / "a.TXT")) == LINES
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "encoding", "text"),
+    [
+        ("a.gz", b"plain", "utf-8", "plain"),
+        ("a.bz2", gzip.compress(b"packed", mtime=0), "utf-8", "packed"),
+        ("a", b"BZh9 is a word", "utf-8", "BZh9 is a word"),
+        ("a", b"+/v8 a+b", "utf-8", "+/v8 a+b"),
+        ("a", "\ufeffé".encode("utf-32-be"), "cp1252", "é"),
+        ("a", b"\x80", "latin1", "\x80"),
+        ("a", "é".encode(), "cp1252", "Ã©"),
+    ],
+    ids=range(7),
+)
+def test_only_gzips_magic_and_a_bom_change_how_a_file_is_read(
+    tmp_path, name, content, encoding, text
+):
+    (path := tmp_path / name).write_bytes(content)
+    assert [read_text(path, encoding), *read_lines(path, encoding)] == [text, text]
+
+
+def test_a_pipe_loses_none_of_its_first_bytes():
+    source, sink = os.pipe()
+    with open(source), open(sink, "wb", buffering=0) as writer:
+        writer.write(TEXT.encode("utf-16"))
+        lines = read_lines(f"/dev/fd/{source}")
+        first = next(lines)
+        writer.close()
+        assert [first, *lines] == LINES
 
 
 @pytest.mark.parametrize(

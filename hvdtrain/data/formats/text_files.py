@@ -61,6 +61,9 @@ def read_text(path: str | Path, encoding: str = "utf-8") -> str:
         ) from error
 
 
+# This and _open_bytes stay because each library changes what some file reads as. xopen trusts the
+# suffix, and takes text that starts "BZh" for bzip2. webencodings lacks UTF-32, and reads latin1 as
+# cp1252. charset-normalizer takes "+/v8" for a UTF-7 mark, and may overrule `encoding`.
 def _marked(start: bytes, otherwise: str) -> str:
     return next((name for mark, name in _MARKS if start.startswith(mark)), otherwise)
 
