@@ -178,11 +178,15 @@ def test_the_install_script_refuses_an_unknown_device():
     execute([DOCKER / "install.sh"], env={"DEVICE": "rocm"}).refused("rocm", "DEVICE=cuda")
 
 
-@pytest.mark.parametrize(
-    ("linter", "pattern"), [("hadolint", "**/Dockerfile"), ("shellcheck", "*.sh")]
-)
-def test_the_linters_pass(linter, pattern):
-    if not shutil.which(linter):
-        pytest.skip(f"{linter} is not on PATH")
-    result = execute([linter, *DOCKER.glob(pattern)])
+def test_shellcheck_passes_every_script():
+    if not (shutil.which("shellcheck") or os.environ.get("CI")):
+        pytest.skip("shellcheck is not on PATH: apt install shellcheck")
+    scripts = [*DOCKER.glob("*.sh"), *ROOT.glob("hvdtrain/**/*.sh"), ROOT / ".ci/run"]
+    result = execute(["shellcheck", *scripts])
+    assert result.status == 0, result.output
+
+
+@pytest.mark.skipif(not shutil.which("hadolint"), reason="hadolint is not on PATH")
+def test_hadolint_passes_every_dockerfile():
+    result = execute(["hadolint", *DOCKER.glob("**/Dockerfile")])
     assert result.status == 0, result.output

@@ -38,7 +38,7 @@ esac
 if [ -e "$venv" ] && [ ! -e "$venv/hvdtrain-bundle" ] && [ -n "$(ls -A "$venv")" ]; then
     fail "$venv exists, and no bundle made it. Name a new folder: VENV=DIR sh $0"
 fi
-mkdir -p "$venv" && touch "$venv/hvdtrain-bundle" && "$python" -m venv --without-pip "$venv" ||
+{ mkdir -p "$venv" && touch "$venv/hvdtrain-bundle" && "$python" -m venv --without-pip "$venv"; } ||
     fail "No environment can be made in $venv. Name another folder: VENV=DIR sh $0"
 venv=$(cd "$venv" && pwd)
 packages=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
