@@ -3,6 +3,10 @@
 PYTHON ?= python3
 # Flags for `hvdtrain setup`, as in: make install SETUP=--system-mpi
 SETUP ?=
+# What `make test` runs, and in how many processes. ONLY is for pytest -k; SKIP lists files.
+TESTS ?= tests
+WORKERS ?= 3
+SELECT = $(if $(ONLY),-k "$(ONLY)")
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -13,16 +17,27 @@ TORCH := $(wildcard $(VENV)/lib/python*/site-packages/torch/version.py)
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-gpu test-cluster chaos lint bench accept $(if $(SETUP),$(HOROVOD))
+.PHONY: install demo check quick-tests test test-gpu test-cluster chaos lint bench accept
+.PHONY: $(if $(SETUP),$(HOROVOD))
 
 install: $(HOROVOD)
 
 demo: install
 	$(BIN)/horovodrun -np 2 python -m hvdtrain
 
-# SKIP lists test files or folders to leave out.
+# Lint, types and the engine's tests, side by side, in under a minute.
+check: install
+	@$(MAKE) --no-print-directory --jobs=2 --output-sync lint quick-tests
+
+# The folders are named since importing their tests takes seconds.
+quick-tests: install
+	$(BIN)/python -m pytest -q -m "not launches and not slow" tests \
+		--ignore=tests/gpu --ignore=tests/install --ignore=tests/recipes
+
+# Launched jobs spend much of their time waiting, so there are more workers than cores.
 test: lint install
-	$(BIN)/python -m pytest tests $(addprefix --ignore=,$(SKIP))
+	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=worksteal $(TESTS) $(SELECT) \
+		$(addprefix --ignore=,$(SKIP))
 
 # With GPU_VENV=DIR, in an environment that is set up already, such as a bundle's. See docs/gpus.md.
 # A part that fails does not stop the others.
@@ -39,7 +54,7 @@ test-gpu: $(if $(GPU_VENV),,install)
 
 # Needs root, sshd and iproute2; see docs/clusters.md.
 test-cluster: install
-	$(BIN)/python -m pytest tests/cluster $(if $(ONLY),-k "$(ONLY)")
+	$(BIN)/python -m pytest tests/cluster $(SELECT)
 
 chaos: install
 	$(BIN)/python tests/chaos.py $(CHAOS)

@@ -38,22 +38,20 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """A GPU, a stand-in or the test cluster means a launch."""
     for item in items:
         parameters = getattr(getattr(item, "callspec", None), "params", {})
-        if (
-            {"standin_gpus", "gpu", "cluster"} & set(item.fixturenames)
-            or parameters.get("each_device") == "standin"
-            or item.path.parent.name == "accept"
-        ):
+        fixtures = {"standin_gpus", "gpu", "cluster"} & set(item.fixturenames)
+        if fixtures or parameters.get("each_device") == "standin":
             item.add_marker("launches")
+        if item.path.parent != harness.TESTS:
+            item.add_marker("slow")
     gc.freeze()  # or each run in this process would walk all that has been imported
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    if item.config.getoption("on") == "cpu":
-        harness.marks = {mark.name for mark in item.iter_markers()}
+    marked = any(mark.name in ("launches", "slow") for mark in item.iter_markers())
+    harness.quick = not marked and item.config.getoption("on") == "cpu"
 
 
 def pytest_sessionfinish():

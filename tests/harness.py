@@ -248,19 +248,22 @@ kept_jobs = {}
 
 def kept_job(ranks):
     if ranks != 3:
-        needs_mark("launches", "slow")
+        needs_mark("slow")
     if ranks not in kept_jobs:
         kept_jobs[ranks] = KeptJob(ranks)
     return kept_jobs[ranks]
 
 
-# The running test's marks, or None outside pytest. conftest.py sets it.
-marks = None
+# Whether the running test is one of `make check`'s. conftest.py sets it.
+quick = False
 
 
-def needs_mark(*names):
-    """Keep `make check` quick: it leaves out marked tests, and starts only the three-rank job."""
-    assert marks is None or marks & set(names), f"Mark this test with pytest.mark.{names[0]}."
+def needs_mark(name):
+    """Keep `make check` quick: it starts the three-rank job, and no other process."""
+    if os.environ.get("NEEDS") and quick:
+        with open(os.environ["NEEDS"], "a") as file:
+            return print(name, os.environ.get("PYTEST_CURRENT_TEST"), file=file)
+    assert not quick, f"Mark this test with pytest.mark.{name}."
 
 
 def planted(folder, file, old, new):

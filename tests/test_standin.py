@@ -6,7 +6,6 @@ import sys
 
 import pytest
 import recipes_on_gpu as recipes
-import transformers
 from harness import Run, execute, hvdtrain, toy, train
 
 pytestmark = pytest.mark.usefixtures("standin_gpus", "cache")
@@ -30,6 +29,8 @@ use(0, 1), use(1, 0), use(1, 1)
 
 @pytest.fixture
 def tiny_gpt(tmp_path):
+    import transformers
+
     config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "gpt")
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")

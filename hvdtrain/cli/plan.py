@@ -188,6 +188,6 @@ def _describe_predictions(rows: list[Facts], forecast: Forecast, measured: Facts
         )
     if rows[-1]["ranks"] < 1024:
         lines.append(
-            f"The step's size is fixed, and has no work for over {rows[0]['per_step']} ranks."
+            f"The global batch is fixed, and has no work for over {rows[0]['per_step']} ranks."
         )
     return lines

@@ -35,10 +35,6 @@ def parse(tree: dict[str, Any], problems: list[str]) -> Config:
     return config
 
 
-def metric_mode(config: Config) -> str | None:
-    return config.eval.direction
-
-
 def _fill(section: Section, tree: dict[str, Any], prefix: str, problems: list[str]) -> None:
     # Imported late: pydantic takes 0.1 s, which commands that read no config need not pay.
     from hvdtrain.config.values import validated

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hvdtrain.checkpoint.sharing import SharedSnapshot
-from hvdtrain.config.checks import metric_mode, to_config
+from hvdtrain.config.checks import to_config
 from hvdtrain.config.paths import is_path
 from hvdtrain.config.schema import GLOBAL_BATCH_KEYS, Config, TrainConfig, flatten, within
 from hvdtrain.data.plan import EpochPlan, Position
@@ -126,7 +126,7 @@ def _changed_keys(before: Config, after: Config) -> dict[str, tuple[Any, Any]]:
 def _settings(config: Config) -> dict[str, Any]:
     tree = config.to_dict()
     tree["data"] = {name: tree["data"].get(name) for name in ("train", "val")}
-    tree["eval"]["mode"] = metric_mode(config)
+    tree["eval"]["mode"] = config.eval.direction
     tree["cluster"]["threads"] = config.cluster.threads or 1
     if config.batch.unit == "examples" and not config.batch.bucket_sizes:
         tree["batch"]["size"] = config.batch.limit

@@ -141,7 +141,8 @@ def test_oldest_python_torch_and_transformers_pass_the_selftest_and_the_engines_
         env.run("pip", "install", "--no-compile", ours, "tensorboard", *map("==".join, ranges))
         env.run("hvdtrain", "setup")
         assert "0 failed and 0 skipped" in env.run("hvdtrain", "selftest")
-        names = ("same_result", "own_model", "huggingface", "export", "released", "speech_models")
-        env.run("pytest", *(ROOT / f"tests/test_{name}.py" for name in names))
+        names = ("same_result", "step", "own_model", "huggingface", "export", "speech_models")
+        files = [file for name in names for file in ROOT.glob(f"tests/**/test_{name}.py")]
+        env.run("pytest", *files, *ROOT.glob("tests/test_released*.py"))
     finally:
         shutil.rmtree(env.prefix)

@@ -27,8 +27,8 @@ SLIPS = {
     ),
     ".item()": (
         "gpu/test_device.py::test_step_waits_for_the_device_once",
-        "['step.py', 'step.py'",
-        ("training/step.py", "slot] = loss.detach()", "slot].fill_(loss.item())"),
+        "['objective.py', ",
+        ("training/objective.py", "slot, loss.detach())", "slot, loss.item())"),
     ),
 }
 

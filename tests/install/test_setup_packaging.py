@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 
 import hvdtrain
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from harness import execute
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 DOCKER = ROOT / "docker"
 FIRST, SECOND = HOSTS = ("127.0.0.2", "127.0.0.3")
 
@@ -186,7 +186,6 @@ def test_shellcheck_passes_every_script():
     assert result.status == 0, result.output
 
 
-@pytest.mark.skipif(not shutil.which("hadolint"), reason="hadolint is not on PATH")
 def test_hadolint_passes_every_dockerfile():
     result = execute(["hadolint", *DOCKER.glob("**/Dockerfile")])
     assert result.status == 0, result.output
