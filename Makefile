@@ -15,6 +15,8 @@ HOROVOD := $(VENV)/horovod.stamp
 PEERS := $(VENV)/peers.stamp
 TORCH := $(wildcard $(VENV)/lib/python*/site-packages/torch/version.py)
 
+# Or each of the tests' hundreds of ranks would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: install demo check quick-tests test test-gpu test-cluster chaos lint bench accept

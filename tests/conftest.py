@@ -3,6 +3,7 @@ import os
 import tarfile
 from pathlib import Path
 
+import config_cache
 import harness
 import pytest
 import standin
@@ -51,7 +52,23 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     marked = any(mark.name in ("launches", "slow") for mark in item.iter_markers())
-    harness.quick = not marked and item.config.getoption("on") == "cpu"
+    on = item.config.getoption("on")
+    harness.quick = not marked and on == "cpu"
+    plain = on == "cuda" or item.path.parent.name in ("accept", "install")
+    os.environ["QUICK_START"] = "" if plain else "1"
+
+
+def pytest_collection_finish(session):
+    """In a long session, let the kept jobs start while the first tests run."""
+    if len(session.items) > 200 and not session.config.option.collectonly:
+        harness.kept_job(3), harness.kept_job(2)
+
+
+@pytest.fixture(autouse=True)
+def cached_configs(request, monkeypatch):
+    """Except for the tests of how hvdtrain treats Hydra itself."""
+    if "hydra" not in request.node.name:
+        config_cache.install(monkeypatch.setattr)
 
 
 def pytest_sessionfinish():

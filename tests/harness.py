@@ -32,7 +32,10 @@ from hvdtrain.launch.command import literal
 
 TESTS = Path(__file__).parent
 BIN = Path(sys.executable).parent
+SITE = TESTS / "site"
 MARK = "HVDTRAIN_TEST_JOB"
+# For a job that needs torch as it is; see site/sitecustomize.py.
+PLAIN_TORCH = {"QUICK_START": ""}
 LAUNCHERS = {
     "mpi": ["horovodrun", "-np"],
     "gloo": ["horovodrun", "--gloo", "-np"],
@@ -65,11 +68,12 @@ class Job:
     """A command in the background. Its processes are known by a mark in their environment."""
 
     def __init__(self, command, cwd=TESTS, env=None, stdin=b"", kept=False):
-        if not kept:
-            needs_mark("launches")
+        assert kept or not quick, "Mark this test with pytest.mark.launches."
         self.mark = secrets.token_hex(8)
         path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
         env = {**os.environ, "PATH": path, MARK: self.mark, **(env or {})}
+        if env.get("QUICK_START"):
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(SITE)]))
         self._files = [tempfile.TemporaryFile() for _ in range(3)]  # noqa: SIM115
         self._files[0].write(stdin)
         self._files[0].seek(0)
@@ -203,7 +207,7 @@ class KeptJob:
         self._server.listen(ranks)
         self._server.settimeout(120)
         words = [*LAUNCHERS["mpi"], ranks, sys.executable, "kept_rank.py", address]
-        self._job, self._connections = Job(words, kept=True), []
+        self._job, self._connections = Job(words, env=PLAIN_TORCH, kept=True), []
 
     def run(self, arguments, main="hvdtrain.cli.main", timeout=180):
         """Call `main(arguments)` on every rank."""
@@ -237,6 +241,7 @@ class KeptJob:
 
     def close(self, at_once=False):
         del kept_jobs[self._ranks]
+        at_once |= not self._connections  # it has had no command, and may still be starting
         for each in (*self._connections, self._server):
             each.close()
         with self._folder, self._job:
@@ -247,8 +252,6 @@ kept_jobs = {}
 
 
 def kept_job(ranks):
-    if ranks != 3:
-        needs_mark("slow")
     if ranks not in kept_jobs:
         kept_jobs[ranks] = KeptJob(ranks)
     return kept_jobs[ranks]
@@ -256,14 +259,6 @@ def kept_job(ranks):
 
 # Whether the running test is one of `make check`'s. conftest.py sets it.
 quick = False
-
-
-def needs_mark(name):
-    """Keep `make check` quick: it starts the three-rank job, and no other process."""
-    if os.environ.get("NEEDS") and quick:
-        with open(os.environ["NEEDS"], "a") as file:
-            return print(name, os.environ.get("PYTEST_CURRENT_TEST"), file=file)
-    assert not quick, f"Mark this test with pytest.mark.{name}."
 
 
 def planted(folder, file, old, new):

@@ -2,11 +2,14 @@
 
 import functools
 import gc
+import importlib
 import json
 import os
 import pkgutil
 import socket
 import sys
+
+import config_cache
 
 from hvdtrain.cli import job
 
@@ -15,6 +18,8 @@ def serve(address):
     # As hvdtrain.train does, so that the ranks meet only once. The commands import it after this.
     job.joined = functools.partial(job.joined, stay=True)
     job.import_torch()
+    config_cache.install()
+    importlib.import_module("torch._dynamo")  # as the first optimizer would, while a test waits
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(address)
         for request in map(json.loads, connection.makefile()):

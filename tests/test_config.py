@@ -66,6 +66,7 @@ def test_mistake_is_named_with_its_remedy(override, message):
 
 
 @pytest.mark.parametrize("launcher", ["mpi", "gloo"])
+@pytest.mark.launches
 def test_all_problems_come_together_once_under_horovodrun(tmp_path, launcher):
     mistakes = ["train.epocs=3", "batch.size=big", "model.dept=3", "optim=adamx"]
     result = hvdtrain(*mistakes, ranks=3, launcher=launcher, cwd=tmp_path)

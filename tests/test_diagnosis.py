@@ -112,6 +112,7 @@ def test_noise_scale_from_uneven_microbatches_or_a_bound_when_there_is_no_signal
 
 
 @pytest.mark.parametrize(("ranks", "mode"), [(2, "train.exact=false"), (None, "train.exact=true")])
+@pytest.mark.slow
 def test_a_job_finds_the_closed_form_noise_scale(tmp_path, ranks, mode):
     settings = toy(
         "centre", "optim.lr=0", "batch.size=8", "batch.per_step=4", "train.max_steps=800"
@@ -123,6 +124,7 @@ def test_a_job_finds_the_closed_form_noise_scale(tmp_path, ranks, mode):
     assert "gradient noise scale is about" in run.result.stdout
 
 
+@pytest.mark.slow
 def test_a_job_names_its_straggler_and_accounts_for_all_its_time(tmp_path):
     settings = toy("pictures", "model._target_=toys.Lagging", "batch.size=2", "batch.per_step=8")
     run = train(tmp_path, *settings, "train.max_steps=24", "log.every_steps=1", ranks=2)

@@ -36,6 +36,7 @@ def report_of(result, folder):
 
 
 @pytest.mark.parametrize("launcher", ["mpi", "gloo"])
+@pytest.mark.launches
 def test_exception_ends_the_job_while_another_rank_sleeps(tmp_path, launcher):
     report, seconds = failure(tmp_path, "raise:2:3,sleep:0:3", launcher=launcher)
     assert f"Rank 2 ({socket.gethostname()}) failed at step 3, in the forward pass" in report
@@ -54,12 +55,14 @@ def test_exception_ends_the_job_while_another_rank_sleeps(tmp_path, launcher):
         ("memory:1:3", "Memory ran out"),
     ],
 )
+@pytest.mark.launches
 def test_every_kind_of_crash_gives_one_report(tmp_path, faults, phrase):
     report, seconds = failure(tmp_path, faults)
     assert phrase.replace("HOST", socket.gethostname()) in report and seconds < 15
 
 
 @pytest.mark.parametrize(("rank", "ranks"), [(1, 3), (0, 2), (0, None)])
+@pytest.mark.launches
 def test_stuck_rank_is_named_with_its_line(tmp_path, rank, ranks):
     report, seconds = failure(
         tmp_path, f"sleep:{rank}:3", f"cluster.hang_timeout={PATIENCE}", ranks=ranks
@@ -68,12 +71,14 @@ def test_stuck_rank_is_named_with_its_line(tmp_path, rank, ranks):
     assert "the line it is stuck on" in report and seconds < PATIENCE + 15
 
 
+@pytest.mark.launches
 def test_rank_that_holds_the_gil_is_named_and_its_stack_shown(tmp_path):
     settings = [*ENDLESS, f"cluster.hang_timeout={PATIENCE}", f"run.dir={tmp_path}"]
     result = hvdtrain(*settings, ranks=2, env={"TOY_FAULTS": "gil:1:3"})
     assert "Rank 1" in report_of(result, tmp_path) and "in misbehave" in result.output
 
 
+@pytest.mark.launches
 def test_frozen_rank_0_is_named_by_the_others(tmp_path):
     words = command(*ENDLESS, f"cluster.hang_timeout={PATIENCE}", f"run.dir={tmp_path}", ranks=3)
     with Job(words) as job:
@@ -84,6 +89,7 @@ def test_frozen_rank_0_is_named_by_the_others(tmp_path):
 
 
 @pytest.mark.usefixtures("each_device")
+@pytest.mark.launches
 def test_dead_loader_worker_ends_the_job(tmp_path):
     with Job(command(*ENDLESS, "loader.workers=1", f"run.dir={tmp_path}", ranks=2)) as job:
         job.until("step 1/")
@@ -92,6 +98,7 @@ def test_dead_loader_worker_ends_the_job(tmp_path):
     assert report.startswith("Rank 1 ") and "worker" in report
 
 
+@pytest.mark.launches
 def test_watchdog_ignores_those_without_the_token(tmp_path):
     with Job(command(*ENDLESS, f"run.dir={tmp_path}", ranks=2)) as job:
         job.until("step 1/")
@@ -109,6 +116,7 @@ def test_watchdog_ignores_those_without_the_token(tmp_path):
     assert (summary["reason"], summary["checkpoint"]) == ("a signal", summary["step"])
 
 
+@pytest.mark.launches
 def test_rank_that_never_starts_ends_the_job():
     late = '[ "$OMPI_COMM_WORLD_RANK" = 1 ] && exec sleep 1000; exec "$@"'
     words = ["horovodrun", "-np", 2, "sh", "-c", late, "sh", *command("cluster.start_timeout=2")]
@@ -123,6 +131,7 @@ def test_time_limit_pauses_the_run(tmp_path):
     assert summary["checkpoint"] == summary["step"] > 0
 
 
+@pytest.mark.launches
 def test_killed_and_damaged_runs_resume_with_each_step_recorded_once(tmp_path):
     settings = [*FAULTY, "train.exact=true", "batch.per_step=2", "train.epochs=8"]
     settings += ["checkpoint.every_steps=5", "log.every_steps=1"]
@@ -168,6 +177,7 @@ def test_too_many_bad_steps_in_a_row_end_the_run(tmp_path):
     assert Run(tmp_path).summary["status"] == "failed"
 
 
+@pytest.mark.launches
 def test_unreadable_example_stops_the_job_unless_allowed(tmp_path):
     settings = toy("pictures", "data.train.broken=[5,9]", "train.epochs=2", "log.every_steps=1")
     result = hvdtrain(*settings, "loader.workers=1", f"run.dir={tmp_path}/a", ranks=2)

@@ -7,7 +7,18 @@ import subprocess
 import psutil
 import pytest
 import torch
-from harness import AWKWARD, AWKWARD_OVERRIDES, LAUNCHERS, Job, Run, command, execute, hvdtrain, toy
+from harness import (
+    AWKWARD,
+    AWKWARD_OVERRIDES,
+    LAUNCHERS,
+    Job,
+    Run,
+    command,
+    execute,
+    hvdtrain,
+    launch,
+    toy,
+)
 from horovod.runner.common.util import safe_shell_exec
 
 from hvdtrain import UsageError
@@ -22,6 +33,7 @@ FAULTY = toy("pictures", "model._target_=toys.Faulty", "batch.size=8", "checkpoi
 ENDLESS = [*FAULTY, "train.epochs=100000"]
 
 
+@pytest.mark.launches
 def test_dry_run_prints_the_command_and_touches_nothing(tmp_path):
     settings = ["cluster=three_servers", "cluster.ssh_port=2222", "cluster.interface=ib0"]
     result = hvdtrain("launch", "--dry-run", *settings, "+cluster.env.A='x y'", cwd=tmp_path)
@@ -83,6 +95,7 @@ def test_setup_on_a_login_node_builds_with_nccl(monkeypatch, settings, nccl):
 
 
 @pytest.mark.parametrize("launcher", ["mpi", "gloo"])
+@pytest.mark.launches
 def test_horovodrun_keeps_the_interfaces_that_the_user_chose(launcher):
     chosen = {"NCCL_SOCKET_IFNAME": "^docker0,lo", "OMPI_MCA_btl_tcp_if_include": "127.0.0.0/8"}
     result = execute([*LAUNCHERS[launcher], 1, "printenv", *chosen], env=chosen)
@@ -100,12 +113,14 @@ def test_horovodrun_is_quiet_when_a_shell_ends_just_as_it_is_stopped(monkeypatch
 
 
 @pytest.mark.parametrize("launcher", ["mpi", "gloo"])
+@pytest.mark.launches
 def test_horovodrun_passes_on_output_that_is_not_utf8(launcher):
     result = execute([*LAUNCHERS[launcher], 1, "printf", r"caf\351\nafter\n"], 60)
     assert "after" in result.stdout and "Traceback" not in result.output, result.output
 
 
 @pytest.mark.usefixtures("each_device")
+@pytest.mark.launches
 def test_detached_job_outlives_its_shell_with_overrides_unchanged(tmp_path):
     folder = tmp_path / "my run [1]"
     settings = toy("pictures", *AWKWARD_OVERRIDES, "train.epochs=100000", f"run.dir='{folder}'")
@@ -122,6 +137,7 @@ def test_detached_job_outlives_its_shell_with_overrides_unchanged(tmp_path):
 
 @pytest.mark.usefixtures("each_device")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.launches
 def test_signal_to_launch_saves_and_exits_0(tmp_path, number):
     with Job(command(*TWO, *ENDLESS, f"run.dir={tmp_path}")) as job:
         job.until("step 1/")
@@ -131,6 +147,7 @@ def test_signal_to_launch_saves_and_exits_0(tmp_path, number):
     assert (summary["status"], summary["checkpoint"]) == ("paused", summary["step"])
 
 
+@pytest.mark.launches
 def test_second_signal_stops_at_once(tmp_path):
     words = command(*TWO, *ENDLESS, f"run.dir={tmp_path}")
     with Job(words, env={"TOY_FAULTS": "sleep:1:2"}) as job:
@@ -142,6 +159,7 @@ def test_second_signal_stops_at_once(tmp_path):
     assert result.status != 0 and "Restart" not in result.output
 
 
+@pytest.mark.launches
 def test_failed_job_is_restarted_but_not_for_the_same_failure_or_a_config_error(tmp_path):
     settings = [*TWO, *FAULTY, "train.epochs=2"]
     once = {"TOY_FAULTS": "kill:1:8", "TOY_ONCE": str(tmp_path / "marker")}
@@ -152,13 +170,14 @@ def test_failed_job_is_restarted_but_not_for_the_same_failure_or_a_config_error(
     assert always.status == 1 and always.output.count("Restart ") == 1, always.output
     assert "in the same way at the same step" in always.output
 
-    wrong = hvdtrain(*settings, f"run.dir={tmp_path}/c", "model.dropot=1")
+    wrong = launch(*settings, f"run.dir={tmp_path}/c", "model.dropot=1")
     wrong.refused("model.dropout")
     assert "Restart" not in wrong.output
 
 
+@pytest.mark.launches
 def test_doctor_passes_this_host_and_names_missing_data():
-    result = hvdtrain(
+    result = launch(
         "doctor", "--json", "cluster.hosts=[localhost:2]", "experiment=cifar10", "data.root=/no"
     )
     findings = {finding["check"]: finding for finding in json.loads(result.stdout)["findings"]}

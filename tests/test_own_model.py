@@ -40,6 +40,7 @@ def fit(folder, *overrides, **changes):
     return Run(folder)
 
 
+@pytest.mark.launches
 def test_plain_example_is_short_and_trains_on_two_ranks_outside_the_checkout(tmp_path):
     folder = shutil.copytree(EXAMPLES / "plain", tmp_path / "plain")
     assert len((folder / "spirals.py").read_text().splitlines()) < 40
@@ -92,6 +93,7 @@ def test_logged_values_and_named_sets_are_summed_over_ranks(tmp_path):
     assert run.summary["best"] == {"step": 3, "b/accuracy": val["b/accuracy"]}
 
 
+@pytest.mark.launches
 def test_own_script_trains_twice_under_horovodrun(tmp_path):
     (tmp_path / "mine.py").write_text(
         "import hvdtrain, toys\n"
@@ -157,6 +159,7 @@ def test_activation_checkpointing_gives_the_same_weights(tmp_path):
     assert plain.sha == recomputed.sha
 
 
+@pytest.mark.slow
 def test_batches_of_any_nesting_reach_the_device():
     from transformers import BatchEncoding
 
@@ -179,6 +182,7 @@ def test_batches_of_any_nesting_reach_the_device():
         check_fields(batch, ["a.0.lift"])
 
 
+@pytest.mark.launches
 def test_script_without_a_main_guard_is_told_of_it_by_its_loader_workers(tmp_path):
     (tmp_path / "script.py").write_text("import hvdtrain\nhvdtrain.train({'loader.workers': 1})\n")
     result = execute([sys.executable, "script.py"], cwd=tmp_path)

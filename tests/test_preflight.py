@@ -91,6 +91,7 @@ def test_active_infiniband_is_found_and_tcp_beside_it_is_warned_of(tmp_path, mon
     assert not unused_infiniband(host, ["Socket on eth0"])
 
 
+@pytest.mark.launches
 def test_soft_limits_on_locked_memory_and_open_files_are_raised():
     code = "import hvdtrain.cli.job as j, resource as r\nwith j.joined(j.ClusterConfig()):"
     code += " print(*(len(set(r.getrlimit(k))) for k in (r.RLIMIT_MEMLOCK, r.RLIMIT_NOFILE)))"
@@ -132,6 +133,7 @@ def test_other_trainers_flag_gets_its_equivalent_in_the_error_and_the_manual(fla
     assert f"| `{flag}` | {EQUIVALENTS[flag]} |" in page
 
 
+@pytest.mark.launches
 def test_torchrun_is_refused_with_the_right_command():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     result = execute([*torchrun, "--master-port=0", "-m", "hvdtrain", "seed=3"])
@@ -152,6 +154,7 @@ def test_disk_too_small_for_retention_is_refused(tmp_path):
     result.refused("checkpoints of 48.0 MB", "keep_every")
 
 
+@pytest.mark.slow
 def test_data_is_prepared_once_and_long_preparation_is_no_hang(tmp_path):
     data = ["data.train._target_=toys.Prepared", f"data.train.path={tmp_path}"]
     slow = ["data.train.seconds=6", "cluster.hang_timeout=3", "train.epochs=1"]

@@ -46,6 +46,7 @@ def browser():
         yield opened
 
 
+@pytest.mark.launches
 def test_two_runs_show_side_by_side_and_their_html_stays_text(runs, browser, tmp_path):
     assert hvdtrain("report", *runs, cwd=tmp_path).status == 0
     for width in (1280, 420):
@@ -72,6 +73,7 @@ def test_two_runs_show_side_by_side_and_their_html_stays_text(runs, browser, tmp
     assert not browser.get_log("browser")  # a request for anything outside the file would show
 
 
+@pytest.mark.slow
 def test_a_million_steps_on_24_ranks_make_a_small_page_that_keeps_a_spike(runs, tmp_path):
     folder = shutil.copytree(runs[0], tmp_path / "long")
     losses = 2 / np.arange(1, 10**6 + 1) ** 0.1 + np.random.default_rng(0).uniform(0, 0.1, 10**6)

@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 SHORT = toy("pictures", "batch.size=8", "train.epochs=2")
 
 
+@pytest.mark.launches
 def test_default_learns_the_digits_on_two_ranks_and_fills_its_folder(tmp_path):
     result = hvdtrain(ranks=2, cwd=tmp_path)
     assert result.status == 0, result.output
@@ -28,10 +29,12 @@ def test_default_learns_the_digits_on_two_ranks_and_fills_its_folder(tmp_path):
     assert len(events.Scalars("val/accuracy")) == 30
 
 
+@pytest.mark.slow
 def test_default_learns_with_a_step_of_24(tmp_path):
     assert train(tmp_path, "batch.per_step=24").summary["val"]["accuracy"] >= 0.96
 
 
+@pytest.mark.launches
 def test_terminal_gets_a_progress_bar(tmp_path):
     main, terminal = pty.openpty()
     words = list(map(str, command(*SHORT, f"run.dir={tmp_path}")))
@@ -42,6 +45,7 @@ def test_terminal_gets_a_progress_bar(tmp_path):
     assert "%|" not in (tmp_path / "train.log").read_text()
 
 
+@pytest.mark.launches
 def test_two_jobs_share_a_machine_but_not_a_folder(tmp_path):
     words = command(*SHORT, ranks=2)
     env = {"PYTHONPATH": str(TESTS)}
@@ -55,6 +59,7 @@ def test_two_jobs_share_a_machine_but_not_a_folder(tmp_path):
         hvdtrain(*slow, ranks=2).refused("in use by a live job", str(live.process.pid))
 
 
+@pytest.mark.launches
 def test_late_rank_joins_the_same_run_folder(tmp_path):
     late = '[ "$OMPI_COMM_WORLD_RANK" = 1 ] && sleep 4; exec "$@"'
     words = ["horovodrun", "-np", 2, "sh", "-c", late, "sh", *command(*SHORT)]
@@ -129,6 +134,7 @@ def test_early_stopping(tmp_path, rule, step):
     assert run.summary["step"] == step
 
 
+@pytest.mark.launches
 def test_one_rank_needs_no_horovod_or_mpi(tmp_path):
     script = (
         "import sys; sys.modules.update(horovod=None, mpi4py=None); "

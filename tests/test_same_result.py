@@ -25,6 +25,7 @@ def training_figures(run):
     ("ranks", "launcher", "workers"),
     [(1, "mpi", 2), (2, "mpirun", 1), (3, "gloo", 0), (4, "mpi", 0)],
 )
+@pytest.mark.launches
 def test_exact_run_is_bit_identical_on_any_cluster(exact_alone, tmp_path, ranks, launcher, workers):
     run = train(tmp_path, *EXACT, f"loader.workers={workers}", ranks=ranks, launcher=launcher)
     assert run.summary["world_size"] == ranks
@@ -32,6 +33,11 @@ def test_exact_run_is_bit_identical_on_any_cluster(exact_alone, tmp_path, ranks,
     assert training_figures(run) == training_figures(exact_alone)
     assert run.summary["val"] == exact_alone.summary["val"]
     assert ("75% busy" in run.result.output) == (ranks == 4)
+
+
+def test_exact_run_is_bit_identical_on_three_ranks(exact_alone, tmp_path):
+    run = train(tmp_path, *EXACT, ranks=3)
+    assert run.sha == exact_alone.sha and training_figures(run) == training_figures(exact_alone)
 
 
 def test_resume_on_fewer_ranks_matches_unbroken_run(exact_alone, tmp_path):
@@ -54,6 +60,7 @@ def test_float_sums_agree_after_a_step_and_resume_bit_identically(tmp_path):
     assert train(tmp_path / "s/1", *adam, ranks=3).sha == Run(tmp_path / "s/0").sha
 
 
+@pytest.mark.launches
 def test_default_run_grows_mid_epoch_with_every_example_once(tmp_path):
     settings = toy("pictures", "batch.size=5", "train.epochs=2", "log.every_steps=1")
     settings += [f"model.trace={tmp_path}/trace", "schedule.shape=constant", "schedule.warmup=0"]
@@ -149,6 +156,7 @@ def test_replicas_that_part_are_named_and_not_saved(tmp_path):
     assert not Run(tmp_path).checkpoints
 
 
+@pytest.mark.launches
 def test_late_gradient_is_an_error_whose_remedy_works(tmp_path):
     settings = [*SIX, "model._target_=toys.Reentrant", "data.val=null", "train.max_steps=2"]
     settings.append("train.bucket_mb=0.00001")

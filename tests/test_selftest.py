@@ -57,6 +57,7 @@ def test_one_gpu_is_shared_by_two_ranks_and_the_checks_pass(tmp_path, standin_gp
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.launches
 def test_planted_fault_fails_its_promise_and_the_rest_go_on(tmp_path, fault):
     promise, check, *change = FAULTS[fault]
     env = planted(tmp_path / "product", *change)

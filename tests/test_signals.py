@@ -26,6 +26,7 @@ def test_sigusr1_saves_with_loader_workers(tmp_path, launcher, phase):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.launches
 def test_signal_to_a_lone_process_and_all_its_helpers_saves(tmp_path, number):
     writer = f"log.writers.diary={{_target_:toys.Diary,file:{tmp_path}/diary}}"
     with Job(command(*DAWDLING, writer, f"run.dir={tmp_path}/run")) as job:

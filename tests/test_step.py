@@ -102,7 +102,6 @@ def test_training_and_evaluation_compute_in_the_chosen_precision(tmp_path, preci
     assert run.weights["layers.5.weight"].dtype == torch.float32
 
 
-@pytest.mark.usefixtures("each_device")
 @pytest.mark.parametrize("clip_norm", [None, 0.1])
 def test_clip_value_follows_clip_norm_as_in_a_plain_loop(tmp_path, clip_norm):
     settings = ["batch.size=4", "batch.per_step=3", "train.max_steps=3", "log.every_steps=1"]

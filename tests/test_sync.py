@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from harness import hvdtrain, toy, traced, train
+from harness import PLAIN_TORCH, hvdtrain, toy, traced, train
 from toys import LanguageModel, Sentences
 
 
@@ -68,6 +68,7 @@ def test_local_steps_resume_on_more_ranks_with_idle_ones_and_then_as_a_ring(tmp_
     assert float(result.stdout.rsplit("accuracy ", 1)[1].split()[0]) > 0.9
 
 
+@pytest.mark.launches
 def test_a_slow_rank_gets_fewer_microbatches_and_the_result_stays(tmp_path):
     settings = toy("pictures", "model._target_=toys.Lagging", "batch.size=2", "batch.per_step=10")
     settings += ["train.exact=true", "train.max_steps=20", "data.val=null"]
@@ -81,6 +82,7 @@ def test_a_slow_rank_gets_fewer_microbatches_and_the_result_stays(tmp_path):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.launches
 def test_a_compiled_model_trains_on_two_ranks_like_a_plain_one(tmp_path):
     settings = toy("pictures", "model._target_=toys.Chatty", "model.dropout=0", "batch.size=16")
     settings += ["train.max_steps=4", "log.every_steps=1", "batch.per_step=2"]
@@ -88,7 +90,7 @@ def test_a_compiled_model_trains_on_two_ranks_like_a_plain_one(tmp_path):
     options = {
         "ranks": 2,
         "timeout": 500,
-        "env": {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "kernels")},
+        "env": {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "kernels"), **PLAIN_TORCH},
     }
     compiled = train(
         tmp_path / "run", *settings, "train.compile=true", "cluster.hang_timeout=20", **options

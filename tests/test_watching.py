@@ -11,6 +11,7 @@ def status(folder):
     return json.loads(hvdtrain("status", folder, "--json").stdout)
 
 
+@pytest.mark.launches
 def test_status_tells_running_paused_dead_and_failed_apart(tmp_path):
     settings = toy("pictures", "model._target_=toys.Faulty", "train.max_steps=100000")
     settings += ["cluster.threads=1", f"run.dir={tmp_path}", "checkpoint.every_steps=50"]
@@ -45,11 +46,12 @@ def test_status_tells_running_paused_dead_and_failed_apart(tmp_path):
     ]
 
 
+@pytest.mark.launches
 def test_profile_holds_the_chosen_steps_of_the_chosen_ranks_and_horovods_timeline(tmp_path):
     settings = toy(
         "pictures", "train.max_steps=6", "profile.steps=[3,4]", "profile.ranks=[1]", "batch.size=4"
     )
-    folder = train(tmp_path, *settings, "data.val=null", ranks=2).path / "profile"
+    folder = train(tmp_path, *settings, "data.val=null", ranks=2, launcher="mpi").path / "profile"
     assert sorted(file.name for file in folder.iterdir()) == ["horovod.json", "rank1.json.gz"]
     trace = json.loads(gzip.decompress((folder / "rank1.json.gz").read_bytes()))
     assert sum(event.get("name") == "aten::conv2d" for event in trace["traceEvents"]) == 2
@@ -57,6 +59,7 @@ def test_profile_holds_the_chosen_steps_of_the_chosen_ranks_and_horovods_timelin
     assert any(event.get("name") == "ALLREDUCE" for event in timeline)
 
 
+@pytest.mark.launches
 def test_writers_that_raise_or_die_stop_neither_training_nor_other_writers(tmp_path):
     writers = [
         f"log.writers.{name}={{_target_:toys.Diary,file:{tmp_path / name},fault:{fault}}}"
@@ -71,6 +74,7 @@ def test_writers_that_raise_or_die_stop_neither_training_nor_other_writers(tmp_p
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.launches
 def test_mlflow_gets_one_run_across_a_resume(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")

@@ -23,6 +23,7 @@ def test_device_has_the_rules_and_waits_that_the_stand_in_assumes():
 def test_step_waits_for_the_device_once(tmp_path):
     settings = toy("pictures", "batch.size=4", "batch.per_rank=3", "train.max_steps=4", *SHARING)
     settings += ["hooks.waits._target_=strangers.Waits", "optim=adamw", "optim.clip_norm=1"]
+    settings += ["optim.clip_value=1"]
     settings += ["train.ema_decay=0.9", "train.weight_noise=0.01", "loader.workers=0"]
     train(tmp_path / "a", "-m", *settings, "train.exact=false,true", "train.precision=fp32,bf16")
     train(tmp_path / "b", "-m", *settings, "sync=ring,fp16", "train.precision=fp32,fp16", ranks=2)

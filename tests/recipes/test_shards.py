@@ -139,7 +139,9 @@ def test_local_shuffle_reads_a_few_shards_at_a_time(window, per_step, with_sizes
         np.random.default_rng(0).integers(1, 9, (600, 1)).astype(np.float32) if with_sizes else None
     )
     plan = EpochPlan(600, sizes, BatchConfig(size=4, shard_window=window), 0, shards)
-    steps = itertools.islice(plan.steps(Position(per_step)), plan.steps_left(Position(per_step), 2))
+    steps = itertools.islice(
+        plan.steps(Position(per_step)), plan.steps_until(Position(per_step), 2)
+    )
     order = [i for step in steps for part in step.microbatches for i in part.examples]
     assert sorted(order) == sorted([*range(600)] * 2) and order[:600] != order[600:]
     first, last = (

@@ -24,7 +24,7 @@ def why_unavailable():
 def environment(gpus=1):
     """Return the variables that give a Python process, and all that it starts, `gpus` GPUs."""
     others = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    path = dict.fromkeys([str(HERE / "site"), str(HERE.parent), *filter(None, others)])
+    path = dict.fromkeys([str(HERE.parent / "site"), str(HERE.parent), *filter(None, others)])
     return {
         "PYTHONPATH": os.pathsep.join(path),
         "STANDIN_SHIM": str(_shim()),
