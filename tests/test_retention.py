@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -59,6 +60,7 @@ rules = st.builds(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(st.lists(saves, min_size=1, max_size=10), rules, st.sampled_from(["min", "max"]))
 def test_newest_and_best_survive_and_strangers_files_are_untouched(history, rules, mode):
