@@ -19,7 +19,7 @@ class Activity:
     # Such a phase may take hours, and has cluster.long_work_timeout in place of the hang timeout.
     long_running: bool = True
     # Rises with any progress.
-    beats: int = 0
+    progress_count: int = 0
     # The rank is waiting for others; and meanwhile its own GPU has not finished.
     waiting: bool = False
     gpu_busy: bool = False
@@ -32,13 +32,13 @@ class Activity:
     lap: Callable[[Timer], None] | None = None
 
     def reset(self) -> None:
-        vars(self).update(vars(Activity(beats=self.beats + 1)))
+        vars(self).update(vars(Activity(progress_count=self.progress_count + 1)))
 
     def switch(self, name: str, timer: Timer, long_running: bool) -> None:
         if self.lap and timer != self.timer:
             self.lap(self.timer)
         self.phase, self.timer, self.long_running = name, timer, long_running
-        self.beats += 1
+        self.progress_count += 1
 
     @contextlib.contextmanager
     def waiting_for_others(self) -> Iterator[None]:
@@ -47,7 +47,7 @@ class Activity:
             yield
         finally:
             self.waiting, self.gpu_busy = before, False
-            self.beats += 1
+            self.progress_count += 1
 
 
 activity = Activity()

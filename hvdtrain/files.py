@@ -35,14 +35,14 @@ def sync(path: Path) -> None:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Give a file to write, which takes the place of `path` once it is whole."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    staging = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
-        with draft.open("wb") as file:
+        with staging.open("wb") as file:
             yield file
-        sync(draft)
-        draft.replace(path)
+        sync(staging)
+        staging.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        staging.unlink(missing_ok=True)
 
 
 def replace_file(path: Path, content: str | bytes) -> None:

@@ -105,8 +105,8 @@ def test_resume_lets_declared_paths_move_and_compares_the_rest():
 
 def compare_hosts(first, second):
     theirs = []
-    check_config(SimpleNamespace(gather=lambda facts: theirs.append(facts) or [facts]), second)
-    world = SimpleNamespace(gather=lambda facts: [facts, theirs.pop(0)], name=lambda *_: "rank 1")
+    check_config(SimpleNamespace(allgather=lambda facts: theirs.append(facts) or [facts]), second)
+    world = SimpleNamespace(allgather=lambda facts: [facts, theirs.pop(0)], name=lambda *_: "rank 1")
     check_config(world, first)
 
 

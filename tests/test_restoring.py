@@ -4,7 +4,7 @@ import torch
 from harness import toy, train
 from torch import nn
 
-from hvdtrain.checkpoint.format import Snapshot
+from hvdtrain.checkpoint.format import ON_DEVICE, Snapshot
 from hvdtrain.checkpoint.sharing import SharedSnapshot
 from hvdtrain.distributed.world import World
 from hvdtrain.modes import eval_mode
@@ -37,11 +37,11 @@ class Recording(World):
     def __init__(self, rank, wire):
         self.rank, self.wire = rank, wire
 
-    def share(self, value):
+    def broadcast_object(self, value):
         return self.wire.pop(0) if self.rank else self.wire.append(value) or value
 
     def broadcast(self, tensor, name):
-        tensor.copy_(self.share(tensor))
+        tensor.copy_(self.broadcast_object(tensor))
 
 
 def test_other_ranks_hold_no_second_copy_of_a_checkpoint():
@@ -61,6 +61,17 @@ def test_other_ranks_hold_no_second_copy_of_a_checkpoint():
     first.take("optimizer")
     torch.testing.assert_close(second.take("optimizer"), state["optimizer"])
     assert second.take("optimizer") is None
+
+
+def test_large_state_goes_to_the_device_and_other_state_to_where_it_was():
+    device, state = torch.device("meta"), {"vector": torch.ones(2), "scalar": torch.tensor(1.0)}
+    snapshot = Snapshot.of({}, {"large": {**state, "array": torch.ones(2).numpy()}, "hook": state})
+    was_on_gpu = [name for name in snapshot.tensors if name.startswith("state.hook.scalar")]
+    snapshot.structure["dict"].append((ON_DEVICE, {"list": was_on_gpu}))
+    saved = SharedSnapshot(World(), snapshot)
+    large, hook = saved.take("large", device, large=True), saved.take("hook", device)
+    assert large["vector"].is_meta and large["scalar"] == 1 and large["array"].sum() == 2
+    assert hook["scalar"].is_meta and not hook["vector"].is_meta
 
 
 def test_lstm_trains_in_half_precision_on_any_cpu(tmp_path):

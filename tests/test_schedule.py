@@ -1,23 +1,27 @@
+import dataclasses
+
 import pytest
 import torch
 from toys import ConvNet
 
 from hvdtrain.cli.arguments import load_config
 from hvdtrain.config.compose import Sources
-from hvdtrain.training.optim.lr_schedule import LrSchedule
+from hvdtrain.config.schema import SYNC_METHODS, ScheduleConfig
+from hvdtrain.training.optim.lr_schedule import SHAPES, LrSchedule
 from hvdtrain.training.optim.optimizer import ScheduledOptimizer
 from hvdtrain.training.parallel import fixed_point
+from hvdtrain.training.parallel.wire import WIRES
 
 
-def rate(*overrides, ranks=4):
+def schedule(*overrides, ranks=4):
     config = load_config(Sources(), ["batch.size=10", "train.epochs=10", *overrides])
     return LrSchedule.of(config, config.batch.microbatches_per_step(ranks), 4000, 400)
 
 
-def at(rate, share):
+def at(schedule, share):
     """Return the factor after this share of the run's 4,000 microbatches."""
     microbatches = round(4000 * share)
-    return rate.factor(microbatches // rate.per_step, microbatches * 10, microbatches)
+    return schedule.factor(microbatches // schedule.per_step, microbatches * 10, microbatches)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +36,7 @@ def at(rate, share):
     ],
 )
 def test_peak_follows_the_global_batch(overrides, peak):
-    assert rate(*overrides).peak == peak
+    assert schedule(*overrides).peak == peak
 
 
 @pytest.mark.parametrize(
@@ -48,7 +52,12 @@ def test_peak_follows_the_global_batch(overrides, peak):
     ],
 )
 def test_schedule_has_its_shape(overrides, expected):
-    assert {share: at(rate(*overrides), share) for share in expected} == pytest.approx(expected)
+    assert {share: at(schedule(*overrides), share) for share in expected} == pytest.approx(expected)
+
+
+def test_every_choice_of_shape_and_sync_has_its_code():
+    (shape,) = (each for each in dataclasses.fields(ScheduleConfig) if each.name == "shape")
+    assert set(shape.metadata["choices"]) == set(SHAPES) and set(SYNC_METHODS) == {*WIRES, "local"}
 
 
 def test_norms_and_biases_can_escape_weight_decay():
@@ -57,8 +66,8 @@ def test_norms_and_biases_can_escape_weight_decay():
     before = [parameter.detach().clone() for parameter in model.parameters()]
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
-    schedule = rate(*overrides)
-    ScheduledOptimizer(model, schedule.optim, schedule, seed=0).step()
+    lr_schedule = schedule(*overrides)
+    ScheduledOptimizer(model, lr_schedule.optim, lr_schedule, seed=0).step()
     for old, new in zip(before, model.parameters(), strict=True):
         torch.testing.assert_close(new, old / 2 if old.dim() > 1 else old)
 
@@ -68,5 +77,5 @@ def test_norms_and_biases_can_escape_weight_decay():
 )
 def test_values_that_would_wrap_round_in_whole_numbers_are_flagged(value, fits):
     out = torch.empty(2, dtype=torch.int64)
-    assert bool(fixed_point.to_fixed(torch.tensor([1.5, value]), out, terms=4)) != fits
+    assert bool(fixed_point.to_fixed(torch.tensor([1.5, value]), out, microbatches=4)) != fits
     assert out[0] == 3 * 2**35

@@ -17,13 +17,13 @@ from hvdtrain.training.optim.loss_scale import LossScale
 
 def test_each_field_of_the_control_comes_back_under_its_name():
     control = Control(2, World(), torch.device("cpu"))
-    control.set("loss", 1, torch.tensor(0.5))
-    control.set("count", 0, 2**40 + 1)
-    control.add_tensors("flags", [torch.tensor(False), torch.tensor(True)])
-    control.add_tensors("none", [])
-    control.add("numbers", [3, True])
+    control.set_slot("loss", 1, torch.tensor(0.5))
+    control.set_slot("count", 0, 2**40 + 1)
+    control.add_device("flags", [torch.tensor(False), torch.tensor(True)])
+    control.add_device("none", [])
+    control.add_host("numbers", [3, True])
     control.send()
-    control.attach("late", [torch.tensor(7.0)])
+    control.add_unreduced("late", [torch.tensor(7.0)])
     expected = {"loss": [0, 0.5], "count": [2**40 + 1, 0], "flags": [0, 1], "none": []}
     expected |= {"numbers": [3, 1], "late": [7]}
     assert control.read() == {name: [0, 0] for name in PER_MICROBATCH} | expected

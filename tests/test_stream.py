@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -88,6 +89,13 @@ def test_the_loader_is_not_asked_for_what_follows_the_last_step():
     by_steps = stream(EpochPlan(8, None, batch, 0), max_steps=9, step=4)
     assert [len(list(each.batches)) for each in (by_epochs, by_steps)] == [6, 5]
     assert by_epochs.total_steps(Progress(Position(2))) == 6 and by_steps.next_step().number == 5
+
+
+def test_a_rank_with_no_work_keeps_no_steps():
+    steps = stream(Listed([2] * 100), rank=2)
+    first = weakref.ref(steps.next_step())
+    steps.next_step()
+    assert first() is None
 
 
 def test_a_failure_to_plan_reaches_the_loop_though_the_loader_met_it_first():

@@ -55,7 +55,7 @@ class Job:
             pin_memory=on_gpu,
         )
         self.model = MeanLoss(build_task(config, source.metadata(), self.device))
-        self._rate = LrSchedule.of(config, size, source.length, len(plan.epoch(0)))
+        self._schedule = LrSchedule.of(config, size, source.length, len(plan.epoch(0)))
         self._ends: list[float] = []
 
     def optimizer(self, **settings: Any) -> Any:
@@ -66,7 +66,7 @@ class Job:
         return self._optimizer
 
     def _lr(self) -> float:
-        step, rate = len(self._ends), self._rate
+        step, rate = len(self._ends), self._schedule
         examples = step * rate.per_step * rate.examples_per_epoch // rate.microbatches_per_epoch
         return self.config.optim.lr * rate.factor(step, examples, step * rate.per_step)
 

@@ -50,19 +50,19 @@ class Checkpointer:
     def open(self) -> SharedSnapshot | None:
         """Claim the run folder. Returns the checkpoint to resume from, if there is one."""
         self._check_run_is_with_rank_0()
-        with self._world.together():
+        with self._world.fail_together():
             snapshot = self._claim_and_read() if self._world.rank == 0 else None
         return SharedSnapshot.of(self._world, snapshot)
 
     def begin(self, steps: int, checkpoint_bytes: int, scored: bool) -> str:
         """Make the folder a run's, if its checkpoints will fit. Returns the run's id."""
         run_id = ""
-        with self._world.together():
+        with self._world.fail_together():
             if self._world.rank == 0:
                 check_disk_space(self._folder, self._rules, steps, checkpoint_bytes, scored)
                 run_id = self._folder.mark_as_run()
                 self._store = Store(self._folder.path, run_id)
-        return self._world.share(run_id)
+        return self._world.broadcast_object(run_id)
 
     def save(self, step: int, state: Saveable, score: float | None) -> None:
         self._compare_replicas(step, state.weights())
@@ -74,7 +74,7 @@ class Checkpointer:
 
     def finish(self) -> None:
         """Return once the last checkpoint is on disk."""
-        with self._world.together():
+        with self._world.fail_together():
             self.wait()
             if self._failure:
                 raise JobError(
@@ -96,7 +96,7 @@ class Checkpointer:
             newest = max(self._store.steps(), default=0) if folder.run_id else 0
         except (UsageError, OSError):
             newest = 0
-        steps = world.gather(newest)
+        steps = world.allgather(newest)
         if max(steps) > steps[0]:
             host, first = world.hosts[steps.index(max(steps))], world.hosts[0]
             has = f"has it only to step {steps[0]}" if steps[0] else "does not have it"

@@ -63,11 +63,11 @@ def items(encoded: Any) -> dict[str, Any]:
     return dict(encoded["dict"])
 
 
-def tensor_names(value: Any) -> list[str]:
-    """Return the names of the tensors that `decode` needs for `value`, in order."""
+def tensor_kinds(value: Any) -> dict[str, str]:
+    """Return the tensors that `decode` needs for `value`, in order, and what each will become."""
     if isinstance(value, list | tuple):
-        return [name for item in value for name in tensor_names(item)]
+        return {name: kind for item in value for name, kind in tensor_kinds(item).items()}
     if not isinstance(value, dict):
-        return []
+        return {}
     ((kind, content),) = value.items()
-    return [content] if kind in ("tensor", "array", "bytes") else tensor_names(content)
+    return {content: kind} if kind in ("tensor", "array", "bytes") else tensor_kinds(content)

@@ -84,30 +84,30 @@ def write_export(
     """Write a new folder, whole or not at all. `add_files` is the task's `export`."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UsageError(f"{folder} exists and is not empty. Export to a new folder.")
-    draft = folder.absolute().with_name(f".{folder.absolute().name}.{secrets.token_hex(4)}.tmp")
+    staging = folder.absolute().with_name(f".{folder.absolute().name}.{secrets.token_hex(4)}.tmp")
     try:
-        draft.mkdir(parents=True)
-        (draft / CONFIG).write_text(to_yaml({**trained.config, "run": {}}), encoding="utf-8")
-        local = list(add_files(draft))
-        own_weights = any((draft / name).exists() for name in (layout.WEIGHTS, _SHARDS))
+        staging.mkdir(parents=True)
+        (staging / CONFIG).write_text(to_yaml({**trained.config, "run": {}}), encoding="utf-8")
+        local = list(add_files(staging))
+        own_weights = any((staging / name).exists() for name in (layout.WEIGHTS, _SHARDS))
         content = Snapshot.of({} if own_weights else trained.weights, trained.metadata)
         if not own_weights:
-            layout.save_tensors(content.weights, draft / layout.WEIGHTS)
+            layout.save_tensors(content.weights, staging / layout.WEIGHTS)
         if content.tensors:
-            layout.save_tensors(content.tensors, draft / TENSORS)
-        (draft / METADATA).write_text(json.dumps(content.skeleton, indent=1) + "\n")
-        files = sorted(str(f.relative_to(draft)) for f in draft.rglob("*") if f.is_file())
+            layout.save_tensors(content.tensors, staging / TENSORS)
+        (staging / METADATA).write_text(json.dumps(content.structure, indent=1) + "\n")
+        files = sorted(str(f.relative_to(staging)) for f in staging.rglob("*") if f.is_file())
         for name in files:
-            (draft / name).chmod((draft / CONFIG).stat().st_mode)
+            (staging / name).chmod((staging / CONFIG).stat().st_mode)
         # The config and the task's own files are the user's to edit.
-        sums = {n: layout.sha256(draft / n) for n in files if n.endswith(".safetensors")}
+        sums = {n: layout.sha256(staging / n) for n in files if n.endswith(".safetensors")}
         facts = {"steps": trained.steps, "local": local, "own_weights": own_weights, "sha256": sums}
-        (draft / EXPORT).write_text(to_json({"format": VERSION, **facts}, indent=2))
-        os.rename(draft, folder)
+        (staging / EXPORT).write_text(to_json({"format": VERSION, **facts}, indent=2))
+        os.rename(staging, folder)
     except OSError as error:
         raise UsageError(f"{folder} cannot be written: {error}. Choose another place.") from error
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def _read_export(folder: Path) -> Trained:

@@ -29,10 +29,10 @@ class DamagedError(Exception):
 
 @dataclass
 class Snapshot:
-    """A checkpoint's content. `skeleton` is JSON that refers to `tensors` by name."""
+    """A checkpoint's content. `structure` is JSON that refers to `tensors` by name."""
 
     weights: dict[str, Tensor]
-    skeleton: Any
+    structure: Any
     tensors: dict[str, Tensor]
 
     @classmethod
@@ -40,22 +40,22 @@ class Snapshot:
         """Copy a model's `state_dict` and the rest of the state, so that training can go on."""
         tensors: dict[str, Tensor] = {}
         extra = {name: value for name, value in model.items() if not torch.is_tensor(value)}
-        skeleton = codec.encode({**state, MODEL_EXTRA: extra}, tensors)
+        structure = codec.encode({**state, MODEL_EXTRA: extra}, tensors)
         if on_device := [name for name, tensor in tensors.items() if not tensor.is_cpu]:
-            skeleton["dict"].append((ON_DEVICE, codec.encode(on_device, {})))
+            structure["dict"].append((ON_DEVICE, codec.encode(on_device, {})))
         weights = {name: value for name, value in model.items() if torch.is_tensor(value)}
-        return cls(_copies(weights), skeleton, _copies(tensors))
+        return cls(_copies(weights), structure, _copies(tensors))
 
     def unpack(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return what `of` was given."""
-        state = codec.decode(self.skeleton, self.tensors)
+        state = codec.decode(self.structure, self.tensors)
         state.pop(ON_DEVICE, None)
         return {**self.weights, **state.pop(MODEL_EXTRA)}, state
 
 
 def write(folder: Path, snapshot: Snapshot, facts: dict[str, Any]) -> None:
     """Fill an empty folder and sync it. `facts` go in the manifest."""
-    (folder / STATE).write_text(json.dumps(snapshot.skeleton))
+    (folder / STATE).write_text(json.dumps(snapshot.structure))
     for name, tensors in ((WEIGHTS, snapshot.weights), (TENSORS, snapshot.tensors)):
         save_tensors(tensors, folder / name)
         # safetensors makes private files, whatever the umask.
@@ -93,9 +93,9 @@ def read(folder: Path) -> Snapshot:
             raise DamagedError(f"{name} is missing")
         if sha256(folder / name) != expected:
             raise DamagedError(f"{name} does not match its checksum")
-    skeleton = json.loads((folder / STATE).read_bytes())
+    structure = json.loads((folder / STATE).read_bytes())
     # Copied, since loaded tensors map a file that retention will delete.
-    return Snapshot(load_file(folder / WEIGHTS), skeleton, _copies(load_file(folder / TENSORS)))
+    return Snapshot(load_file(folder / WEIGHTS), structure, _copies(load_file(folder / TENSORS)))
 
 
 def weights_sha256(model: Mapping[str, Any]) -> str:

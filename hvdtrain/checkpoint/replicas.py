@@ -40,12 +40,12 @@ def diverged_ranks(world: World, state: Mapping[str, Any]) -> tuple[list[int], l
     tensors = {name: value for name, value in state.items() if torch.is_tensor(value)}
     sums = [_checksum(tensor) for tensor in tensors.values()]
     mine = torch.stack([value.to(sums[0].device) for value in sums]).cpu().numpy()
-    digests = world.gather(hashlib.sha256(mine.data).digest())
+    digests = world.allgather(hashlib.sha256(mine.data).digest())
     usual = Counter(digests).most_common(1)[0][0]
     odd = [rank for rank, digest in enumerate(digests) if digest != usual]
     if not odd:
         return [], []
-    everyone = world.gather(mine)
+    everyone = world.allgather(mine)
     differ = everyone[odd[0]] != everyone[digests.index(usual)]
     return odd, [name for name, differs in zip(tensors, differ, strict=True) if differs]
 

@@ -23,30 +23,34 @@ class SharedSnapshot:
 
     def __init__(self, world: World, snapshot: Snapshot) -> None:
         self._world, self._weights, self._tensors = world, snapshot.weights, snapshot.tensors
-        self._parts = codec.items(snapshot.skeleton)
+        self._parts = codec.items(snapshot.structure)
         self._on_device = set(codec.decode(self._parts.pop(ON_DEVICE, None), {}) or ())
         self.has_weights = bool(self._weights or codec.items(self._parts[MODEL_EXTRA]))
 
     @classmethod
     def of(cls, world: World, snapshot: Snapshot | None) -> "SharedSnapshot | None":
         """`snapshot` is None except on rank 0. If it is None there too, so is the result."""
-        outline = world.share(
-            snapshot and (_shapes(snapshot.weights), snapshot.skeleton, _shapes(snapshot.tensors))
+        outline = world.broadcast_object(
+            snapshot and (_shapes(snapshot.weights), snapshot.structure, _shapes(snapshot.tensors))
         )
         if not outline:
             return None
-        weights, skeleton, tensors = outline
-        return cls(world, snapshot or Snapshot(_meta(weights), skeleton, _meta(tensors)))
+        weights, structure, tensors = outline
+        return cls(world, snapshot or Snapshot(_meta(weights), structure, _meta(tensors)))
 
-    def take(self, name: str, device: torch.device = _HOST) -> Any:
-        """Remove and return a part, or None. Tensors that were saved from a GPU go to `device`."""
-        skeleton, tensors = self._parts.pop(name, None), {}
-        for key in codec.tensor_names(skeleton):
-            tensors[key] = _real(
-                self._tensors.pop(key), device if key in self._on_device else _HOST
-            )
+    def take(self, name: str, device: torch.device = _HOST, large: bool = False) -> Any:
+        """Remove and return a part, or None. Tensors that were saved from a GPU go to `device`.
+
+        A `large` part grows with the model. Wherever it was saved from, it goes straight to
+        `device`, apart from scalars such as a step count.
+        """
+        structure, tensors = self._parts.pop(name, None), {}
+        for key, kind in codec.tensor_kinds(structure).items():
+            saved = self._tensors.pop(key)
+            moves = kind == "tensor" and saved.dim() if large else key in self._on_device
+            tensors[key] = _real(saved, device if moves else _HOST)
         broadcast_state(self._world, tensors)
-        return codec.decode(skeleton, tensors)
+        return codec.decode(structure, tensors)
 
     def take_weights(self, into: Mapping[str, Any]) -> dict[str, Any]:
         """Return the model's `state_dict`. Where they fit, tensors land in those of `into`."""

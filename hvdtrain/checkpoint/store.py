@@ -49,18 +49,18 @@ class Store:
 
     def add(self, step: int, snapshot: Snapshot, facts: dict[str, Any]) -> None:
         """Write a checkpoint. It appears whole or not at all."""
-        draft = self.folder / f".{self._run_id}.tmp"
-        shutil.rmtree(draft, ignore_errors=True)
+        staging = self.folder / f".{self._run_id}.tmp"
+        shutil.rmtree(staging, ignore_errors=True)
         try:
-            draft.mkdir(parents=True)
-            layout.write(draft, snapshot, {"run": self._run_id, "step": step, **facts})
+            staging.mkdir(parents=True)
+            layout.write(staging, snapshot, {"run": self._run_id, "step": step, **facts})
             if self.path(step).exists():
                 self._set_aside(step, "replaced")
-            draft.rename(self.path(step))
+            staging.rename(self.path(step))
             sync(self.folder)
             sync(self.folder.parent)
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(staging, ignore_errors=True)
 
     def prune(self, rules: CheckpointConfig) -> None:
         """Delete this run's checkpoints that no rule keeps, and no file that it did not write."""

@@ -45,7 +45,7 @@ from hvdtrain.training.parallel import build_parallel
 from hvdtrain.training.parallel.buffers import Buffers
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.requests import RequestPoller
-from hvdtrain.training.resume import EarlierRun, resumed_progress, start_or_restore
+from hvdtrain.training.resume import ResumeInfo, resumed_progress, start_or_restore
 from hvdtrain.training.skipped_steps import SkipReporter
 from hvdtrain.training.starting_weights import load_starting_weights
 from hvdtrain.training.state import TrainingState
@@ -70,7 +70,7 @@ def train(job: Job, config: Config) -> dict[str, Any]:
 
 
 class Assembly:
-    """Work that may fail on some ranks is in `world.together()`, and collectives are outside it."""
+    """Work that may fail on some ranks is in `world.fail_together()`; collectives are not."""
 
     def __init__(self, job: Job, config: Config) -> None:
         assert config.run.dir
@@ -83,24 +83,24 @@ class Assembly:
         self.device = self.loader_options.device
         self.on_gpu = self.device.type == "cuda"
         if config.train.compile:
-            with self.world.together():
+            with self.world.fail_together():
                 compilers.check_compile(self.on_gpu)
 
     def build_loop(self) -> Loop:
         world, config = self.world, self.config
         checkpointer = self._checkpointer()
         saved = checkpointer.open()
-        earlier = EarlierRun.read(saved, world) if saved else None
-        data = open_data(world, config, earlier.metadata if earlier else {})
-        progress = self._progress(data, earlier)
-        task = self._task(data, earlier)
-        with world.together():
+        resumed = ResumeInfo.read(saved, world) if saved else None
+        data = open_data(world, config, resumed.metadata if resumed else {})
+        progress = self._progress(data, resumed)
+        task = self._task(data, resumed)
+        with world.fail_together():
             loop = self._loop(task, data, progress, checkpointer)
-        start_or_restore(loop.state, loop.hooks, earlier, config.model)
+        start_or_restore(loop.state, loop.hooks, resumed, config.model)
         # Where shapes repeat, the search for the fastest kernel pays.
         fixed_shapes = data.plan.sizes is None
         torch.backends.cudnn.benchmark = self.on_gpu and fixed_shapes and not config.train.exact
-        with world.together():
+        with world.fail_together():
             self._probe_memory(loop.train_step, data, progress)
         self._begin(loop, data)
         return loop
@@ -121,11 +121,11 @@ class Assembly:
             cleanup.callback(callback)
         return checkpointer
 
-    def _progress(self, data: Data, earlier: EarlierRun | None) -> Progress:
+    def _progress(self, data: Data, resumed: ResumeInfo | None) -> Progress:
         world, config, plan = self.world, self.config, data.plan
-        with world.together():
-            if earlier:
-                progress = resumed_progress(earlier, config, data.fingerprints, plan, world.size)
+        with world.fail_together():
+            if resumed:
+                progress = resumed_progress(resumed, config, data.fingerprints, plan, world.size)
             else:
                 progress = Progress(Position(config.batch.microbatches_per_step(world.size)))
             per_step = progress.position.per_step
@@ -134,13 +134,13 @@ class Assembly:
         preflight.check_plan(world, digest)
         return progress
 
-    def _task(self, data: Data, earlier: EarlierRun | None) -> Task:
-        with self.world.together():
+    def _task(self, data: Data, resumed: ResumeInfo | None) -> Task:
+        with self.world.fail_together():
             task = build_task(self.config, data.metadata, self.device)
-            if self.config.train.init_from and not earlier and self.world.rank == 0:
+            if self.config.train.init_from and not resumed and self.world.rank == 0:
                 load_starting_weights(task, self.config.train)
-        if earlier:
-            load_weights(task, earlier.saved, self.world, self.device)
+        if resumed:
+            load_weights(task, resumed.saved, self.world, self.device)
         else:
             broadcast_state(self.world, task.state_dict())
         return task
@@ -203,14 +203,14 @@ class Assembly:
         world, config, options = self.world, self.config, self.loader_options
         # What the busiest loader has in its workers, the prefetcher's one, and the one in use.
         lookahead = max(each.workers for each in self.placements) * options.prefetch + 2
-        tolerant = config.loader.max_unreadable > 0
+        skip_unreadable = config.loader.max_unreadable > 0
         return StepStream(
             data.plan,
             config.train.max_steps,
             progress,
             Balancer(world.size, config.batch.deal == "speed", lookahead),
             world.rank,
-            lambda mine: Prefetcher(load(data.train, mine, options, tolerant), self.device),
+            lambda mine: Prefetcher(load(data.train, mine, options, skip_unreadable), self.device),
         )
 
     def _state(
@@ -235,6 +235,7 @@ class Assembly:
                 "frozen": FrozenParameters(task),
                 "in_eval_mode": LayersInEvalMode(task),
             },
+            large=("average", "optimizer", "sync"),
         )
 
     def _probe_memory(self, train_step: TrainStep, data: Data, progress: Progress) -> None:
@@ -244,7 +245,7 @@ class Assembly:
         epoch, options = data.plan.epoch(progress.epoch), replace(self.loader_options, workers=0)
         hardest = [epoch[number] for number in dict.fromkeys([int(epoch.costs.argmax()), 0])]
         try:
-            for loaded in load(data.train, hardest, options, tolerant=True):
+            for loaded in load(data.train, hardest, options, skip_unreadable=True):
                 if loaded.batch is not None:
                     train_step.probe_memory(loaded)
         except Exception as error:
@@ -258,7 +259,7 @@ class Assembly:
         config, progress = self.config, loop.progress
         size = checkpoint_bytes(loop.state.task, loop.train_step.optimizer, config)
         run_id = loop.checkpointer.begin(loop.stream.total_steps(progress), size, bool(data.val))
-        with self.world.together():
+        with self.world.fail_together():
             environment = first_screen.environment(self.world, self.placements)
             per_step, unit = progress.position.per_step, data.train.size_unit(config.batch)
             self.recorder.begin(config, environment, progress.step, per_step, unit)

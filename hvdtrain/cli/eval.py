@@ -25,7 +25,7 @@ def main(argv: list[str]) -> int:
         if model.job.console:
             print(to_json(scores), end="", flush=True)
         if args.output:
-            with world.together():
+            with world.fail_together():
                 _write(Path(args.output), reports)
         elif reports:
             log.info(f"Add --output DIR to get {', '.join(reports)}.")

@@ -138,9 +138,9 @@ def _limits(cluster: ClusterConfig) -> Limits:
 def _leave(world: World, watchdog: Watchdog, stay: bool) -> None:
     # Nobody exits before rank 0 has spoken, since the launcher would then kill it.
     activity.switch("leaving", activity.timer, long_running=True)
-    world.gather(None)
+    world.allgather(None)
     watchdog.expect_goodbyes()
-    world.gather(None)
+    world.allgather(None)
     if stay:
         _kept.append(world)
     else:

@@ -57,11 +57,11 @@ def train(
         tuning.allow_timeline()
     try:
         with joined(settings.cluster if settings else ClusterConfig(), stay=True) as job:
-            with job.world.together():
+            with job.world.fail_together():
                 if problem:
                     raise problem
             assert settings
-            settings.run.dir = job.world.share(settings.run.dir or new_run_dir())
+            settings.run.dir = job.world.broadcast_object(settings.run.dir or new_run_dir())
             return assembly.train(job, settings)
     except ReportedError as error:
         if detect().kind != "none":

@@ -34,7 +34,7 @@ def main(argv: list[str]) -> int:
     args.overrides = [word for word in args.overrides if not _is_file(word)]
     with loaded_model(args) as model, tempfile.TemporaryDirectory(prefix="hvdtrain-") as scratch:
         world = model.job.world
-        with world.together(), _writing(args.output):
+        with world.fail_together(), _writing(args.output):
             if args.output and model.job.console:
                 Path(args.output).touch()
         names_data = any(word.lstrip("+").startswith("data") for word in args.overrides)
@@ -48,7 +48,7 @@ def main(argv: list[str]) -> int:
             for name, source in sources.items()
             for index, result in enumerate(evaluator.predict(model.task, name))
         )
-        with phase("writing", long_running=True), world.together(), _writing(args.output):
+        with phase("writing", long_running=True), world.fail_together(), _writing(args.output):
             if model.job.console and args.output:
                 replace_file(Path(args.output), text)
             elif model.job.console:
@@ -64,11 +64,11 @@ def _is_file(word: str) -> bool:
 def _given(model: LoadedModel, files: list[str], spool: Path) -> Source:
     world = model.job.world
     if "-" in files:
-        with world.together():
+        with world.fail_together():
             if model.job.console and sys.stdin.isatty():
                 raise UsageError("There is no input. Name files, or pipe it to standard input.")
             piped = sys.stdin.buffer.read() if model.job.console else None
-        spool.write_bytes(world.share(piped) or b"")
+        spool.write_bytes(world.broadcast_object(piped) or b"")
     paths = [str(spool) if file == "-" else file for file in files]
     return adopt_source(world, lambda: model.task.inputs(paths), "The input")
 

@@ -56,13 +56,13 @@ def set_up_rank(world: World, config: Config) -> tuple[list[Placement], LoaderOp
 def open_data(world: World, config: Config, saved_metadata: dict[str, Any]) -> Data:
     # A resumed run keeps its tokenizer and classes, whatever would be made of the data today.
     train = open_source(world, config.data["train"], "data.train", config.seed, saved_metadata)
-    with world.together():
+    with world.fail_together():
         metadata = train.metadata()
     val = open_val(world, config, metadata)
-    with world.together():
+    with world.fail_together():
         fingerprints = {each.where: each.fingerprint() for each in (train, *val.values())}
     preflight.check_data(world, fingerprints)
-    with world.together():
+    with world.fail_together():
         epochs = None if config.train.max_steps else config.train.epochs
         plan = train.plan(config.batch, config.seed, epochs)
         plan.check_fits(train.where)

@@ -38,7 +38,7 @@ def main(argv: list[str]) -> int:
     if any(config.train.exact for _, config in jobs):
         tuning.allow_exact_products()
     with joined(jobs[0][1].cluster if jobs else ClusterConfig()) as job:
-        with job.world.together():
+        with job.world.fail_together():
             if problem:
                 raise problem
         from hvdtrain.checkpoint.run_folder import Interruption, new_run_dir
@@ -46,7 +46,9 @@ def main(argv: list[str]) -> int:
 
         default = new_run_dir()
         # Rank 0's names count: another's clock or ${now:...} may differ.
-        default, folders = job.world.share((default, [c.run.dir or default for _, c in jobs]))
+        default, folders = job.world.broadcast_object(
+            (default, [c.run.dir or default for _, c in jobs])
+        )
         for number, (overrides, config) in enumerate(jobs):
             config.run.dir = folders[number]
             if args.multirun:

@@ -34,13 +34,13 @@ class LoadedModel:
 
     def evaluator(self, sources: dict[str, Source]) -> Evaluator:
         world, config = self.job.world, self.config
-        with world.together():
+        with world.fail_together():
             return Evaluator(
                 sources, world, self.loader_options, config.batch, config.train.precision
             )
 
     def open_val(self) -> dict[str, Source]:
-        with self.job.world.together():
+        with self.job.world.fail_together():
             refuse(target_problems(self.config, ("data.val",)))
             if not self.config.val_nodes():
                 raise UsageError("There is no data.val to use. Name one: data.val._target_=...")
@@ -69,12 +69,12 @@ def loaded_model(args: argparse.Namespace) -> Iterator[LoadedModel]:
     """Join the job, read the model on rank 0 alone, and build it on every rank."""
     with joined(ClusterConfig(), quiet_stdout=True) as job:
         world = job.world
-        with world.together():
+        with world.fail_together():
             snapshot = read_chosen(args).pack() if world.rank == 0 else None
         saved = SharedSnapshot.of(world, snapshot)
         assert saved
         trained_with, metadata = saved.take("config"), saved.take("metadata")
-        with world.together():
+        with world.fail_together():
             # Where the run trained says nothing of where this command runs.
             threads = trained_with["cluster"]["threads"]
             tree = {**trained_with, "cluster": {"threads": threads}, "loader": {}, "run": {}}
@@ -85,7 +85,7 @@ def loaded_model(args: argparse.Namespace) -> Iterator[LoadedModel]:
         job.set_limits(config.cluster)
         os.environ.update(config.cluster.variables())  # in time for CUDA and NCCL
         _, loader_options = set_up_rank(world, config)
-        with world.together():
+        with world.fail_together():
             task = build_task(config, metadata, loader_options.device)
         if saved.has_weights:
             load_weights(task, saved, world, loader_options.device)

@@ -37,7 +37,7 @@ class LoaderOptions:
 
 
 @dataclass
-class Loaded:
+class LoadedBatch:
     """A collated microbatch without its unreadable examples; `batch` is None if none is left."""
 
     microbatch: Microbatch
@@ -47,17 +47,17 @@ class Loaded:
     seconds: float = 0.0
     processor_seconds: float = 0.0
 
-    def pin_memory(self) -> "Loaded":
+    def pin_memory(self) -> "LoadedBatch":
         self.batch = pinned(self.batch)
         return self
 
 
-class _Reader(Dataset[Loaded]):
+class _Reader(Dataset[LoadedBatch]):
     def __init__(self, source: Source, seed: int) -> None:
         self.source, self.seed = source, seed
 
-    def __getitem__(self, microbatch: Microbatch) -> Loaded:
-        loaded, examples = Loaded(microbatch), []
+    def __getitem__(self, microbatch: Microbatch) -> LoadedBatch:
+        loaded, examples = LoadedBatch(microbatch), []
         started, used = time.perf_counter(), time.thread_time()
         for index in microbatch.examples:
             reseed(derive(self.seed, "example", microbatch.epoch, index))
@@ -78,8 +78,11 @@ class _Reader(Dataset[Loaded]):
 
 
 def load(
-    source: Source, microbatches: Iterable[Microbatch], how: LoaderOptions, tolerant: bool = False
-) -> Generator[Loaded, None, None]:
+    source: Source,
+    microbatches: Iterable[Microbatch],
+    how: LoaderOptions,
+    skip_unreadable: bool = False,
+) -> Generator[LoadedBatch, None, None]:
     """Yield the microbatches on the device, in order. Closing the generator ends its workers."""
     reader = _Reader(source, how.seed)
     expected, asked = itertools.tee(microbatches)
@@ -90,7 +93,7 @@ def load(
         for microbatch in expected:
             activity.examples = functools.partial(source.names, microbatch.examples)
             loaded = next(stream)
-            if loaded.unreadable and not tolerant:
+            if loaded.unreadable and not skip_unreadable:
                 raise _unreadable(source, loaded)
             if unchecked and loaded.batch is not None:
                 check_fields(loaded.batch, how.keep_on_host)
@@ -99,7 +102,7 @@ def load(
             yield loaded
 
 
-def _unreadable(source: Source, loaded: Loaded) -> UsageError:
+def _unreadable(source: Source, loaded: LoadedBatch) -> UsageError:
     index, reason = next(iter(loaded.unreadable.items()))
     allowance = ", or allow some with loader.max_unreadable" * (loaded.microbatch.epoch >= 0)
     return UsageError(
@@ -110,7 +113,7 @@ def _unreadable(source: Source, loaded: Loaded) -> UsageError:
 
 def _from_workers(
     reader: _Reader, microbatches: Iterable[Microbatch], how: LoaderOptions
-) -> Generator[Loaded, None, None]:
+) -> Generator[LoadedBatch, None, None]:
     with warnings.catch_warnings(), phase("starting loader workers", long_running=True):
         warnings.filterwarnings("ignore", "This DataLoader will create")
         loader = DataLoader(

@@ -33,25 +33,25 @@ def adopt_source(
     node: dict[str, Any] | None = None,
     seed: int = 0,
 ) -> Source:
-    with world.together(), _as_usage_error(where):
+    with world.fail_together(), _as_usage_error(where):
         source = Source(make(), where)
     if source.offers("prepare"):
         _prepare(world, source, node or {}, seed)
-    with world.together(), _as_usage_error(where):
+    with world.fail_together(), _as_usage_error(where):
         source.length, source.sizes  # noqa: B018 - read now, to fail together
     return source
 
 
 def _prepare(world: World, source: Source, node: dict[str, Any], seed: int) -> None:
     locks = cache_folder() / "locks"
-    with world.together(), _as_usage_error("The cache folder (HVDTRAIN_CACHE)"):
+    with world.fail_together(), _as_usage_error("The cache folder (HVDTRAIN_CACHE)"):
         locks.mkdir(parents=True, exist_ok=True)
-    disks = world.gather([disk_of(path) for path in (".", str(locks), *paths_in(node))])
+    disks = world.allgather([disk_of(path) for path in (".", str(locks), *paths_in(node))])
     lock = FileLock(locks / hashlib.sha256(repr(node).encode()).hexdigest()[:24])
     leads = disks.index(disks[world.rank]) == world.rank
     # Rank 0 goes first, since the others may share some of its disks, though not all.
     for my_turn in (world.rank == 0, leads and world.rank != 0):
-        with world.together(), _as_usage_error(source.where):
+        with world.fail_together(), _as_usage_error(source.where):
             if my_turn:
                 with phase(f"preparing {source.where}", long_running=True), lock:
                     reseed(derive(seed, "prepare"))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from hvdtrain.activity import activity, phase
-from hvdtrain.data.loader import Loaded
+from hvdtrain.data.loader import LoadedBatch
 from hvdtrain.data.transfer import map_tensors
 
 # The batch that was taken last. Freeing it records a CUDA event, and after a kernel's error that
@@ -19,16 +19,16 @@ _latest: list[Any] = []
 class Prefetcher:
     """On a GPU, copies go on a stream of their own, and so overlap the backward pass."""
 
-    def __init__(self, batches: Generator[Loaded, None, None], device: torch.device) -> None:
+    def __init__(self, batches: Generator[LoadedBatch, None, None], device: torch.device) -> None:
         self._batches = batches
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._ahead: tuple[Loaded | Exception, Any] | None = None
+        self._ahead: tuple[LoadedBatch | Exception, Any] | None = None
 
-    def look_ahead(self) -> None:
+    def prefetch(self) -> None:
         """An error waits until the microbatch is taken, which a pause may prevent."""
         if self._ahead:
             return
-        result: Loaded | Exception
+        result: LoadedBatch | Exception
         with phase("loading data", "data"):
             try:
                 with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
@@ -37,9 +37,9 @@ class Prefetcher:
                 result = error
         self._ahead, activity.examples = (result, activity.examples), None
 
-    def take(self) -> Loaded:
+    def take(self) -> LoadedBatch:
         with phase("loading data", "data"):
-            self.look_ahead()
+            self.prefetch()
             assert self._ahead
             (result, activity.examples), self._ahead = self._ahead, None
             if isinstance(result, Exception):

@@ -23,15 +23,15 @@ def check_allreduce(
     with nccl_choices(bool(placement.gpu)) as choices:
         for dtype, size in _kinds(config) if placement.gpu else [(torch.float32, _SMALLEST)]:
             ones = torch.ones(size // dtype.itemsize, dtype=dtype, device=placement.device)
-            world.wait(world.start_sum(ones, f"preflight.{dtype}.{size}"))
+            world.wait(world.allreduce_async(ones, f"preflight.{dtype}.{size}"))
             right &= bool((ones == world.size).all())
-    with world.together():
+    with world.fail_together():
         if not right:
             raise UsageError(
                 f"An allreduce on {placement.device} gave a wrong sum. Run hvdtrain doctor."
             )
     by_host: dict[str, dict[str, None]] = {}
-    for rank, theirs in zip(ranks, world.gather(choices), strict=True):
+    for rank, theirs in zip(ranks, world.allgather(choices), strict=True):
         by_host.setdefault(rank.host, {}).update(dict.fromkeys(theirs))
     for host, rank in {rank.host: rank for rank in ranks}.items():
         if found := list(by_host[host]):

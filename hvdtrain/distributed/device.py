@@ -20,10 +20,10 @@ _before_tf32: list[tuple[bool, bool]] = []
 
 def set_up_devices(world: World, config: Config) -> JobPlacement:
     """Agree on every rank's device, and check that this rank's works."""
-    with world.together():
+    with world.fail_together():
         mine = take_inventory(look_at_cuda=config.cluster.device != "cpu")
-    ranks = world.gather(replace(mine, host=own_name(config.cluster, mine.host)))
-    with world.together():
+    ranks = world.allgather(replace(mine, host=own_name(config.cluster, mine.host)))
+    with world.fail_together():
         job_placement = place(ranks, config)
         placement = job_placement.ranks[world.rank]
         torch.set_num_threads(placement.threads)

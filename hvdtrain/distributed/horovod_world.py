@@ -49,7 +49,7 @@ class GlooWorld(World):
         self.rank, self.size, self.local_rank = hvd.rank(), hvd.size(), hvd.local_rank()
         self.has_nccl = bool(hvd.nccl_built())
 
-    def start_sum(self, tensor: Tensor, name: str) -> object:
+    def allreduce_async(self, tensor: Tensor, name: str) -> object:
         if self.size == 1:  # which may be on a GPU without NCCL
             return None
         self.bytes_sent += tensor.nbytes * 2 * (self.size - 1) / self.size
@@ -75,7 +75,7 @@ class GlooWorld(World):
             for part in tensor.view(-1).view(torch.uint8).split(_BROADCAST_BYTES):
                 self.wait(self._hvd.broadcast_async_(part, 0, name=name))
 
-    def gather(self, value: T) -> list[T]:
+    def allgather(self, value: T) -> list[T]:
         with activity.waiting_for_others():
             return self._hvd.allgather_object(value, name="gather")
 
@@ -110,12 +110,12 @@ class MpiWorld(GlooWorld):
     def connect(self) -> None:
         if hasattr(self, "_hvd"):
             return
-        with self.together():
+        with self.fail_together():
             hvd = _import_horovod()
         with activity.waiting_for_others():
             self._start(hvd)
 
-    def gather(self, value: T) -> list[T]:
+    def allgather(self, value: T) -> list[T]:
         # A blocking call would spin on a core for as long as the slowest rank takes.
         with activity.waiting_for_others():
             arrival, since = self._comm.Ibarrier(), time.monotonic()

@@ -31,7 +31,7 @@ def differences(facts: Sequence[Mapping[str, Any]]) -> dict[str, tuple[Any, Any,
 def require_same(world: World, facts: Mapping[str, Any], remedy: str) -> None:
     lines = [
         f"On {world.name(*ranks)}, {key} is {odd}, and on the others {usual}."
-        for key, (odd, usual, ranks) in differences(world.gather(dict(facts))).items()
+        for key, (odd, usual, ranks) in differences(world.allgather(dict(facts))).items()
     ]
     if lines:
         raise SharedError("\n".join([*lines[:8], remedy]), exit_status=2)
@@ -51,7 +51,7 @@ def check_config(world: World, config: Config) -> None:
         if not (key.startswith("data.") and is_path(tree, key, value))
         and not (key.startswith("hooks.") and is_declared_path(tree, key))
     }
-    every_key = {key: "unset" for keys in world.gather(list(settings)) for key in keys}
+    every_key = {key: "unset" for keys in world.allgather(list(settings)) for key in keys}
     require_same(world, {**every_key, **settings}, "Copy the same config files to every host.")
 
 
@@ -72,9 +72,9 @@ def check_launch(world: World, cluster: ClusterConfig, arguments: str) -> None:
     """Compare a named cluster with what really started."""
     if not (slots := cluster.slots()):
         return
-    started = Counter(world.gather(own_name(cluster, world.hosts[world.rank])))
+    started = Counter(world.allgather(own_name(cluster, world.hosts[world.rank])))
     # A name that only ssh knows cannot be traced to its host; the counts must still agree.
-    untraced = world.share([name for name in slots if not network.address_of(name)])
+    untraced = world.broadcast_object([name for name in slots if not network.address_of(name)])
     if problem := launch_problem(slots, started, untraced):
         hosts = ",".join(f"{name}:{count}" for name, count in slots.items())
         command = f"horovodrun -np {sum(slots.values())} -H {hosts} python -m hvdtrain {arguments}"

@@ -32,12 +32,12 @@ class World:
     bytes_sent = 0.0
 
     def __init__(self) -> None:
-        self.hosts = self.gather(socket.gethostname())
+        self.hosts = self.allgather(socket.gethostname())
 
     def connect(self) -> None:
-        """Start what carries tensors. `gather` works before this, to report a host that cannot."""
+        """Start what carries tensors. `allgather` works before this, to report a failure."""
 
-    def start_sum(self, tensor: "Tensor", name: str) -> object:
+    def allreduce_async(self, tensor: "Tensor", name: str) -> object:
         """Begin to sum `tensor` over the ranks, in place. Returns a handle for `wait`."""
         return None
 
@@ -47,13 +47,13 @@ class World:
     def broadcast(self, tensor: "Tensor", name: str) -> None:
         """Overwrite a contiguous `tensor` with rank 0's."""
 
-    def gather(self, value: T) -> list[T]:
+    def allgather(self, value: T) -> list[T]:
         """Return every rank's value, in rank order."""
         return [value]
 
-    def share(self, value: T) -> T:
+    def broadcast_object(self, value: T) -> T:
         """Return rank 0's value."""
-        return self.gather(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
+        return self.allgather(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
 
     def record_timeline(self, file: Path | None) -> None:
         """On rank 0, start writing Horovod's timeline to a file, or with None stop."""
@@ -65,7 +65,7 @@ class World:
         return name_ranks(ranks, self.hosts)
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def fail_together(self) -> Iterator[None]:
         """Run a block, with no collective in it; if any rank fails, all raise one `SharedError`."""
         failure = None
         try:
@@ -78,7 +78,7 @@ class World:
             error = error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
             failure = (with_advice(error), 1)
         failed: dict[tuple[str, int], list[int]] = {}
-        for rank, outcome in enumerate(self.gather(failure)):
+        for rank, outcome in enumerate(self.allgather(failure)):
             if outcome:
                 failed.setdefault(outcome, []).append(rank)
         if failed:

@@ -47,7 +47,9 @@ class Diagnoser:
             causes.append((compute.max() - usual, self._straggler(timings, slow.tolist())))
         if (share := shares["communication"][0]) >= _NETWORK and len(self.placements) > 1:
             causes.append((share, self._network(timings, share)))
-        found = max(causes, key=lambda cause: cause[0])[1] if causes else self._no_culprit(shares)
+        found = (
+            max(causes, key=lambda cause: cause[0])[1] if causes else self._no_single_cause(shares)
+        )
         aside = (timings[Column.EVALUATION].mean(), timings[Column.SAVING].mean())
         if max(aside) > timings.seconds / 4 and timings.seconds > 60:
             what, key = ("Evaluation", "eval") if aside[0] > aside[1] else ("Saving", "checkpoint")
@@ -137,7 +139,7 @@ class Diagnoser:
         )
         return Diagnosis("network", list(range(len(self.placements))), text, [advice])
 
-    def _no_culprit(self, shares: dict[str, np.ndarray]) -> Diagnosis:
+    def _no_single_cause(self, shares: dict[str, np.ndarray]) -> Diagnosis:
         mean = {name: float(values.mean()) for name, values in shares.items()}
         if mean["waiting"] >= _TAKING_TURNS:
             text = (

@@ -55,7 +55,7 @@ class Profiler:
         with phase("profiling", long_running=True):
             if self._folder:
                 self._world.record_timeline(None)
-            traces = self._world.gather(self._exported() if self._chosen else None)
+            traces = self._world.allgather(self._exported() if self._chosen else None)
             try:
                 for rank, trace in enumerate(traces):
                     if trace and self._folder:

@@ -1,7 +1,6 @@
 """Where metrics go: metrics.jsonl and TensorBoard. After a resume each holds a step once."""
 
 import contextlib
-import io
 import json
 import os
 import time
@@ -107,13 +106,12 @@ class TensorBoard:
 
     def _events_up_to(self, path: Path, step: int) -> int:
         """Return the length of the whole records up to `step`."""
-        data, end = path.read_bytes(), 0
-        with contextlib.suppress(CorruptError):
-            for start, length, _ in tfrecord.records(io.BytesIO(data)):
-                payload = data[start + 12 : start + length - 4]  # without length and checksums
-                if self._event.FromString(payload).step > step:
+        end = 0
+        with path.open("rb") as file, contextlib.suppress(CorruptError):
+            for start, record in tfrecord.framed_records(file):
+                if self._event.FromString(tfrecord.checked_payload(record, start)).step > step:
                     break
-                end = start + length
+                end = start + len(record)
         return end
 
 

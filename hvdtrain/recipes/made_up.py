@@ -111,12 +111,12 @@ class Tokens(_MadeUp):
     def prepare(self) -> None:
         if self._path.exists():
             return
-        transformers, draft = library.transformers(), f"{self._path}.{os.getpid()}"
+        transformers, staging = library.transformers(), f"{self._path}.{os.getpid()}"
         shape = {"n_embd": 64, "n_layer": 2, "n_head": 2, "n_positions": self._LENGTH}
         zeros = ("resid_pdrop", "embd_pdrop", "attn_pdrop", "bos_token_id", "eos_token_id")
         config = transformers.GPT2Config(vocab_size=self._WORDS, **shape, **dict.fromkeys(zeros, 0))
-        transformers.GPT2LMHeadModel(config).save_pretrained(draft)
-        os.rename(draft, self._path)
+        transformers.GPT2LMHeadModel(config).save_pretrained(staging)
+        os.rename(staging, self._path)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         ids = (torch.arange(self._LENGTH) + random.randrange(self._WORDS)) % self._WORDS

@@ -30,9 +30,9 @@ class Control:
         self._table = torch.zeros(shape, dtype=torch.float64, device=device)
         self._from_host: dict[str, Sequence[float] | np.ndarray] = {}
         self._from_device: dict[str, list[Tensor]] = {}
-        self._unsummed: dict[str, list[Tensor]] = {}
+        self._unreduced: dict[str, list[Tensor]] = {}
 
-    def set(self, name: str, slot: int, value: float | Tensor) -> None:
+    def set_slot(self, name: str, slot: int, value: float | Tensor) -> None:
         """Write one microbatch's value in a field of `PER_MICROBATCH`."""
         cell = self._table[PER_MICROBATCH.index(name), slot]
         if torch.is_tensor(value) and value.device == cell.device:
@@ -40,11 +40,11 @@ class Control:
         else:
             cell.fill_(float(value))  # a copy from the host would wait for the GPU
 
-    def add(self, name: str, numbers: Sequence[float] | np.ndarray) -> None:
+    def add_host(self, name: str, numbers: Sequence[float] | np.ndarray) -> None:
         """Add a field of numbers that the host knows."""
         self._from_host[name] = numbers
 
-    def add_tensors(self, name: str, scalars: list[Tensor]) -> None:
+    def add_device(self, name: str, scalars: list[Tensor]) -> None:
         """Add a field of numbers that are on the device."""
         self._from_device[name] = scalars
 
@@ -53,20 +53,20 @@ class Control:
         if self._device.type == "cuda":
             known = known.pin_memory().to(self._device, non_blocking=True)
         self._flat = torch.cat([self._table.view(-1), known, *_stacked(self._from_device)])
-        self._handle = self._world.start_sum(self._flat, "control")
+        self._handle = self._world.allreduce_async(self._flat, "control")
 
-    def attach(self, name: str, scalars: list[Tensor]) -> None:
+    def add_unreduced(self, name: str, scalars: list[Tensor]) -> None:
         """After `send`, add numbers that need no sum, so that they cost no read of their own."""
-        self._unsummed[name] = scalars
+        self._unreduced[name] = scalars
 
     def wait(self) -> None:
         self._world.wait(self._handle)
 
     def read(self) -> Totals:
         """Return every field. This is the one place where a step waits for the device."""
-        values = iter(torch.cat([self._flat, *_stacked(self._unsummed)]).tolist())
+        values = iter(torch.cat([self._flat, *_stacked(self._unreduced)]).tolist())
         lengths = dict.fromkeys(PER_MICROBATCH, self.microbatches)
-        for fields in (self._from_host, self._from_device, self._unsummed):
+        for fields in (self._from_host, self._from_device, self._unreduced):
             lengths |= {name: len(numbers) for name, numbers in fields.items()}
         return {name: list(itertools.islice(values, length)) for name, length in lengths.items()}
 

@@ -10,7 +10,7 @@ import torch
 
 from hvdtrain.activity import activity, phase
 from hvdtrain.config.schema import BatchConfig
-from hvdtrain.data.loader import Loaded, LoaderOptions, load
+from hvdtrain.data.loader import LoadedBatch, LoaderOptions, load
 from hvdtrain.data.plan import EVALUATION
 from hvdtrain.data.source import Source
 from hvdtrain.data.transfer import map_tensors
@@ -50,14 +50,14 @@ class Evaluator:
         reports: dict[str, str] = {}
         for name in self.sources:
             results = self._each_microbatch(task, name, functools.partial(_statistics, task))
-            with phase("scoring", long_running=True), self._world.together():
+            with phase("scoring", long_running=True), self._world.fail_together():
                 totals = _added([sums for sums, _ in results])
                 logged = ratios([{n: as_numbers(*entry) for n, (_, entry) in enumerate(results)}])
                 own = {**task.scores(totals), **logged, "examples": totals["examples"]}
                 texts = task.reports(totals) if self._world.rank == 0 else {}
             reports |= {f"{name}/{file}".lstrip("/"): text for file, text in texts.items()}
             scores |= {f"{name}/{key}".lstrip("/"): _plain(value) for key, value in own.items()}
-        return self._world.share(scores), reports
+        return self._world.broadcast_object(scores), reports
 
     def score(self, scores: Scores, metric: str) -> float | None:
         """Find `eval.metric` among the scores. A bare name means the first set's."""
@@ -71,7 +71,9 @@ class Evaluator:
         return [_plain(by_example[index]) for index in range(len(by_example))]
 
     @torch.no_grad()
-    def _each_microbatch(self, task: Task, name: str, work: Callable[[Loaded], Any]) -> list[Any]:
+    def _each_microbatch(
+        self, task: Task, name: str, work: Callable[[LoadedBatch], Any]
+    ) -> list[Any]:
         """Share a set out among the ranks. Returns every microbatch's result, in plan order."""
         world, device, plan = self._world, self._loader_options.device, self._plans[name]
         mine = (plan[number] for number in range(world.rank, len(plan), world.size))
@@ -83,18 +85,18 @@ class Evaluator:
                 with phase("evaluation"), autocast(self._precision, device):
                     results[loaded.microbatch.number] = map_tensors(_widened, work(loaded))
         activity.examples = None
-        for theirs in world.gather(results):
+        for theirs in world.allgather(results):
             results.update(theirs)
         return [results[number] for number in range(len(plan))]
 
 
-def _statistics(task: Task, loaded: Loaded) -> tuple[dict[str, Any], tuple[Logged, Any]]:
+def _statistics(task: Task, loaded: LoadedBatch) -> tuple[dict[str, Any], tuple[Logged, Any]]:
     logged, examples = start_logging(task), len(loaded.microbatch.examples)
     sums = {**task.statistics(loaded.batch), "examples": examples}
     return sums, (logged, sums.get("count", examples))
 
 
-def _predictions(task: Task, loaded: Loaded) -> list[tuple[int, Any]]:
+def _predictions(task: Task, loaded: LoadedBatch) -> list[tuple[int, Any]]:
     results, examples = task.predict(loaded.batch), loaded.microbatch.examples
     if isinstance(results, dict | str) or len(results) != len(examples):
         raise UsageError(f"{type(task).__name__}.predict must return one result for each example.")

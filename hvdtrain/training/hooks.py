@@ -52,7 +52,7 @@ class Hooks:
                 getattr(hook, event)(run, *arguments)
             stopper = stopper or (name if run.stopped else None)
         # A hook may decide on rank 0 alone, where it can see the folder.
-        for name in filter(None, self._world.gather(stopper)):
+        for name in filter(None, self._world.allgather(stopper)):
             progress.stopped_by = f"the hook {name}"
 
     def state_dict(self) -> dict[str, Any]:

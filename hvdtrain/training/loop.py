@@ -65,7 +65,9 @@ class Loop:
                     self._evaluate()
                 if triggers.should_save(progress, step.ends_epoch, result.requests):
                     self._save()
-        return self._finish(pause)
+        with phase("finishing"):
+            self.profiler.stop()
+            return self._finish(pause)
 
     @contextlib.contextmanager
     def _training(self) -> Iterator[None]:
@@ -74,11 +76,10 @@ class Loop:
         self.train_step.clock.start()
         with phase("the training loop"), self.stream.batches, automatic_collection(False):
             yield
-        self.profiler.stop()
 
     @contextlib.contextmanager
     def _between_steps(self, name: Timer, long_running: bool = False) -> Iterator[None]:
-        self.train_step.parallel.synchronize()
+        self.train_step.parallel.equalize_weights()
         with phase(name, name, long_running), automatic_collection(True):
             yield
 
@@ -103,7 +104,7 @@ class Loop:
             self.hooks.call("on_checkpoint")
             # That may have finished the run, which must not end without its scores.
             unscored = progress.stopped_by and step not in progress.scores
-            if unscored and may_evaluate and self.evaluator.sources:
+            if unscored and may_evaluate and self.triggers.has_val:
                 self._evaluate()
             self.checkpointer.save(step, self.state, progress.scores.get(step))
         self._saved_step = step
@@ -123,8 +124,8 @@ class Loop:
         with self._between_steps("saving", long_running=True):
             self.checkpointer.finish()
         # Timings travel with the next step, so the last step's have not, nor those since.
-        timings = np.array(self.world.gather(clock.stop()))
-        with phase("saving", long_running=True), self.world.together():
+        timings = np.array(self.world.allgather(clock.stop()))
+        with phase("saving", long_running=True), self.world.fail_together():
             summary = {
                 "status": "finished" if finished else "paused",
                 "reason": finished or pause,

@@ -46,7 +46,7 @@ def build_task(config: Config, metadata: dict[str, Any], device: torch.device) -
 def load_weights(task: Task, saved: SharedSnapshot, world: World, device: torch.device) -> None:
     """All ranks must call this."""
     weights = saved.take_weights(into=task.state_dict())
-    with world.together():
+    with world.fail_together():
         try:
             task.load_state_dict(weights)
         except RuntimeError as error:

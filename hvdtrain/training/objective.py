@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hvdtrain.activity import activity, phase
 from hvdtrain.config.schema import TrainConfig
-from hvdtrain.data.loader import Loaded
+from hvdtrain.data.loader import LoadedBatch
 from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
 from hvdtrain.seeding import derive, reseed
@@ -44,11 +44,11 @@ class Objective:
         self._logged: dict[int, tuple[Logged, Any]] = {}
         self._unreadable: dict[int, str] = {}
 
-    def run(self, loaded: Loaded, slot: int, control: Control, measure: bool) -> None:
+    def run(self, loaded: LoadedBatch, slot: int, control: Control, record_norm: bool) -> None:
         """Add a microbatch's gradients to the step's, and write its figures in `control`."""
         if loaded.unreadable:
             self._unreadable |= loaded.unreadable
-            control.set("unreadable", slot, 1)
+            control.set_slot("unreadable", slot, 1)
         if len(loaded.unreadable) < len(loaded.microbatch.examples):
             if self._logged:  # an earlier microbatch has changed them
                 self._buffers.restore()
@@ -56,28 +56,28 @@ class Objective:
                 loss, count = self._forward(loaded, slot)
             with phase("the backward pass", "backward"):
                 if loss.requires_grad:
-                    self._parallel.backward(loss, slot, measure)
-                control.set("loss", slot, loss.detach())
-                control.set("count", slot, count)
-                self._buffers.collect(slot, control)
+                    self._parallel.backward(loss, slot, record_norm)
+                control.set_slot("loss", slot, loss.detach())
+                control.set_slot("count", slot, count)
+                self._buffers.accumulate(slot, control)
         activity.examples = None
 
     def send(self, control: Control) -> None:
-        control.add("logged", [any(logged for logged, _ in self._logged.values())])
+        control.add_host("logged", [any(logged for logged, _ in self._logged.values())])
 
     def logged_values(self, totals: Totals) -> dict[str, float]:
         """Return what the task logged in the last step, over all ranks. All must call this."""
         if not any(totals["logged"]):
             return {}
         mine = {slot: as_numbers(*entry) for slot, entry in self._logged.items()}
-        return ratios(self._world.gather(mine))
+        return ratios(self._world.allgather(mine))
 
     def unreadable(self, totals: Totals) -> dict[int, str]:
         """Return the last step's unreadable examples, over all ranks. All must call this."""
-        by_rank = self._world.gather(self._unreadable) if any(totals["unreadable"]) else []
+        by_rank = self._world.allgather(self._unreadable) if any(totals["unreadable"]) else []
         return {index: reason for theirs in by_rank for index, reason in theirs.items()}
 
-    def _forward(self, loaded: Loaded, slot: int) -> tuple[Tensor, float | Tensor]:
+    def _forward(self, loaded: LoadedBatch, slot: int) -> tuple[Tensor, float | Tensor]:
         microbatch = loaded.microbatch
         # Seeded by its place in the plan, so dropout is the same on whichever rank runs it.
         reseed(derive(self._seed, "forward", microbatch.epoch, microbatch.number), self._device)

@@ -18,19 +18,19 @@ from hvdtrain.training.state import TrainingState
 log = logging.getLogger(__name__)
 
 # Keys that change the result. The global batch and the run's length may grow.
-_SHAPE_THE_PLAN = (
+_PLAN_KEYS = (
     *("seed", "data.train", "batch.size", "batch.max_tokens", "batch.max_seconds"),
     *("batch.bucket_bounds", "batch.bucket_sizes", "batch.shard_window"),
 )
-_DECISIVE = (
-    *_SHAPE_THE_PLAN,
+_RESULT_KEYS = (
+    *_PLAN_KEYS,
     *("model", "data", "optim", "schedule", "eval.metric", "eval.mode", "hooks", "train.exact"),
     *("train.precision", "train.ema_decay", "train.weight_noise", "train.weight_noise_from"),
 )
 
 
 @dataclass
-class EarlierRun:
+class ResumeInfo:
     """What a checkpoint tells of its run, which is needed before a model can be built."""
 
     config: Config
@@ -41,38 +41,39 @@ class EarlierRun:
     saved: SharedSnapshot
 
     @classmethod
-    def read(cls, saved: SharedSnapshot, world: World) -> "EarlierRun":
+    def read(cls, saved: SharedSnapshot, world: World) -> "ResumeInfo":
         tree, metadata, fingerprints = map(saved.take, ("config", "metadata", "fingerprints"))
         (progress := Progress(Position(0))).load_state_dict(saved.take("progress"))
-        with world.together():
+        with world.fail_together():
             return cls(to_config(tree), metadata, fingerprints, progress, saved)
 
 
 def start_or_restore(
-    state: TrainingState, hooks: Hooks, earlier: EarlierRun | None, model: dict[str, Any]
+    state: TrainingState, hooks: Hooks, resumed: ResumeInfo | None, model: dict[str, Any]
 ) -> None:
     """Call `on_start`, and around it load what a checkpoint holds beyond the weights."""
-    if earlier:
-        state.load(earlier.saved, ["hooks"])
+    if resumed:
+        state.load(resumed.saved, ["hooks"])
     hooks.call("on_start")
-    if not earlier:
+    if not resumed:
         return
     # Only hooks change these in mid-run, and they come back over whatever on_start has set.
-    if not any(earlier.config.hooks.values()) or earlier.config.model != model:
-        earlier.saved.discard("frozen", "in_eval_mode")
-    state.load(earlier.saved)
+    if not any(resumed.config.hooks.values()) or resumed.config.model != model:
+        resumed.saved.discard("frozen", "in_eval_mode")
+    # Not the progress: `ResumeInfo.read` has taken that, and it has been fitted to today's config.
+    state.load(resumed.saved)
 
 
 def resumed_progress(
-    earlier: EarlierRun, config: Config, fingerprints: dict[str, str], plan: EpochPlan, ranks: int
+    resumed: ResumeInfo, config: Config, fingerprints: dict[str, str], plan: EpochPlan, ranks: int
 ) -> Progress:
     """Return the saved progress, fitted to `config`, or refuse with the keys that differ."""
-    before, progress = earlier.config, earlier.progress
+    before, progress = resumed.config, resumed.progress
     changes = _changed_keys(before, config)
-    for where, fingerprint in earlier.fingerprints.items():
+    for where, fingerprint in resumed.fingerprints.items():
         if fingerprints.get(where, fingerprint) != fingerprint:
             changes[where] = (fingerprint, fingerprints[where])
-    new_plan = any(key in _SHAPE_THE_PLAN for key in changes)
+    new_plan = any(key in _PLAN_KEYS for key in changes)
 
     old = progress.position
     asked, asked_before = (
@@ -109,11 +110,11 @@ def _length(train: TrainConfig, progress: Progress, plan: EpochPlan) -> int:
 
 def _changed_keys(before: Config, after: Config) -> dict[str, tuple[Any, Any]]:
     old, new = (_settings(side) for side in (before, after))
-    decisive = (*_DECISIVE, "cluster.threads") if after.train.exact else _DECISIVE
+    result_keys = (*_RESULT_KEYS, "cluster.threads") if after.train.exact else _RESULT_KEYS
     return {
         key: (old.get(key), new.get(key))
         for key in {**old, **new}
-        if within(key, decisive)
+        if within(key, result_keys)
         and old.get(key) != new.get(key)
         # Data may move: its fingerprint says whether it is the same.
         and not (

@@ -1,6 +1,6 @@
 """All that a checkpoint holds, as live objects by name."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -28,6 +28,8 @@ class TrainingState:
     device: torch.device
     constants: dict[str, Any]
     parts: dict[str, Stateful | None]
+    # The parts that grow with the model.
+    large: Collection[str]
 
     def weights(self) -> dict[str, Any]:
         return self.task.state_dict()
@@ -42,5 +44,8 @@ class TrainingState:
     def load(self, saved: SharedSnapshot, names: Iterable[str] | None = None) -> None:
         """Load the named parts, or all that are still in `saved`. All ranks must call this."""
         for name in names or self.parts:
-            if (part := self.parts[name]) and (state := saved.take(name, self.device)) is not None:
-                part.load_state_dict(state)
+            if part := self.parts[name]:
+                state = saved.take(name, self.device, large=name in self.large)
+                if state is not None:
+                    part.load_state_dict(state)
+                del state  # before the next part arrives

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from hvdtrain.activity import activity, phase
-from hvdtrain.data.loader import Loaded
+from hvdtrain.data.loader import LoadedBatch
 from hvdtrain.data.prefetcher import Prefetcher
 from hvdtrain.distributed.world import World
 from hvdtrain.monitor.clock import Clock
@@ -61,12 +61,14 @@ class TrainStep:
             for number, slot in enumerate(step.rounds, 1):
                 with parallel.round(last=number == len(step.rounds)):
                     if slot is not None:
-                        self.objective.run(self._take(batches), slot, control, step.measures(slot))
+                        self.objective.run(
+                            self._take(batches), slot, control, step.records_norm(slot)
+                        )
 
         with phase("the gradient exchange", "exchange"):
             self._send(control, requests)
             if step.slots:
-                batches.look_ahead()  # while the sums travel
+                batches.prefetch()  # while the sums travel
             parallel.reduce()
             self.buffers.receive()
             control.wait()
@@ -76,7 +78,7 @@ class TrainStep:
             norm = parallel.gradient_norm(totals)
             decision = classify_step(totals, norm, optimizer.skip_norm, loss_scale.can_lower)
             loss_scale.update(decision.skipped)
-            optimizer.prepare(progress)
+            optimizer.set_lr(progress)
             if decision.skipped:
                 self.buffers.restore()
             else:
@@ -85,20 +87,20 @@ class TrainStep:
                 if self.ema:
                     self.ema.update(step.number - progress.skipped)
         parallel.end()
-        return self._result(decision, totals)
+        return self._gather_result(decision, totals)
 
-    def probe_memory(self, loaded: Loaded) -> None:
+    def probe_memory(self, loaded: LoadedBatch) -> None:
         """Run a microbatch with the memory of a real step in use, and leave no trace."""
         size = self.optimizer.unallocated_bytes()
         optimizer_state = torch.zeros(size, dtype=torch.uint8, device=self.device)
-        self.objective.run(loaded, 0, self._begin(1), measure=False)
+        self.objective.run(loaded, 0, self._begin(1), record_norm=False)
         self.buffers.restore()
         del optimizer_state
 
     @contextlib.contextmanager
     def evaluation_weights(self) -> Iterator[None]:
         # Ranks see different examples, so whatever an evaluation does to buffers is undone.
-        self.buffers.remember()
+        self.buffers.snapshot()
         with self.ema.in_place_of_weights() if self.ema else contextlib.nullcontext():
             yield
         self.buffers.restore()
@@ -107,10 +109,10 @@ class TrainStep:
         control = Control(microbatches, self.world, self.device)
         self.objective.begin()
         self.parallel.begin(control, self.loss_scale.value)
-        self.buffers.remember()
+        self.buffers.snapshot()
         return control
 
-    def _take(self, batches: Prefetcher) -> Loaded:
+    def _take(self, batches: Prefetcher) -> LoadedBatch:
         loaded = batches.take()
         self.clock.count_microbatch(loaded.seconds, loaded.processor_seconds)
         return loaded
@@ -118,8 +120,8 @@ class TrainStep:
     def _send(self, control: Control, requests: Requests) -> None:
         timings = np.zeros((self.world.size, len(self.clock.last)))
         timings[self.world.rank] = self.clock.last
-        control.add("timings", timings.ravel())
-        control.add("requests", requests)
+        control.add_host("timings", timings.ravel())
+        control.add_host("requests", requests)
         self.objective.send(control)
         self.buffers.send(control)
         control.send()
@@ -131,7 +133,7 @@ class TrainStep:
         activity.on_device.clear()
         return totals
 
-    def _result(self, decision: Decision, totals: Totals) -> StepResult:
+    def _gather_result(self, decision: Decision, totals: Totals) -> StepResult:
         requests = Requests(*map(bool, totals["requests"]))
         timings = np.reshape(totals["timings"], (self.world.size, -1))
         return StepResult(decision, totals, requests, timings, self.objective.unreadable(totals))

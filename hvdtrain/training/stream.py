@@ -1,7 +1,7 @@
 """One walk of the plan, which the loop and this rank's loader both read."""
 
 import itertools
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from hvdtrain.training.assignment import Balancer
 from hvdtrain.training.progress import Progress
 
 # Measuring a microbatch's gradient, for the noise scale, costs a pass over it.
-_MEASURE_EVERY = 4
+_RECORD_NORM_EVERY = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,9 +28,11 @@ class AssignedStep(Step):
     # that it sits out, so that its last backward pass is in the last round.
     rounds: list[int | None]
 
-    def measures(self, slot: int) -> bool:
+    def records_norm(self, slot: int) -> bool:
         """Is this gradient's own norm wanted? Only a rank's first is alone in its buckets."""
-        return self.number % _MEASURE_EVERY == 0 and len(self.owners) > 1 and slot == self.slots[0]
+        return (
+            self.number % _RECORD_NORM_EVERY == 0 and len(self.owners) > 1 and slot == self.slots[0]
+        )
 
 
 class StepStream:
@@ -46,35 +48,46 @@ class StepStream:
         load: Callable[[Iterable[Microbatch]], Prefetcher],
     ) -> None:
         self._plan, self._max_steps, self._rank, self.balancer = plan, max_steps, rank, balancer
-        steps = itertools.islice(
-            plan.steps(progress.position), max_steps and max(0, max_steps - progress.step)
-        )
-        self._steps, ahead = map(_raising, itertools.tee(self._assigned(steps, progress.step + 1)))
-        self.batches = load(step.microbatches[slot] for step in ahead for slot in step.slots)
+        left = max_steps and max(0, max_steps - progress.step)
+        steps = itertools.islice(plan.steps(progress.position), left)
+        self._unassigned = enumerate(steps, progress.step + 1)
+        # Whichever reader is ahead assigns the next step, and fills both queues.
+        self._for_loop: deque[AssignedStep] = deque()
+        self._for_loader: deque[Microbatch] = deque()
+        self._error: Exception | None = None
+        self.batches = load(self._microbatches())
 
     def next_step(self) -> AssignedStep:
-        return next(self._steps)
+        if not self._for_loop:
+            self._advance()
+        return self._for_loop.popleft()
 
     def total_steps(self, progress: Progress) -> int:
         """Return the run's length in steps; an estimate where epochs differ in length."""
         return self._max_steps or progress.step + (self._plan.steps_left(progress.position) or 0)
 
-    def _assigned(self, steps: Iterator[Step], first: int) -> Iterator[AssignedStep | Exception]:
+    def _microbatches(self) -> Iterator[Microbatch]:
+        while self._for_loader or self._advance():
+            if self._for_loader:
+                yield self._for_loader.popleft()
+
+    def _advance(self) -> bool:
+        """Assign one more step. Returns False at the end of the run."""
+        if self._error:
+            raise self._error  # which the loader has met first, and the loop must see too
         try:
-            for number, step in enumerate(steps, first):
-                owners = self.balancer.assign(len(step.microbatches))
-                slots = [slot for slot, rank in enumerate(owners) if rank == self._rank]
-                idle = max(Counter(owners).values()) - len(slots)
-                rounds: list[int | None] = [*[None] * idle, *slots]
-                yield AssignedStep(
-                    **vars(step), number=number, owners=owners, slots=slots, rounds=rounds
-                )
+            number, step = next(self._unassigned)
+        except StopIteration:
+            return False
         except Exception as error:
-            yield error  # raised here, only the reader that came first would see it
-
-
-def _raising(steps: Iterator[AssignedStep | Exception]) -> Iterator[AssignedStep]:
-    for step in steps:
-        if isinstance(step, Exception):
-            raise step
-        yield step
+            self._error = error
+            raise
+        owners = self.balancer.assign(len(step.microbatches))
+        slots = [slot for slot, rank in enumerate(owners) if rank == self._rank]
+        idle = max(Counter(owners).values()) - len(slots)
+        rounds: list[int | None] = [*[None] * idle, *slots]
+        self._for_loop.append(
+            AssignedStep(**vars(step), number=number, owners=owners, slots=slots, rounds=rounds)
+        )
+        self._for_loader.extend(step.microbatches[slot] for slot in slots)
+        return True

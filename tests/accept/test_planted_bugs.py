@@ -20,8 +20,8 @@ BUGS = {
     ),
     "an idle rank sends the last step's gradient": (
         "training/parallel/wire/plain.py",
-        "bucket.zero_unfilled()",
-        "pass",
+        "return bucket.gradients()",
+        "return bucket.flat",
     ),
     "the outer momentum is not loaded": (
         "training/parallel/local_sgd.py",

@@ -47,9 +47,9 @@ def _shim():
     library.parent.mkdir(exist_ok=True)
     with FileLock(library.with_suffix(".lock")):
         if not library.exists():
-            draft = library.with_suffix(".draft")
+            staging = library.with_suffix(".draft")
             words = ["c++", "-std=c++20", "-shared", "-fPIC", source, f"-I{torch}/include"]
             words += [f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib", "-lc10", "-ltorch_cpu"]
-            subprocess.run([*words, "-o", draft], check=True, timeout=300)
-            draft.replace(library)
+            subprocess.run([*words, "-o", staging], check=True, timeout=300)
+            staging.replace(library)
     return library

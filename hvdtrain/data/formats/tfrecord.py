@@ -24,6 +24,11 @@ def has_header(start: bytes) -> bool:
 
 def records(file: BinaryIO) -> Iterator[tuple[int, int, dict[str, Any]]]:
     """Yield each record's offset, its length with framing, and its features."""
+    for offset, record in framed_records(file):
+        yield offset, len(record), features(record, offset)
+
+
+def framed_records(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
     offset = 0
     while header := file.read(_HEADER):
         if not has_header(header):
@@ -34,14 +39,11 @@ def records(file: BinaryIO) -> Iterator[tuple[int, int, dict[str, Any]]]:
         if (length := struct.unpack_from("<Q", header)[0]) > LARGEST_RECORD:
             raise CorruptError(offset, f"a record is over the limit of {LARGEST_RECORD:,} bytes")
         record = header + file.read(length + _FOOTER)
-        yield offset, len(record), features(record, offset)
+        yield offset, record
         offset += len(record)
 
 
-def features(record: bytes, offset: int) -> dict[str, Any]:
-    """Check a framed record, and return the list of values of each of its features."""
-    from google.protobuf.message import DecodeError
-
+def checked_payload(record: bytes, offset: int) -> bytes:
     if (
         len(record) < _HEADER
         or len(record) != _HEADER + struct.unpack_from("<Q", record)[0] + _FOOTER
@@ -50,8 +52,15 @@ def features(record: bytes, offset: int) -> dict[str, Any]:
     payload = record[_HEADER:-_FOOTER]
     if masked_crc(payload) != record[-_FOOTER:]:
         raise CorruptError(offset, "a record does not match its checksum")
+    return payload
+
+
+def features(record: bytes, offset: int) -> dict[str, Any]:
+    """Check a framed record, and return the list of values of each of its features."""
+    from google.protobuf.message import DecodeError
+
     try:
-        entries = example_class().FromString(payload).features.feature
+        entries = example_class().FromString(checked_payload(record, offset)).features.feature
     except DecodeError:
         raise CorruptError(offset, "a record is not a tf.train.Example") from None
     return {

@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 from hvdtrain.activity import activity
 from hvdtrain.distributed.nccl_log import nccl_warnings
 from hvdtrain.distributed.watchdog import heartbeat as logic
-from hvdtrain.distributed.watchdog import wire
+from hvdtrain.distributed.watchdog import protocol
 from hvdtrain.distributed.watchdog.heartbeat import Failure, Heartbeat, Limits
 from hvdtrain.distributed.world import World
 
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 
 PERIOD = 0.5
 # A connection that ends after this has timed out, and was not closed by a dying process.
-_LONG_SILENCE = wire.HOST_SECONDS - 5
+_LONG_SILENCE = protocol.HOST_SECONDS - 5
 # The longest that recording a failure may take: the disk may be what is stuck.
 _REPORT_SECONDS = 8.0
 
@@ -52,7 +52,7 @@ class Watchdog:
         self._closing, self._ending = threading.Event(), threading.Lock()
         self._wake, woken = socket.socketpair()
         self._selector.register(woken, selectors.EVENT_READ, lambda _: None)
-        self._beats, self._idle, self._leaving = -1, 0.0, False
+        self._progress_count, self._idle, self._leaving = -1, 0.0, False
         self._thread = threading.Thread(target=self._run, name="watchdog", daemon=True)
         self._arm()
 
@@ -90,8 +90,10 @@ class Watchdog:
             if (now := time.monotonic()) - last >= PERIOD:
                 # Capped, so that suspending the whole job is not taken for a hang.
                 elapsed, last = min(now - last, 4 * PERIOD), now
-                self._idle = self._idle + elapsed if activity.beats == self._beats else 0.0
-                self._beats = activity.beats
+                self._idle = (
+                    self._idle + elapsed if activity.progress_count == self._progress_count else 0.0
+                )
+                self._progress_count = activity.progress_count
                 self._arm()
                 self._tick(elapsed)
 
@@ -128,9 +130,9 @@ class Watchdog:
 
 
 class Hub(Watchdog):
-    def start(self, server: socket.socket | None, endpoint: wire.Endpoint | None) -> None:
+    def start(self, server: socket.socket | None, endpoint: protocol.Endpoint | None) -> None:
         self._endpoint = endpoint
-        self._ranks: dict[wire.Line, int] = {}
+        self._ranks: dict[protocol.Line, int] = {}
         self._heartbeats = [Heartbeat() for _ in self._hosts]
         self._unheard = [0.0 for _ in self._hosts]
         self._noted = 0.0
@@ -144,11 +146,11 @@ class Hub(Watchdog):
     def _accept(self, server: socket.socket) -> None:
         assert self._endpoint
         with contextlib.suppress(OSError):
-            line = wire.Line(server.accept()[0])
+            line = protocol.Line(server.accept()[0])
             line.send(self._endpoint.greeting)
             self._selector.register(line, selectors.EVENT_READ, self._hear)
 
-    def _hear(self, line: wire.Line) -> None:
+    def _hear(self, line: protocol.Line) -> None:
         messages = line.receive()
         if messages and line not in self._ranks and not self._admit(line, messages.pop(0)):
             messages = None
@@ -173,7 +175,7 @@ class Hub(Watchdog):
             self._heartbeats[self._ranks[line]] = Heartbeat(**message)
             self._unheard[self._ranks[line]] = 0.0
 
-    def _admit(self, line: wire.Line, hello: dict[str, Any]) -> bool:
+    def _admit(self, line: protocol.Line, hello: dict[str, Any]) -> bool:
         assert self._endpoint
         if hmac.compare_digest(ascii(hello.get("token")), ascii(self._endpoint.token)):
             self._ranks[line] = hello["rank"]
@@ -205,7 +207,7 @@ class Hub(Watchdog):
 
 
 class Spoke(Watchdog):
-    def start(self, line: wire.Line) -> None:
+    def start(self, line: protocol.Line) -> None:
         self._line, self._first, self._unheard = line, Heartbeat(), 0.0
         self._selector.register(line, selectors.EVENT_READ, self._hear)
         self._thread.start()
@@ -217,7 +219,7 @@ class Spoke(Watchdog):
         time.sleep(_REPORT_SECONDS + 2)  # rank 0 ends the job, unless it is lost too
         self._end(failure)
 
-    def _hear(self, line: wire.Line) -> None:
+    def _hear(self, line: protocol.Line) -> None:
         messages = line.receive()
         if messages is None:
             self._selector.unregister(line)
@@ -270,13 +272,13 @@ def start_watchdog(
     endpoint = None
     watchdog: Watchdog
     if world.rank == 0:
-        server, endpoint = wire.listen(world.hosts) if world.size > 1 else (None, None)
+        server, endpoint = protocol.listen(world.hosts) if world.size > 1 else (None, None)
         watchdog = hub = Hub(world, limits, on_failure, terminated)
         hub.start(server, endpoint)
-    endpoint = world.share(endpoint)
-    with world.together():
+    endpoint = world.broadcast_object(endpoint)
+    with world.fail_together():
         if world.rank:
             assert endpoint
             watchdog = spoke = Spoke(world, limits, on_failure, terminated)
-            spoke.start(wire.call(endpoint, world.rank))
+            spoke.start(protocol.call(endpoint, world.rank))
     return watchdog

@@ -44,12 +44,12 @@ def measure(world: World, config: Config) -> None:
     job_placement = set_up_devices(world, config)
     values, times = torch.ones(_BYTES // 4, device=job_placement.ranks[world.rank].device), []
     for _ in range(3):
-        world.gather(None)
+        world.allgather(None)
         started = time.perf_counter()
-        world.wait(world.start_sum(values, "doctor"))
+        world.wait(world.allreduce_async(values, "doctor"))
         values[0].item()
         times.append(time.perf_counter() - started)
-    with world.together():
+    with world.fail_together():
         if not (values == world.size**3).all():
             raise UsageError("The allreduce gave a wrong sum. Test this host's memory and GPUs.")
     if world.rank == 0:

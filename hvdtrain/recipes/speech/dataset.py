@@ -77,7 +77,7 @@ class Speech(ABC):
         key = short_hash(self._name, choices, stored_features, skip_bad, allow_commands, encoding)
         self._place = cache_folder() / "speech" / f"{key}.json"
         longest = min(max_seconds or LONGEST_SECONDS, LONGEST_SECONDS)
-        self._vetting = Validation(
+        self._validation = Validation(
             some(self.paths, 3), self._place, training, self._speeds, longest, skip_bad
         )
 
@@ -97,7 +97,7 @@ class Speech(ABC):
 
     def prepare(self) -> None:
         self._place.parent.mkdir(parents=True, exist_ok=True)
-        validation, features = self._vetting, replace(self._asked, stored=False)
+        validation, features = self._validation, replace(self._asked, stored=False)
         found = validation.ordered(list(self.utterances()))
         if self._may_use_stored:
             features = validation.features(found, self._asked, bool(self._noise.path))

@@ -71,11 +71,11 @@ class Decoder:
         words = _composed(lexicon, self._grammar(lm, lm_weight))
         library.determinize_star(words)
         library.minimize_encoded(words)
-        draft = self._file.with_suffix(f".{os.getpid()}")
-        if not _composed(self._topology(last_mark), words).write(str(draft)):
-            draft.unlink(missing_ok=True)
+        staging = self._file.with_suffix(f".{os.getpid()}")
+        if not _composed(self._topology(last_mark), words).write(str(staging)):
+            staging.unlink(missing_ok=True)
             raise UsageError(f"{self._file} cannot be written. Free space, or set HVDTRAIN_CACHE.")
-        draft.replace(self._file)
+        staging.replace(self._file)
 
     def _topology(self, last_mark: int) -> Any:
         """State n has just seen class n. Input labels are classes plus 1, since 0 means none."""

@@ -36,12 +36,12 @@ class FeatureCache:
                 f"{byte_size(free)} free. Move HVDTRAIN_CACHE, or set cache_features=false."
             )
         count, workers = len(self._edges) - 1, min(len(os.sched_getaffinity(0)), 16)
-        with replacing(self._file) as draft:
+        with replacing(self._file) as staging:
             if workers == 1 or needed < _WORTH_WORKERS * self._bins * 4:
-                return self._write(draft.name, compute, range(count))
+                return self._write(staging.name, compute, range(count))
             with process_pool(workers) as pool:
                 shares = (range(first, count, workers) for first in range(workers))
-                for job in [pool.submit(self._write, draft.name, compute, s) for s in shares]:
+                for job in [pool.submit(self._write, staging.name, compute, s) for s in shares]:
                     job.result()
 
     def _write(self, path: str, compute: Callable[[int], Tensor], examples: range) -> None:

@@ -105,17 +105,19 @@ class Validation:
         self, found: list[Utterance], features: Features, vocabulary: Vocabulary
     ) -> list[tuple[Utterance, int, int]]:
         """Return each example's utterance, the number of its speed, and its frames."""
-        examples, unfit, counts = [], _Findings(), Counter[str]()
+        examples, unusable, counts = [], _Findings(), Counter[str]()
         for utterance in found:
             counts.update(words := words_of(utterance.text or ""))
             for number, speed in enumerate([1.0] if features.stored else self.speeds):
                 frames = _frames(utterance, speed, features)
-                if self.training and (reason := self._unfit(words, frames, features, vocabulary)):
-                    unfit.add(reason, at_speed(utterance.id, speed))
+                if self.training and (
+                    reason := self._why_unusable(words, frames, features, vocabulary)
+                ):
+                    unusable.add(reason, at_speed(utterance.id, speed))
                 else:
                     examples.append((utterance, number, frames))
-        if unfit.listed:
-            report = f"{self.name}:{unfit.describe(self.place.with_suffix('.unfit'))}"
+        if unusable.listed:
+            report = f"{self.name}:{unusable.describe(self.place.with_suffix('.unusable'))}"
             if not examples:
                 raise UsageError(f"Nothing can be learnt from {report}")
             log.warning(f"Left out of {report}")
@@ -124,7 +126,7 @@ class Validation:
             log.warning(f"{share:.2%} of the words of {self.name} are unknown: {some(unknown, 5)}.")
         return examples
 
-    def _unfit(
+    def _why_unusable(
         self, words: list[str], frames: int, features: Features, vocabulary: Vocabulary
     ) -> str | None:
         if not words:

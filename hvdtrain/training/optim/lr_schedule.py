@@ -15,21 +15,21 @@ from hvdtrain.text import plural
 _POWERS = {"linear": 1, "sqrt": 0.5, "none": 0}
 
 
-def _constant(schedule: ScheduleConfig, of_run: float, of_decay: float) -> float:
+def _constant(schedule: ScheduleConfig, run_fraction: float, decay_fraction: float) -> float:
     return 1.0
 
 
-def _cosine(schedule: ScheduleConfig, of_run: float, of_decay: float) -> float:
+def _cosine(schedule: ScheduleConfig, run_fraction: float, decay_fraction: float) -> float:
     final = schedule.final or 0
-    return final + (1 - final) * (1 + math.cos(math.pi * of_decay)) / 2
+    return final + (1 - final) * (1 + math.cos(math.pi * decay_fraction)) / 2
 
 
-def _step(schedule: ScheduleConfig, of_run: float, of_decay: float) -> float:
-    return schedule.factor ** sum(of_run >= share - 1e-9 for share in schedule.milestones)
+def _step(schedule: ScheduleConfig, run_fraction: float, decay_fraction: float) -> float:
+    return schedule.factor ** sum(run_fraction >= share - 1e-9 for share in schedule.milestones)
 
 
-def _exponential(schedule: ScheduleConfig, of_run: float, of_decay: float) -> float:
-    return (schedule.final or 0.01) ** of_decay
+def _exponential(schedule: ScheduleConfig, run_fraction: float, decay_fraction: float) -> float:
+    return (schedule.final or 0.01) ** decay_fraction
 
 
 # Each schedule.shape gives the learning rate as a share of its peak, from how much is done (0 to 1)
@@ -60,7 +60,7 @@ class LrSchedule:
         return cls(*sections, per_step, examples, microbatches)
 
     @cached_property
-    def rule(self) -> str:
+    def scaling(self) -> str:
         target = locate(self.optim._target_, "optim")
         is_sgd = isinstance(target, type) and issubclass(target, SGD)
         return self.optim.scaling or ("linear" if is_sgd else "sqrt")
@@ -86,13 +86,13 @@ class LrSchedule:
 
     @cached_property
     def peak(self) -> float:
-        return (self.global_batch / self.reference_batch) ** _POWERS[self.rule]
+        return (self.global_batch / self.reference_batch) ** _POWERS[self.scaling]
 
     def describe(self) -> str:
         optim = self.optim
         scaled = (
-            f"{self.rule} scaling from a reference batch of {self.reference_batch:,.10g}"
-            if self.rule != "none"
+            f"{self.scaling} scaling from a reference batch of {self.reference_batch:,.10g}"
+            if self.scaling != "none"
             else "not scaled"
         )
         warmup = min(1, self._warmup_share())
@@ -139,8 +139,8 @@ class LrSchedule:
             halved = 0.5 ** (falling / schedule.half_life_steps)
             return self.peak * max(schedule.final or 0.01, halved)
         warmup = self._warmup_share()
-        of_decay = min(1.0, max(0.0, progress - warmup) / max(1 - warmup, 1e-9))
-        return self.peak * SHAPES[schedule.shape](schedule, progress, of_decay)
+        decay_fraction = min(1.0, max(0.0, progress - warmup) / max(1 - warmup, 1e-9))
+        return self.peak * SHAPES[schedule.shape](schedule, progress, decay_fraction)
 
     def _warmup_share(self) -> float:
         schedule, train = self.schedule, self.train

@@ -36,7 +36,7 @@ class ScheduledOptimizer:
         self._base_lrs = [group["lr"] for group in self.optimizer.param_groups]
         self._parameters = dict(task.named_parameters())
 
-    def prepare(self, progress: Progress) -> None:
+    def set_lr(self, progress: Progress) -> None:
         """Set the learning rates for the step that follows `progress`."""
         factor = self._schedule.factor(progress.step, progress.examples, progress.microbatches)
         self.lr, self._step_number = self._settings.lr * factor, progress.step + 1

@@ -29,23 +29,22 @@ class Bucket:
 
     def reset(self) -> None:
         self.mark_empty()
-        # The places whose gradients the step's last backward pass has yet to bring.
+        # The views whose gradients the step's last backward pass has yet to bring.
         self.waiting_for, self.sent = set(range(len(self.views))), False
 
     def mark_empty(self) -> None:
-        """A view that is not `filled` holds stale values, until `zero_unfilled`."""
+        """A view that is not `filled` holds stale values, until `gradients`."""
         self.filled = [False] * len(self.views)
 
     def entries(self) -> Iterator[tuple[str, Parameter, Tensor]]:
         return zip(self.names, self.parameters, self.views, strict=True)
 
-    def zero_unfilled(self) -> None:
+    def gradients(self) -> Tensor:
+        """Return `flat`, with zeros for the parameters that have had no gradient."""
         for view, filled in zip(self.views, self.filled, strict=True):
             if not filled:
                 view.zero_()
-
-    def squared_norm(self) -> Tensor:
-        return self.flat.dot(self.flat).double()
+        return self.flat
 
 
 def make_buckets(named: Iterable[tuple[str, Parameter]], megabytes: float) -> list[Bucket]:

@@ -45,7 +45,7 @@ class _Group:
         return flat, [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
     @torch.no_grad()
-    def remember(self) -> None:
+    def snapshot(self) -> None:
         torch._foreach_copy_(self._start_views, self._live())
         self.change.zero_()
 
@@ -54,7 +54,7 @@ class _Group:
         torch._foreach_copy_(self._live(), self._start_views)
 
     @torch.no_grad()
-    def collect(self, first: bool, terms: int) -> Tensor | None:
+    def accumulate(self, first: bool, microbatches: int) -> Tensor | None:
         """Add what a microbatch changed. Returns whether that was not finite, if it can be."""
         live = self._live()
         for (name, _, _), tensor, shape in zip(self._locations, live, self._shapes, strict=True):
@@ -75,14 +75,16 @@ class _Group:
             self.change.add_(change)
             return ~change.isfinite().all()
         rounded = torch.empty_like(self.change)
-        overflowed = fixed_point.to_fixed(change, rounded, terms)
+        overflowed = fixed_point.to_fixed(change, rounded, microbatches)
         self.change.add_(rounded)
         return overflowed
 
     @torch.no_grad()
-    def apply(self, terms: int) -> None:
+    def apply(self, microbatches: int) -> None:
         if self.floating:
-            mean = self.change.to(self._wide) / (terms * (fixed_point.SCALE if self._fixed else 1))
+            mean = self.change.to(self._wide) / (
+                microbatches * (fixed_point.SCALE if self._fixed else 1)
+            )
             self._now.copy_(torch.where(mean == 0, self._start, self._base() + mean))
         else:
             self._now.copy_(self._start.long() + self.change)
@@ -112,35 +114,37 @@ class Buffers:
         self._large = [group for group in self._groups if group.large]
         self._handles: list[object] = []
 
-    def remember(self) -> None:
+    def snapshot(self) -> None:
         for group in self._groups:
-            group.remember()
+            group.snapshot()
 
     def restore(self) -> None:
         for group in self._groups:
             group.restore()
 
-    def collect(self, slot: int, control: Control) -> None:
+    def accumulate(self, slot: int, control: Control) -> None:
         """Note what a microbatch has changed, and in `control` whether that cannot be used."""
-        found = (group.collect(slot == 0, control.microbatches) for group in self._groups)
+        found = (group.accumulate(slot == 0, control.microbatches) for group in self._groups)
         if flags := [flag for flag in found if flag is not None]:
-            control.set("non_finite_buffers", slot, torch.stack(flags).any())
+            control.set_slot("non_finite_buffers", slot, torch.stack(flags).any())
 
     def send(self, control: Control) -> None:
-        self._handles = [self._world.start_sum(group.change, group.name) for group in self._small]
-        control.add_tensors("large_buffers_changed", [group.change.any() for group in self._large])
+        self._handles = [
+            self._world.allreduce_async(group.change, group.name) for group in self._small
+        ]
+        control.add_device("large_buffers_changed", [group.change.any() for group in self._large])
 
     def receive(self) -> None:
         for handle in self._handles:
             self._world.wait(handle)
 
     def apply(self, totals: Totals) -> None:
-        terms = len(totals["count"])
+        microbatches = len(totals["count"])
         for group in self._small:
-            group.apply(terms)
+            group.apply(microbatches)
         for group, changed in zip(self._large, totals["large_buffers_changed"], strict=True):
             if changed:
-                self._world.wait(self._world.start_sum(group.change, group.name))
-                group.apply(terms)
+                self._world.wait(self._world.allreduce_async(group.change, group.name))
+                group.apply(microbatches)
             else:
                 group.restore()

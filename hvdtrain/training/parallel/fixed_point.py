@@ -7,12 +7,12 @@ from torch import Tensor
 SCALE = 2.0**36
 
 
-def largest_term(terms: int) -> float:
-    """Return the size below which `terms` values can be added without leaving int64."""
-    return 2.0**62 / SCALE / terms
+def largest_term(microbatches: int) -> float:
+    """Return the size below which `microbatches` values can be added without leaving int64."""
+    return 2.0**62 / SCALE / microbatches
 
 
-def to_fixed(values: Tensor, out: Tensor, terms: int, divisor: float = 1.0) -> Tensor:
+def to_fixed(values: Tensor, out: Tensor, microbatches: int, divisor: float = 1.0) -> Tensor:
     """Round `values / divisor` into `out`, overwriting `values`. Returns whether any did not fit.
 
     The check comes before the cast, because two NaNs cast to int64 add up to zero.
@@ -20,4 +20,4 @@ def to_fixed(values: Tensor, out: Tensor, terms: int, divisor: float = 1.0) -> T
     values.mul_(SCALE / divisor).round_()
     low, high = torch.aminmax(values)
     out.copy_(values)
-    return ~(torch.maximum(-low, high) < largest_term(terms) * SCALE)
+    return ~(torch.maximum(-low, high) < largest_term(microbatches) * SCALE)

@@ -18,7 +18,7 @@ class BackwardPass:
     """One microbatch's. The lists gain a scalar for each bucket, where there is one to tell."""
 
     send: bool = False
-    measure: bool = False
+    record_norm: bool = False
     squared_norms: list[Tensor] = field(default_factory=list)
     overflowed: list[Tensor] = field(default_factory=list)
 
@@ -30,12 +30,14 @@ class Gradients:
         self.buckets, self._wire = buckets, wire
         self.parameters = [parameter for bucket in buckets for parameter in bucket.parameters]
         self._views = [view for bucket in buckets for view in bucket.views]
-        places = [(bucket, place) for bucket in buckets for place in range(len(bucket.views))]
+        places = [
+            (bucket, in_bucket) for bucket in buckets for in_bucket in range(len(bucket.views))
+        ]
         self._hooks = [
-            bucket.parameters[place].register_post_accumulate_grad_hook(
-                functools.partial(self._on_gradient, bucket, place, index)
+            bucket.parameters[in_bucket].register_post_accumulate_grad_hook(
+                functools.partial(self._on_gradient, bucket, in_bucket, index)
             )
-            for index, (bucket, place) in enumerate(places)
+            for index, (bucket, in_bucket) in enumerate(places)
         ]
         self.begin()
 
@@ -52,12 +54,12 @@ class Gradients:
         for bucket in self.buckets:
             bucket.reset()
 
-    def backward(self, loss: Tensor, send: bool, measure: bool) -> BackwardPass:
+    def backward(self, loss: Tensor, send: bool, record_norm: bool) -> BackwardPass:
         """Add one microbatch's gradients. With `send`, each bucket leaves once it is complete.
 
-        `measure` is only right for a rank's first microbatch, while the buckets hold no other.
+        `record_norm` is only right for a rank's first microbatch, while the buckets hold no other.
         """
-        self._pass = this_pass = BackwardPass(send, measure)
+        self._pass = this_pass = BackwardPass(send, record_norm)
         loss.backward()
         for bucket in self.buckets:
             if not bucket.sent:
@@ -72,7 +74,7 @@ class Gradients:
                 self._send(bucket)
 
     def squared_norm(self) -> Tensor:
-        squares = [bucket.squared_norm() for bucket in self.buckets]
+        squares = [_squared_norm(bucket.flat) for bucket in self.buckets]
         return torch.stack(squares).sum() if squares[1:] else squares[0]
 
     def set_grads(self, used: Iterable[float]) -> None:
@@ -81,26 +83,28 @@ class Gradients:
             if uses:
                 parameter.grad = view if view.dtype == parameter.dtype else view.to(parameter.dtype)
 
-    def _on_gradient(self, bucket: Bucket, place: int, index: int, parameter: Parameter) -> None:
-        gradient, view = parameter.grad, bucket.views[place]
+    def _on_gradient(
+        self, bucket: Bucket, in_bucket: int, index: int, parameter: Parameter
+    ) -> None:
+        gradient, view = parameter.grad, bucket.views[in_bucket]
         if gradient is None:
             return
         if bucket.sent:
             raise UsageError(
-                f"A second gradient for {bucket.names[place]} came after its bucket had left. "
+                f"A second gradient for {bucket.names[in_bucket]} came after its bucket had left. "
                 "Use activation checkpointing with use_reentrant=False, or set train.overlap=false."
             )
         # The first is copied, which saves zeroing the buckets in every step.
-        if bucket.filled[place]:
+        if bucket.filled[in_bucket]:
             view.add_(gradient)
         elif gradient.is_sparse:
             view.zero_().add_(gradient)
         else:
             view.copy_(gradient)
         parameter.grad = None
-        bucket.filled[place] = self.used[index] = True
+        bucket.filled[in_bucket] = self.used[index] = True
         if self._pass.send:
-            bucket.waiting_for.discard(place)
+            bucket.waiting_for.discard(in_bucket)
             if not bucket.waiting_for:
                 self._end_microbatch(bucket)
                 self._send(bucket)
@@ -108,12 +112,15 @@ class Gradients:
     def _end_microbatch(self, bucket: Bucket) -> None:
         if not any(bucket.filled):
             return
-        if self._pass.measure:
-            bucket.zero_unfilled()
-            self._pass.squared_norms.append(bucket.squared_norm())
+        if self._pass.record_norm:
+            self._pass.squared_norms.append(_squared_norm(bucket.gradients()))
         if (overflowed := self._wire.end_microbatch(bucket)) is not None:
             self._pass.overflowed.append(overflowed)
 
     def _send(self, bucket: Bucket) -> None:
         bucket.sent = True
         self._wire.send(bucket)
+
+
+def _squared_norm(flat: Tensor) -> Tensor:
+    return flat.dot(flat).double()

@@ -21,14 +21,17 @@ class Parallel(Protocol):
     def round(self, last: bool) -> AbstractContextManager[None]:
         """All ranks enter, with work or without. After the last, all sums are under way."""
 
-    def backward(self, loss: Tensor, slot: int, measure: bool) -> None:
-        """Add a microbatch's gradient. With `measure`, its squared norm may go in the control."""
+    def backward(self, loss: Tensor, slot: int, record_norm: bool) -> None:
+        """Add a microbatch's gradient. With `record_norm`, the control may get its norm."""
 
     def reduce(self) -> None:
-        """Finish the sums. What the host needs of them is attached to the control."""
+        """Finish the sums. What the host needs of them is added to the control."""
 
     def gradient_norm(self, totals: Totals) -> float:
-        """Return the norm of the summed gradient, without the loss scale; the same on all ranks."""
+        """Return the summed gradient's norm, without the loss scale; the same on all ranks.
+
+        A sum that has overflowed on the wire is repeated first.
+        """
 
     def update(self, optimizer: ScheduledOptimizer, totals: Totals, grad_norm: float) -> None:
         """Divide by the count, clip and step. `grad_norm` is that of the mean gradient."""
@@ -36,7 +39,7 @@ class Parallel(Protocol):
     def end(self) -> None:
         """This comes after a skipped step too."""
 
-    def synchronize(self) -> None:
+    def equalize_weights(self) -> None:
         """Make all ranks' weights equal now, for an evaluation or a checkpoint."""
 
     def state_dict(self) -> dict[str, Any]: ...

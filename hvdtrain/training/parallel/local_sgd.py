@@ -44,9 +44,9 @@ class LocalSgd(Replicated):
             for name, parameter, view in self._entries():
                 self._starts[name] = parameter.detach().to(view.dtype, copy=True)
 
-    def backward(self, loss: Tensor, slot: int, measure: bool) -> None:
+    def backward(self, loss: Tensor, slot: int, record_norm: bool) -> None:
         self._slots.append(slot)
-        super().backward(loss, slot, measure=False)  # the noise scale needs the summed gradient
+        super().backward(loss, slot, record_norm=False)  # the noise scale needs the summed gradient
 
     def reduce(self) -> None:
         pass
@@ -65,9 +65,9 @@ class LocalSgd(Replicated):
     def end(self) -> None:
         self._local_steps += 1
         if self._local_steps >= self._settings.local_steps:
-            self.synchronize()
+            self.equalize_weights()
 
-    def synchronize(self) -> None:
+    def equalize_weights(self) -> None:
         if self._local_steps:
             with phase("averaging the weights", "exchange"):
                 self._average_weights()
@@ -83,7 +83,7 @@ class LocalSgd(Replicated):
         own = self._gradients.squared_norm()
         by_rank = [torch.zeros_like(own)] * self._world.size
         by_rank[self._world.rank] = own
-        control.add_tensors("rank_squared_norms", by_rank)
+        control.add_device("rank_squared_norms", by_rank)
 
     def _entries(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         for bucket in self._gradients.buckets:
@@ -96,7 +96,7 @@ class LocalSgd(Replicated):
         for bucket in buckets:
             for name, parameter, view in bucket.entries():
                 torch.sub(self._starts[name], parameter, out=view)
-            handles.append(world.start_sum(bucket.flat, bucket.name))
+            handles.append(world.allreduce_async(bucket.flat, bucket.name))
         lr, decay = self._settings.outer_lr, self._settings.outer_momentum
         for bucket, handle in zip(buckets, handles, strict=True):
             world.wait(handle)

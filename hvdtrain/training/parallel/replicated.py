@@ -28,7 +28,7 @@ class Replicated:
 
     def begin(self, control: Control, loss_scale: float) -> None:
         if self._requires_grad() != self._trainable:  # a hook has frozen or thawed some
-            self.synchronize()
+            self.equalize_weights()
             self._gradients.close()
             self._make_buckets()
         self._control, self._loss_scale, self._send_early = control, loss_scale, False
@@ -40,26 +40,26 @@ class Replicated:
         self._send_early = last and self._overlap
         yield
         if last:
-            self._gradients.send_rest()
+            with phase("the gradient exchange"):
+                self._gradients.send_rest()
             self._add_fields(self._control)
 
-    def backward(self, loss: Tensor, slot: int, measure: bool) -> None:
+    def backward(self, loss: Tensor, slot: int, record_norm: bool) -> None:
         scale = self._loss_scale
         found = self._gradients.backward(
-            loss * scale if scale != 1 else loss, self._send_early, measure
+            loss * scale if scale != 1 else loss, self._send_early, record_norm
         )
         if found.squared_norms:
             # |s g|² = s² |g|²
             squared_norm = torch.stack(found.squared_norms).sum() / scale**2
-            self._control.set("squared_norm", slot, squared_norm)
+            self._control.set_slot("squared_norm", slot, squared_norm)
         if found.overflowed:
-            self._control.set("overflowed", slot, torch.stack(found.overflowed).any())
+            self._control.set_slot("overflowed", slot, torch.stack(found.overflowed).any())
 
     def reduce(self) -> None:
-        self._wire.wait()
+        self._wire.receive(self._control)
         with phase("the gradient norm", "optimizer"):
-            self._wire.decode(self._control)
-            self._control.attach("sum_squared_norm", [self._gradients.squared_norm()])
+            self._control.add_unreduced("sum_squared_norm", [self._gradients.squared_norm()])
 
     def gradient_norm(self, totals: Totals) -> float:
         (squared_norm,) = totals["sum_squared_norm"]
@@ -73,7 +73,7 @@ class Replicated:
     def end(self) -> None:
         pass
 
-    def synchronize(self) -> None:
+    def equalize_weights(self) -> None:
         """The replicas are always equal."""
 
     def state_dict(self) -> dict[str, Any]:
@@ -83,7 +83,7 @@ class Replicated:
         self._wire.load_state_dict(state)
 
     def _add_fields(self, control: Control) -> None:
-        control.add("used", self._gradients.used)
+        control.add_host("used", self._gradients.used)
 
     def _optimizer_step(
         self, optimizer: ScheduledOptimizer, count: float, grad_norm: float, used: Iterable[float]

@@ -1,4 +1,4 @@
-"""Wire formats: how a bucket of gradients travels. `WIRES` has one for each `sync.method`."""
+"""Wire formats: how a bucket of gradients travels. `WIRES` has them by `sync.method`."""
 
 from hvdtrain.training.parallel.wire.fp16 import Fp16Wire
 from hvdtrain.training.parallel.wire.int64 import Int64Wire

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hvdtrain.activity import phase
 from hvdtrain.distributed.world import World
 from hvdtrain.training.control import Control, Totals
 from hvdtrain.training.parallel.bucket import Bucket
@@ -24,36 +25,35 @@ class Fp16Wire(Wire):
     def __init__(self, world: World) -> None:
         super().__init__(world)
         self._scales: dict[str, float] = {}
-        self._halves: dict[str, Tensor] = {}
+        self._largest: list[Tensor] = []
 
-    def send(self, bucket: Bucket) -> None:
+    def encode(self, bucket: Bucket) -> Tensor:
         if (scale := self._scales.get(bucket.name)) is None:
-            super().send(bucket)  # its size is not known yet
-            return
-        bucket.zero_unfilled()
-        half = self._halves[bucket.name] = torch.empty_like(bucket.flat, dtype=torch.float16)
-        torch.mul(bucket.flat, scale, out=half)
-        self.start_sum(half, f"{bucket.name}.half")
+            return bucket.gradients()  # in full, since the size of its values is not known yet
+        half = torch.empty_like(bucket.flat, dtype=torch.float16)
+        return torch.mul(bucket.gradients(), scale, out=half)
 
-    def decode(self, control: Control) -> None:
-        largest = []
-        for bucket in self.buckets:
-            if (half := self._halves.pop(bucket.name, None)) is None:
-                largest.append(_largest(bucket.flat))
-                continue
-            sums = half.to(bucket.flat.dtype).div_(self._scales[bucket.name])
-            largest.append(_largest(sums))
-            # After an overflow the rank's own gradients must stay, for `retry_overflow`.
-            torch.where(largest[-1].isfinite(), sums, bucket.flat, out=bucket.flat)
-        control.attach("largest", largest)
+    def receive(self, control: Control) -> None:
+        self._largest = []
+        super().receive(control)
+        control.add_unreduced("largest", self._largest)
+
+    def decode(self, bucket: Bucket, summed: Tensor) -> None:
+        if summed is bucket.flat:
+            self._largest.append(_largest(summed))
+            return
+        summed = summed.to(bucket.flat.dtype).div_(self._scales[bucket.name])
+        self._largest.append(largest := _largest(summed))
+        # After an overflow the rank's own gradients must stay, for `retry_overflow`.
+        torch.where(largest.isfinite(), summed, bucket.flat, out=bucket.flat)
 
     def retry_overflow(self, totals: Totals) -> bool:
         retried = False
         for bucket, largest in zip(self.buckets, totals["largest"], strict=True):
             was_half = self._scales.pop(bucket.name, None) is not None
             if was_half and not math.isfinite(largest):
-                self.start_sum(bucket.flat, bucket.name)
-                self.wait()
+                with phase("the gradient exchange", "exchange"):
+                    self.world.wait(self.world.allreduce_async(bucket.flat, f"{bucket.name}.again"))
                 retried, largest = True, _largest(bucket.flat).item()
             if 1e-30 < largest < 1e30:
                 self._scales[bucket.name] = 2.0 ** (_TARGET_EXPONENT - math.frexp(largest)[1])

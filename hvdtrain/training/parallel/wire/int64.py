@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from hvdtrain.training.control import Control
 from hvdtrain.training.parallel import fixed_point
 from hvdtrain.training.parallel.bucket import Bucket
 from hvdtrain.training.parallel.wire.plain import Wire
@@ -18,25 +17,24 @@ class Int64Wire(Wire):
 
     def begin(self, microbatches: int, loss_scale: float) -> None:
         # The loss scale is divided out before rounding, so it does not use up int64's range.
-        self.scale, self._terms, self._loss_scale = 1.0, microbatches, loss_scale
+        self.scale, self._microbatches, self._loss_scale = 1.0, microbatches, loss_scale
         self._started: set[str] = set()
 
     def end_microbatch(self, bucket: Bucket) -> Tensor:
         total, started = self._sums[bucket.name], bucket.name in self._started
-        bucket.zero_unfilled()
         rounded = torch.empty_like(total) if started else total
-        overflowed = fixed_point.to_fixed(bucket.flat, rounded, self._terms, self._loss_scale)
+        overflowed = fixed_point.to_fixed(
+            bucket.gradients(), rounded, self._microbatches, self._loss_scale
+        )
         if started:
             total.add_(rounded)
         self._started.add(bucket.name)
         bucket.mark_empty()
         return overflowed
 
-    def send(self, bucket: Bucket) -> None:
-        if bucket.name not in self._started:
-            self._sums[bucket.name].zero_()
-        self.start_sum(self._sums[bucket.name], bucket.name)
+    def encode(self, bucket: Bucket) -> Tensor:
+        total = self._sums[bucket.name]
+        return total if bucket.name in self._started else total.zero_()
 
-    def decode(self, control: Control) -> None:
-        for bucket in self.buckets:
-            bucket.flat.copy_(self._sums[bucket.name]).mul_(1 / fixed_point.SCALE)
+    def decode(self, bucket: Bucket, summed: Tensor) -> None:
+        bucket.flat.copy_(summed).mul_(1 / fixed_point.SCALE)

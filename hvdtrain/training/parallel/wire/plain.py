@@ -14,7 +14,7 @@ class Wire:
 
     def __init__(self, world: World) -> None:
         self.world = world
-        self._handles: list[object] = []
+        self._in_flight: dict[str, tuple[Tensor, object]] = {}
 
     def attach(self, buckets: list[Bucket]) -> None:
         """Take the model's buckets: at the start, and when a hook has frozen or thawed layers."""
@@ -29,24 +29,29 @@ class Wire:
         return None
 
     def send(self, bucket: Bucket) -> None:
-        """Start to sum a bucket that is complete. Backward may still be running."""
-        bucket.zero_unfilled()
-        self.start_sum(bucket.flat, bucket.name)
+        """Start to sum a complete bucket, maybe from inside backward, in any order of buckets."""
+        encoded = self.encode(bucket)
+        # Horovod remembers each name's type.
+        handle = self.world.allreduce_async(encoded, f"{bucket.name}.{encoded.dtype}")
+        self._in_flight[bucket.name] = encoded, handle
 
-    def wait(self) -> None:
-        for handle in self._handles:
+    def encode(self, bucket: Bucket) -> Tensor:
+        """Return the tensor to sum in the bucket's place."""
+        return bucket.gradients()
+
+    def receive(self, control: Control) -> None:
+        """Wait for all sums. Each is decoded while the later ones travel."""
+        for bucket in self.buckets:
+            summed, handle = self._in_flight.pop(bucket.name)
             self.world.wait(handle)
-        self._handles.clear()
+            self.decode(bucket, summed)
 
-    def decode(self, control: Control) -> None:
-        """Leave each sum in its bucket's `flat`, without waiting for the device."""
+    def decode(self, bucket: Bucket, summed: Tensor) -> None:
+        """Leave the sum in the bucket's `flat`, without waiting for the device."""
 
     def retry_overflow(self, totals: Totals) -> bool:
         """Sum again what did not fit, and return whether there was any."""
         return False
-
-    def start_sum(self, tensor: Tensor, name: str) -> None:
-        self._handles.append(self.world.start_sum(tensor, name))
 
     def state_dict(self) -> dict[str, Any]:
         return {}
