@@ -106,7 +106,9 @@ def test_resume_lets_declared_paths_move_and_compares_the_rest():
 def compare_hosts(first, second):
     theirs = []
     check_config(SimpleNamespace(allgather=lambda facts: theirs.append(facts) or [facts]), second)
-    world = SimpleNamespace(allgather=lambda facts: [facts, theirs.pop(0)], name=lambda *_: "rank 1")
+    world = SimpleNamespace(
+        allgather=lambda facts: [facts, theirs.pop(0)], name=lambda *_: "rank 1"
+    )
     check_config(world, first)
 
 
