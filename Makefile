@@ -3,7 +3,7 @@
 PYTHON ?= python3
 # Flags for `hvdtrain setup`, as in: make install SETUP=--system-mpi
 SETUP ?=
-# What `make test` runs, and in how many processes. ONLY is for pytest -k; SKIP lists files.
+# What `make test` runs, and in how many processes. ONLY is for pytest -k.
 TESTS ?= tests
 WORKERS ?= 3
 SELECT = $(if $(ONLY),-k "$(ONLY)")
@@ -38,8 +38,7 @@ quick-tests: install
 
 # Launched jobs spend much of their time waiting, so there are more workers than cores.
 test: lint install
-	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=worksteal $(TESTS) $(SELECT) \
-		$(addprefix --ignore=,$(SKIP))
+	$(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=worksteal $(TESTS) $(SELECT)
 
 # With GPU_VENV=DIR, in an environment that is set up already, such as a bundle's. See docs/gpus.md.
 # A part that fails does not stop the others.

@@ -110,6 +110,7 @@ def _length(train: TrainConfig, progress: Progress, plan: EpochPlan) -> int:
 
 def _changed_keys(before: Config, after: Config) -> dict[str, tuple[Any, Any]]:
     old, new = (_settings(side) for side in (before, after))
+    tree = after.to_dict()
     result_keys = (*_RESULT_KEYS, "cluster.threads") if after.train.exact else _RESULT_KEYS
     return {
         key: (old.get(key), new.get(key))
@@ -118,8 +119,7 @@ def _changed_keys(before: Config, after: Config) -> dict[str, tuple[Any, Any]]:
         and old.get(key) != new.get(key)
         # Data may move: its fingerprint says whether it is the same.
         and not (
-            key.startswith(("data.", "hooks."))
-            and is_path(after.to_dict(), key, new.get(key) or old.get(key))
+            key.startswith(("data.", "hooks.")) and is_path(tree, key, new.get(key) or old.get(key))
         )
     }
 
