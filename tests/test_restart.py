@@ -1,8 +1,10 @@
 """When `launch` restarts a job, with scripted attempts in place of real ones."""
 
+import os
 import signal
 import sys
 from dataclasses import asdict, replace
+from unittest import mock
 
 import pytest
 
@@ -11,7 +13,7 @@ from hvdtrain.config.checks import to_config
 from hvdtrain.distributed.watchdog.heartbeat import Failure
 from hvdtrain.launch import failure_notice, host_checks
 from hvdtrain.launch.attempt import Attempts
-from hvdtrain.launch.failure_notice import FailureNotice
+from hvdtrain.launch.failure_notice import HOST_UNREACHABLE, FailureNotice
 from hvdtrain.launch.restart import Supervisor
 
 RAISED = FailureNotice("error", 0, "start-up", 1, "a")
@@ -95,16 +97,26 @@ def test_a_failure_that_may_be_the_clusters_uses_every_restart(supervise, how):
     assert supervise(CRASH | how) == (1, ["ab"] * 4)
 
 
-def test_a_host_lost_as_a_restart_begins_is_left_out(supervise):
-    lost = {"status": 2, "problems": {"b": "ssh"}}
-    assert supervise(CRASH, lost, SUCCESS) == (0, ["ab", "ab", "a"])
+@pytest.mark.parametrize(("problems", "hosts"), [({"b": "ssh"}, "a"), ({}, "ab")])
+def test_a_host_lost_as_a_restart_begins_is_left_out_unless_it_is_back(supervise, problems, hosts):
+    lost = {"status": 2, "notice": HOST_UNREACHABLE, "problems": problems}
+    assert supervise(CRASH, lost, SUCCESS) == (0, ["ab", "ab", hosts])
+
+
+@pytest.mark.parametrize(("kind", "notice"), [("ssh", HOST_UNREACHABLE), ("python", None)])
+def test_the_host_check_says_when_a_host_does_not_answer(capfd, monkeypatch, kind, notice):
+    problems = {"b": host_checks.HostProblem(kind, "", "")}
+    monkeypatch.setattr(host_checks, "find_problems", lambda *_: problems)
+    with mock.patch.dict(os.environ, {failure_notice.WANTED: "1"}), pytest.raises(SystemExit):
+        host_checks.require(["b"])
+    assert failure_notice.split_off(capfd.readouterr().err.splitlines()[0])[1] == notice
 
 
 @pytest.mark.parametrize(
     "attempts",
     [
         [{"status": 2, "notice": REFUSED}],
-        [{"status": 2, "problems": {"b": "ssh"}}],
+        [{"status": 2, "notice": HOST_UNREACHABLE, "problems": {"b": "ssh"}}],
         [CRASH, {"status": 2, "problems": {"b": "python"}}],
         [CRASH, {"status": 2, "problems": {"b": "ssh"}, "notice": REFUSED}],
         [CRASH | {"problems": {"b": "ssh"}}, {"status": 2}],
@@ -127,9 +139,11 @@ def test_a_rank_sends_no_notice_unless_launch_asked(capfd):
 
 def test_notices_are_short_and_equal_for_the_same_cause_on_any_rank(capfd, monkeypatch):
     monkeypatch.setenv(failure_notice.WANTED, "1")
-    failures = [FAILURE, replace(FAILURE, rank=1, host="b"), replace(FAILURE, cause="\udce9" * 999)]
-    first, same, other = (reported(capfd, failure).splitlines()[0] for failure in failures)
-    assert first == same != other and len(other) < 200
+    failures = [FAILURE, replace(FAILURE, rank=1, host="b", report="Rank 1 (b) failed.")]
+    failures += [replace(FAILURE, cause="\udce9" * 999)]
+    failures += [replace(FAILURE, report=f"{FAILURE.report}\nAnother traceback, the same advice")]
+    first, same, *others = (reported(capfd, failure).splitlines()[0] for failure in failures)
+    assert first == same and all(first != other and len(other) < 200 for other in others)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +164,7 @@ def test_the_relay_takes_out_the_notice_and_rank_0s_tag(
 ):
     with monkeypatch.context() as rank:
         rank.setenv(failure_notice.WANTED, "1")
-        failure_notice.send(FAILURE)
+        failure_notice.send(FailureNotice.of(FAILURE))
     output = output.replace(b"NOTICE", capfdbinary.readouterr().err)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     script = f"import os; os.environ[{failure_notice.WANTED!r}]; os.write(2, {output!r})"

@@ -48,7 +48,7 @@ class Job:
     def report(self, failure: Failure) -> None:
         if hasattr(self, "watchdog"):  # it may report before its start is over
             failure = self.watchdog.with_gpu_facts(failure)
-        failure_notice.send(failure)
+        failure_notice.send(failure_notice.FailureNotice.of(failure))
         if self.console:
             log.error(failure.report)
         else:

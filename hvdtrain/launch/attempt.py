@@ -31,7 +31,7 @@ def say(message: str) -> None:
 
 
 class Attempts:
-    """`asked` lists the signals received. `failure` is the last attempt's, if a rank sent one."""
+    """`asked` lists the signals received. `failure` is the last attempt's, if it sent one."""
 
     def __init__(self) -> None:
         self.asked: list[int] = []

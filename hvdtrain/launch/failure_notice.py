@@ -1,4 +1,4 @@
-"""How a rank tells `hvdtrain launch` of a failure: one line of JSON on standard error.
+"""How a job tells `hvdtrain launch` of a failure: one line of JSON on standard error.
 
 At start-up there is no run folder to record it in, and the rank may be on another host.
 """
@@ -27,13 +27,20 @@ class FailureNotice:
     exit_status: int
     cause_digest: str  # The cause itself may be of any length, and mpirun splits long lines.
 
+    @classmethod
+    def of(cls, failure: Failure) -> "FailureNotice":
+        # The whole traceback tells two errors apart. The headline above it only names the rank.
+        cause = ascii((failure.cause, failure.report.splitlines()[1:]))
+        digest = hashlib.sha256(cause.encode()).hexdigest()[:16]
+        return cls(failure.kind, failure.step, failure.phase, failure.exit_status, digest)
 
-def send(failure: Failure) -> None:
+
+# From horovodrun's check of the hosts, before any rank has started.
+HOST_UNREACHABLE = FailureNotice("unreachable", 0, "", 2, "")
+
+
+def send(notice: FailureNotice) -> None:
     if WANTED in os.environ:
-        digest = hashlib.sha256(ascii(failure.cause).encode()).hexdigest()[:16]
-        notice = FailureNotice(
-            failure.kind, failure.step, failure.phase, failure.exit_status, digest
-        )
         with contextlib.suppress(OSError):
             sys.stderr.write(f"{_PREFIX}{json.dumps(asdict(notice))}\n")
             sys.stderr.flush()

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from hvdtrain.launch import remote, ssh_guard
+from hvdtrain.launch import failure_notice, remote, ssh_guard
 
 _CHECK = 'test -x "$1" || exit 91; test -d "$2" || exit 92'
 
@@ -39,6 +39,8 @@ def require(hosts: Iterable[str], port: int | None = None) -> None:
     given = re.findall(r"\bcluster\.hang_timeout=(\d+)", " ".join(sys.argv))
     ssh_guard.install(*map(float, given[-1:]))
     if found := find_problems(hosts, port):
+        if any(problem.kind == "ssh" for problem in found.values()):
+            failure_notice.send(failure_notice.HOST_UNREACHABLE)
         print("Error:", "\n".join(each.message for each in found.values()), file=sys.stderr)
         sys.exit(2)
 

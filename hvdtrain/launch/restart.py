@@ -9,6 +9,7 @@ from hvdtrain.config.schema import GLOBAL_BATCH_KEYS, Config
 from hvdtrain.errors import UsageError
 from hvdtrain.launch import command, host_checks
 from hvdtrain.launch.attempt import Attempts, say
+from hvdtrain.launch.failure_notice import HOST_UNREACHABLE
 from hvdtrain.text import plural
 
 _MAX_BACKOFF = 600
@@ -45,7 +46,7 @@ class Supervisor:
             if status == 0 or self.attempts.asked:
                 return status
             # Status 2 is a wrong config, unless a host went away just as the job restarted.
-            if status == 2 and not (restarts and self._lost_a_host(slots)):
+            if status == 2 and not (restarts and self.attempts.failure == HOST_UNREACHABLE):
                 return status
             if not self.may_restart():
                 return status
@@ -68,15 +69,6 @@ class Supervisor:
     def summary(self, host: str) -> RunStatus:
         return (self.run_status(host) or {}).get("summary", {})
 
-    def _lost_a_host(self, slots: dict[str, int]) -> bool:
-        if self.attempts.failure:  # A rank sent it, so the hosts had passed horovodrun's check.
-            return False
-        return any(problem.kind == "ssh" for problem in self._host_problems(slots).values())
-
-    def _host_problems(self, slots: dict[str, int]) -> dict[str, host_checks.HostProblem]:
-        cluster = self.config.cluster
-        return host_checks.find_problems(slots, cluster.ssh_port) if cluster.slots() else {}
-
     def _failure_signature(self, host: str) -> tuple[Any, ...] | None:
         """Return what a repeat of the failure would share, or None if it is not the job's own."""
         before, self._last_status = self._last_status, self.run_status(host) or self._last_status
@@ -93,7 +85,8 @@ class Supervisor:
 
     def _usable_hosts(self) -> dict[str, int]:
         """Return the hosts for the next attempt, or none if it must wait."""
-        problems = self._host_problems(self.slots)
+        named, port = self.config.cluster.slots(), self.config.cluster.ssh_port
+        problems = host_checks.find_problems(self.slots, port) if named else {}
         slots = {host: count for host, count in self.slots.items() if host not in problems}
         for problem in problems.values():
             say(problem.message)
