@@ -119,7 +119,7 @@ def _timing_milliseconds(steps: int) -> float:
             with phase("a phase", timer):
                 pass
         clock.count_microbatch(0, 0)
-        clock.end_cycle()
+        clock.end_step()
         meter.add(Measured(step, 1, 1, np.array([clock.last]), []))
         meter.for_line()
     clock.stop()

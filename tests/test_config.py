@@ -14,9 +14,10 @@ from omegaconf import OmegaConf
 from hvdtrain import UsageError
 from hvdtrain.cli.arguments import load_config
 from hvdtrain.config.checks import to_config
-from hvdtrain.config.compose import Sources, expand_sweep
+from hvdtrain.config.overrides import expand_sweep
 from hvdtrain.config.reference import keys
 from hvdtrain.config.schema import EvalConfig
+from hvdtrain.config.sources import Sources
 from hvdtrain.config.trees import to_yaml
 
 

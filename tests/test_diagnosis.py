@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from hvdtrain import UsageError
 from hvdtrain.cli.arguments import load_config
-from hvdtrain.config.compose import Sources
 from hvdtrain.config.schema import Config
+from hvdtrain.config.sources import Sources
 from hvdtrain.monitor.diagnosis import Diagnoser
 from hvdtrain.monitor.forecast import Forecast, bits_per_second
 from hvdtrain.monitor.noise_scale import NoiseScale

@@ -5,8 +5,8 @@ import torch
 from toys import ConvNet
 
 from hvdtrain.cli.arguments import load_config
-from hvdtrain.config.compose import Sources
 from hvdtrain.config.schema import SYNC_METHODS, ScheduleConfig
+from hvdtrain.config.sources import Sources
 from hvdtrain.training.optim.lr_schedule import SHAPES, LrSchedule
 from hvdtrain.training.optim.optimizer import ScheduledOptimizer
 from hvdtrain.training.parallel import fixed_point
@@ -36,7 +36,7 @@ def at(schedule, share):
     ],
 )
 def test_peak_follows_the_global_batch(overrides, peak):
-    assert schedule(*overrides).peak == peak
+    assert schedule(*overrides).peak_factor == peak
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from harness import hvdtrain, planted
 from hvdtrain.cli import main
 from hvdtrain.cli.arguments import load_config
 from hvdtrain.config.checks import to_config
-from hvdtrain.config.compose import Sources
+from hvdtrain.config.sources import Sources
 from hvdtrain.data.opening import open_source
 from hvdtrain.distributed.world import World
 from hvdtrain.selftest import workloads

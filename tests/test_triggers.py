@@ -7,7 +7,7 @@ from hvdtrain.data.plan import Position
 from hvdtrain.distributed.signals import Signals
 from hvdtrain.training import requests
 from hvdtrain.training.progress import Progress
-from hvdtrain.training.triggers import Requests, Triggers
+from hvdtrain.training.triggers import PauseOrSaveRequests, Triggers
 
 
 def triggers(has_val=True, **sections):
@@ -41,13 +41,17 @@ def test_evaluation_comes_each_epoch_or_period_and_at_the_end():
 )
 def test_saves_come_each_epoch_or_period_and_when_one_is_to_be_kept(rules, expected):
     rules = triggers(checkpoint=rules)
-    assert steps_where(lambda *moment: rules.should_save(*moment, Requests())) == expected
-    assert rules.should_save(at(1), False, Requests(save=True))
+    assert (
+        steps_where(lambda *moment: rules.should_save(*moment, PauseOrSaveRequests())) == expected
+    )
+    assert rules.should_save(at(1), False, PauseOrSaveRequests(save=True))
 
 
 def test_between_periodic_saves_an_evaluation_is_saved_only_if_it_is_among_the_best():
     def saved(score, **rules):
-        return triggers(checkpoint=rules).should_save(at(3, {2: 1.0, 3: score}), False, Requests())
+        return triggers(checkpoint=rules).should_save(
+            at(3, {2: 1.0, 3: score}), False, PauseOrSaveRequests()
+        )
 
     assert saved(2.0) and saved(0.5, every_steps=9) and saved(2.0, every_steps=9, keep_best=2)
     assert not saved(2.0, every_steps=9) and not saved(None, every_steps=9, keep_best=2)
@@ -73,10 +77,10 @@ def test_a_run_finishes_at_its_length_its_target_or_the_end_of_patience(sections
 
 def test_an_interruption_is_named_before_a_planned_pause():
     rules = triggers(train={"stop_after": 3})
-    asked = [Requests(**{name: True}) for name in Requests._fields]
+    asked = [PauseOrSaveRequests(**{name: True}) for name in PauseOrSaveRequests._fields]
     reasons = ["a signal", "hvdtrain stop", "train.max_minutes", "train.stop_after=3"]
     assert [rules.why_paused(at(3), each) for each in asked] == reasons
-    assert rules.why_paused(at(2), Requests()) is None
+    assert rules.why_paused(at(2), PauseOrSaveRequests()) is None
 
 
 def test_the_save_period_starts_again_at_each_save_and_the_time_limit_does_not(
@@ -91,8 +95,8 @@ def test_the_save_period_starts_again_at_each_save_and_the_time_limit_does_not(
         minutes[0] += more
         return poller.poll()
 
-    assert [after(9), after(1)] == [Requests(), Requests(save=True)]
+    assert [after(9), after(1)] == [PauseOrSaveRequests(), PauseOrSaveRequests(save=True)]
     poller.note_saved()
-    assert after(9) == Requests()
+    assert after(9) == PauseOrSaveRequests()
     (tmp_path / "stop").touch()
-    assert after(11) == Requests(stop_command=True, time_limit=True, save=True)
+    assert after(11) == PauseOrSaveRequests(stop_command=True, time_limit=True, save=True)

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks.peers import WARM_UP_STEPS
 from hvdtrain.cli.arguments import load_config
-from hvdtrain.config.compose import Sources
+from hvdtrain.config.sources import Sources
 from hvdtrain.config.targets import locate
 from hvdtrain.data.opening import open_source
 from hvdtrain.data.plan import Position

@@ -5,8 +5,9 @@ from typing import Any, NoReturn
 
 from hvdtrain.cli.foreign_flags import equivalent
 from hvdtrain.config.checks import parse, refuse
-from hvdtrain.config.compose import Sources, compose
+from hvdtrain.config.compose import compose
 from hvdtrain.config.schema import Config
+from hvdtrain.config.sources import Sources
 from hvdtrain.errors import UsageError
 from hvdtrain.text import suggestion
 

@@ -162,7 +162,7 @@ class Assembly:
             stream=stream,
             train_step=train_step,
             triggers=Triggers(train, config.eval, config.checkpoint, has_val=bool(data.val)),
-            requests=RequestPoller(
+            request_poller=RequestPoller(
                 self.job.signals,
                 folder and folder / STOP,
                 train.max_minutes,

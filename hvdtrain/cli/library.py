@@ -11,8 +11,8 @@ from hvdtrain.checkpoint.run_folder import new_run_dir
 from hvdtrain.cli import assembly
 from hvdtrain.cli.arguments import load_config
 from hvdtrain.cli.job import joined
-from hvdtrain.config.compose import Sources
 from hvdtrain.config.schema import ClusterConfig
+from hvdtrain.config.sources import Sources
 from hvdtrain.config.trees import escape
 from hvdtrain.distributed import tuning
 from hvdtrain.distributed.launcher import detect

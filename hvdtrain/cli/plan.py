@@ -134,7 +134,7 @@ def _shape(config: Config, plan: EpochPlan, ranks: int) -> Facts:
         "per_step": per_step,
         "global_batch": schedule.global_batch,
         "unit": schedule.unit,
-        "lr": config.optim.lr * schedule.peak,
+        "lr": config.optim.lr * schedule.peak_factor,
         "steps": config.train.max_steps or len(loads) * config.train.epochs,
         "steps_per_epoch": len(loads),
         "padding": float(1 - epoch.sizes.sum() / (epoch.costs.sum() or math.nan)),

@@ -6,7 +6,7 @@ import logging
 from hvdtrain.cli import COMMANDS
 from hvdtrain.cli.arguments import Parser, load_config, sources_of
 from hvdtrain.cli.job import import_torch, joined
-from hvdtrain.config.compose import expand_sweep
+from hvdtrain.config.overrides import expand_sweep
 from hvdtrain.config.reference import key_lines
 from hvdtrain.config.schema import ClusterConfig, Config
 from hvdtrain.config.trees import to_yaml

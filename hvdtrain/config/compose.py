@@ -9,13 +9,11 @@ from typing import Any
 from hydra.core.override_parser.types import Override
 
 from hvdtrain.config.interpolation import resolve
-from hvdtrain.config.overrides import expand_sweep, split_overrides
+from hvdtrain.config.overrides import split_overrides
 from hvdtrain.config.schema import GLOBAL_BATCH_KEYS, Config
-from hvdtrain.config.sources import SHIPPED, Sources, read_files
+from hvdtrain.config.sources import Sources, read_files
 from hvdtrain.config.trees import escape, repointed
 from hvdtrain.text import suggestion
-
-__all__ = ["SHIPPED", "Sources", "compose", "expand_sweep", "override"]
 
 _ABSENT = object()
 

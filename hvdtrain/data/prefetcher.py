@@ -44,7 +44,7 @@ class Prefetcher:
             (result, activity.examples), self._ahead = self._ahead, None
             if isinstance(result, Exception):
                 raise result
-            activity.on_device += filter(None, [activity.examples])
+            activity.examples_in_flight += filter(None, [activity.examples])
             if self._stream:
                 torch.cuda.current_stream().wait_stream(self._stream)
                 map_tensors(_keep_for_current_stream, result.batch)

@@ -48,7 +48,7 @@ def with_advice(error: BaseException) -> str:
     if is_out_of_memory(error):
         return f"{text}\nMemory ran out. {LESS_MEMORY}"
     if fault := gpu_fault():
-        examples = "; ".join(names() for names in activity.on_device[-4:])
+        examples = "; ".join(names() for names in activity.examples_in_flight[-4:])
         lines = [f"This rank's GPU has failed ({fault})."]
         lines += [f"Its latest examples were {examples}."] * bool(examples)
         lines += [

@@ -36,7 +36,7 @@ def obtain_wheel(target: Target, mpi: Mpi, rebuild: bool = False) -> Path:
     if " " in str(mpi.prefix):
         raise UsageError(
             f"MPI's compiler cannot work in {mpi.prefix}, which has a space in its path. "
-            "Make the environment in a folder without one."
+            "Install MPI, or the environment that holds it, in a folder without one."
         )
     lock = _acquire(wheel_folder(target))
     try:

@@ -17,7 +17,7 @@ _COLUMNS = {timer: Column[timer.upper()] for timer in get_args(Timer)}
 
 
 class Clock:
-    """A cycle runs from one step's read from the device to the next. `last` is its row.
+    """A step is timed from one read from the device to the next. `last` is its row.
 
     On a GPU, laps are events in the stream. That read completes them, so timing never waits.
     """
@@ -35,9 +35,9 @@ class Clock:
         activity.lap = self._lap
 
     def stop(self) -> tuple[list[float], list[float]]:
-        """Return the last cycle's row, and a row for the time since."""
+        """Return the last step's row, and a row for the time since."""
         activity.lap, last = None, self.last
-        self.end_cycle()
+        self.end_step()
         return last, self.last
 
     def _lap(self, timer: Timer) -> None:
@@ -48,7 +48,7 @@ class Clock:
         self._row[Column.READING] += reading
         self._row[Column.DECODING] += decoding
 
-    def end_cycle(self) -> None:
+    def end_step(self) -> None:
         row, start = self._row, self._start
         for timer, end in self._laps:
             if self._on_gpu:

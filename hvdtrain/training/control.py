@@ -49,10 +49,12 @@ class Control:
         self._from_device[name] = scalars
 
     def send(self) -> None:
-        known = torch.from_numpy(np.concatenate([*self._from_host.values()], dtype=np.float64))
+        host_values = torch.from_numpy(
+            np.concatenate([*self._from_host.values()], dtype=np.float64)
+        )
         if self._device.type == "cuda":
-            known = known.pin_memory().to(self._device, non_blocking=True)
-        self._flat = torch.cat([self._table.view(-1), known, *_stacked(self._from_device)])
+            host_values = host_values.pin_memory().to(self._device, non_blocking=True)
+        self._flat = torch.cat([self._table.view(-1), host_values, *_stacked(self._from_device)])
         self._handle = self._world.allreduce_async(self._flat, "control")
 
     def add_unreduced(self, name: str, scalars: list[Tensor]) -> None:

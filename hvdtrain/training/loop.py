@@ -23,7 +23,7 @@ from hvdtrain.training.skipped_steps import SkipReporter
 from hvdtrain.training.state import TrainingState
 from hvdtrain.training.step import TrainStep
 from hvdtrain.training.stream import StepStream
-from hvdtrain.training.triggers import Requests, Triggers
+from hvdtrain.training.triggers import PauseOrSaveRequests, Triggers
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Loop:
     stream: StepStream
     train_step: TrainStep
     triggers: Triggers
-    requests: RequestPoller
+    request_poller: RequestPoller
     skips: SkipReporter
     metrics: StepMetrics
     hooks: Hooks
@@ -46,13 +46,14 @@ class Loop:
     def run(self) -> dict[str, Any]:
         """Train until the run finishes or pauses. Returns its summary."""
         progress, triggers, stream = self.progress, self.triggers, self.stream
-        pause = triggers.why_paused(progress, Requests())
+        pause = triggers.why_paused(progress, PauseOrSaveRequests())
         with self._training():
             while not (pause or triggers.why_finished(progress)):
                 step = stream.next_step()
                 activity.step = step.number
                 self.profiler.before(step.number)
-                result = self.train_step.run(step, stream.batches, progress, self.requests.poll())
+                requests = self.request_poller.poll()
+                result = self.train_step.run(step, stream.batches, progress, requests)
                 progress.advance(step)
                 stream.balancer.record(len(step.microbatches), result.timings)
                 self.skips.report(step, result, progress)
@@ -72,7 +73,7 @@ class Loop:
     @contextlib.contextmanager
     def _training(self) -> Iterator[None]:
         self._saved_step = self.progress.step
-        self.requests.start()
+        self.request_poller.start()
         self.train_step.clock.start()
         with phase("the training loop"), self.stream.batches, automatic_collection(False):
             yield
@@ -108,7 +109,7 @@ class Loop:
                 self._evaluate()
             self.checkpointer.save(step, self.state, progress.scores.get(step))
         self._saved_step = step
-        self.requests.note_saved()
+        self.request_poller.note_saved()
 
     def _best(self) -> dict[str, Any] | None:
         best = next(iter(self.triggers.ranking(self.progress)), None)

@@ -14,7 +14,9 @@ _MEAN = 1  # at::Reduction::Mean
 _LINEAR = ("Add", "Sub", "Rsub", "Neg", "View", "Reshape", "Squeeze", "ToCopy", "Clone", "Alias")
 
 
-def warn_of_mean(task: Task, loss: Tensor, count: float | Tensor, examples: int) -> None:
+def warn_if_loss_is_averaged(
+    task: Task, loss: Tensor, count: float | Tensor, examples: int
+) -> None:
     # A count of 1 for several examples goes with a mean just as often.
     if is_mean(loss, float(count) if count > 1 else examples):
         log.warning(

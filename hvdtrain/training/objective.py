@@ -15,7 +15,7 @@ from hvdtrain.task import Logged, Task, start_logging
 from hvdtrain.training.compiling import compiled
 from hvdtrain.training.control import Control, Totals
 from hvdtrain.training.logged import as_numbers, ratios
-from hvdtrain.training.mean_check import warn_of_mean
+from hvdtrain.training.mean_check import warn_if_loss_is_averaged
 from hvdtrain.training.parallel.buffers import Buffers
 from hvdtrain.training.parallel.interface import Parallel
 from hvdtrain.training.precision import autocast
@@ -36,7 +36,7 @@ class Objective:
         self._world, self._device = world, device
         self._parallel, self._buffers = parallel, buffers
         self._loss = compiled(task.loss, train.exact) if train.compile else task.loss
-        self._checked_for_mean = False
+        self._loss_was_checked = False
         self.begin()
 
     def begin(self) -> None:
@@ -86,9 +86,9 @@ class Objective:
             loss, count = _checked(self._task, self._loss(loaded.batch))
         # Activation checkpointing runs parts again in backward, which must not log twice.
         self._logged[slot] = (logged.copy(), count)
-        if not self._checked_for_mean and len(microbatch.examples) > 1:
-            self._checked_for_mean = True
-            warn_of_mean(self._task, loss, count, len(microbatch.examples))
+        if not self._loss_was_checked and len(microbatch.examples) > 1:
+            self._loss_was_checked = True
+            warn_if_loss_is_averaged(self._task, loss, count, len(microbatch.examples))
         return loss, count
 
 

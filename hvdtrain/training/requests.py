@@ -5,7 +5,7 @@ from pathlib import Path
 from time import monotonic
 
 from hvdtrain.distributed.signals import Signals
-from hvdtrain.training.triggers import Requests
+from hvdtrain.training.triggers import PauseOrSaveRequests
 
 # The run folder may be on a network disk, and steps may take a millisecond.
 _STOP_FILE_SECONDS = 0.5
@@ -31,11 +31,11 @@ class RequestPoller:
     def note_saved(self) -> None:
         self._saved = monotonic()
 
-    def poll(self) -> Requests:
+    def poll(self) -> PauseOrSaveRequests:
         now, stop = monotonic(), False
         if self._stop_file and now >= self._next_look:
             self._next_look, stop = now + _STOP_FILE_SECONDS, self._stop_file.exists()
-        return Requests(
+        return PauseOrSaveRequests(
             signal=self._signals.pause,
             stop_command=stop,
             time_limit=now - self._started >= self._time_limit,

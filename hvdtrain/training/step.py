@@ -21,7 +21,7 @@ from hvdtrain.training.parallel.buffers import Buffers
 from hvdtrain.training.parallel.interface import Parallel
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.stream import AssignedStep
-from hvdtrain.training.triggers import Requests
+from hvdtrain.training.triggers import PauseOrSaveRequests
 from hvdtrain.training.weight_noise import WeightNoise
 
 
@@ -32,7 +32,7 @@ class StepResult:
     decision: Decision
     totals: Totals
     # Each is true if it was true on any rank.
-    requests: Requests
+    requests: PauseOrSaveRequests
     # Each rank's row of the clock, for the step before this one.
     timings: np.ndarray
     # Why each example that could not be read could not, by index.
@@ -53,7 +53,11 @@ class TrainStep:
     clock: Clock
 
     def run(
-        self, step: AssignedStep, batches: Prefetcher, progress: Progress, requests: Requests
+        self,
+        step: AssignedStep,
+        batches: Prefetcher,
+        progress: Progress,
+        requests: PauseOrSaveRequests,
     ) -> StepResult:
         parallel, optimizer, loss_scale = self.parallel, self.optimizer, self.loss_scale
         control = self._begin(len(step.microbatches))
@@ -117,7 +121,7 @@ class TrainStep:
         self.clock.count_microbatch(loaded.seconds, loaded.processor_seconds)
         return loaded
 
-    def _send(self, control: Control, requests: Requests) -> None:
+    def _send(self, control: Control, requests: PauseOrSaveRequests) -> None:
         timings = np.zeros((self.world.size, len(self.clock.last)))
         timings[self.world.rank] = self.clock.last
         control.add_host("timings", timings.ravel())
@@ -129,11 +133,11 @@ class TrainStep:
     def _read(self, control: Control) -> Totals:
         with phase("reading the step's results"):
             totals = control.read()
-            self.clock.end_cycle()
-        activity.on_device.clear()
+            self.clock.end_step()
+        activity.examples_in_flight.clear()
         return totals
 
     def _gather_result(self, decision: Decision, totals: Totals) -> StepResult:
-        requests = Requests(*map(bool, totals["requests"]))
+        requests = PauseOrSaveRequests(*map(bool, totals["requests"]))
         timings = np.reshape(totals["timings"], (self.world.size, -1))
         return StepResult(decision, totals, requests, timings, self.objective.unreadable(totals))

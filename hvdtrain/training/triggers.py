@@ -9,7 +9,7 @@ from hvdtrain.config.schema import CheckpointConfig, EvalConfig, TrainConfig
 from hvdtrain.training.progress import Progress
 
 
-class Requests(NamedTuple):
+class PauseOrSaveRequests(NamedTuple):
     """What clocks and people ask for. Ranks see these at different times, so each step ORs them."""
 
     signal: bool = False
@@ -33,7 +33,7 @@ class Triggers:
             return f"train.epochs={train.epochs}"
         return progress.stopped_by or self._early_stop(progress)
 
-    def why_paused(self, progress: Progress, requests: Requests) -> str | None:
+    def why_paused(self, progress: Progress, requests: PauseOrSaveRequests) -> str | None:
         if requests.signal:
             return Interruption.SIGNAL.value
         if requests.stop_command:
@@ -48,7 +48,9 @@ class Triggers:
         due = _divides(every, progress.step) if every else ends_epoch
         return self.has_val and (due or bool(self.why_finished(progress)))
 
-    def should_save(self, progress: Progress, ends_epoch: bool, requests: Requests) -> bool:
+    def should_save(
+        self, progress: Progress, ends_epoch: bool, requests: PauseOrSaveRequests
+    ) -> bool:
         rules, step = self.checkpoint, progress.step
         if requests.save or _divides(rules.every_steps, step) or _divides(rules.keep_every, step):
             return True

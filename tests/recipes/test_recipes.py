@@ -3,7 +3,7 @@
 import pytest
 
 from hvdtrain.cli.arguments import load_config
-from hvdtrain.config.compose import Sources
+from hvdtrain.config.sources import Sources
 from hvdtrain.training.optim.lr_schedule import LrSchedule
 
 IMAGENET, WMT = 1_281_167, 3_497_728
@@ -25,7 +25,7 @@ def rate_at(rate, step):
     [("imagenet_resnet34", 0.1, 0.3), ("imagenet_resnet50", 0.1, 0.3), ("gnmt", 2e-3, 3.464e-3)],
 )
 def test_peak_rates_are_the_documented_ones(experiment, on_8, on_24):
-    peaks = [(r := rate(experiment, ranks, WMT)).optim.lr * r.peak for ranks in (8, 24)]
+    peaks = [(r := rate(experiment, ranks, WMT)).optim.lr * r.peak_factor for ranks in (8, 24)]
     assert peaks == pytest.approx([on_8, on_24], rel=1e-3)
 
 
@@ -47,7 +47,7 @@ def test_gnmt_follows_mlperfs_schedule():
 
 def test_gnmt_batched_by_tokens_still_scales_by_sentences():
     recipe = rate("gnmt", 8, WMT, "batch.size=null", "batch.max_tokens=3500", per_microbatch=64)
-    assert recipe.peak == pytest.approx(0.5**0.5)
+    assert recipe.peak_factor == pytest.approx(0.5**0.5)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_gnmt_batched_by_tokens_still_scales_by_sentences():
 )
 def test_speech_peak_rates_are_the_documented_ones(name, per_microbatch, on_24):
     recipe = rate(f"librispeech_{name}", 24, 281_241, per_microbatch=per_microbatch)
-    assert recipe.optim.lr * recipe.peak == pytest.approx(on_24, rel=1e-3)
+    assert recipe.optim.lr * recipe.peak_factor == pytest.approx(on_24, rel=1e-3)
 
 
 def test_listen_attend_and_spell_follows_lingvos_schedule():

@@ -22,7 +22,8 @@ from hvdtrain.files import cache_folder, replace_file, replacing
 from hvdtrain.text import byte_size
 
 _VERSION = 1
-_NOT_SHARDS = (".json", ".txt", ".md", ".idx", ".index", ".csv", ".parquet", ".yaml", ".db", ".ini")
+# Files that lie beside shards. A folder or a glob leaves them out.
+_SIDECARS = (".json", ".txt", ".md", ".idx", ".index", ".csv", ".parquet", ".yaml", ".db", ".ini")
 # Starting workers takes longer than indexing this much.
 _WORTH_WORKERS = 2**28
 
@@ -40,14 +41,14 @@ class CorruptError(Exception):
 
 @dataclass(frozen=True)
 class Format:
-    """`scan(file, *arguments)` returns a row of whole numbers for each record, and notes as JSON.
+    """`scan(file, *arguments)` returns a row of whole numbers for each record, and JSON metadata.
 
-    A row starts with the record's offset and length. `is_plain` tells an uncompressed shard by
-    its first bytes.
+    A row starts with the record's offset and length. `is_uncompressed` judges a shard by its
+    first bytes.
     """
 
     scan: Callable[..., tuple[list[Any], Any]]
-    is_plain: Callable[[bytes], bool]
+    is_uncompressed: Callable[[bytes], bool]
     arguments: tuple[Any, ...] = ()
 
 
@@ -72,7 +73,7 @@ def _files_of(match: Path, pattern: str) -> list[Path]:
     return [
         f
         for f in files
-        if f.is_file() and f.name[0] not in "._" and f.suffix.lower() not in _NOT_SHARDS
+        if f.is_file() and f.name[0] not in "._" and f.suffix.lower() not in _SIDECARS
     ]
 
 
@@ -82,7 +83,7 @@ class Shard:
     format: Format
 
     @cached_property
-    def _place(self) -> Path:
+    def _cache_dir(self) -> Path:
         name = hashlib.sha256(os.fsencode(self.path.resolve())).hexdigest()[:24]
         return cache_folder() / "shards" / name
 
@@ -93,27 +94,28 @@ class Shard:
 
     @cached_property
     def index(self) -> Path:
-        recipe = ascii((_VERSION, self.format.scan.__qualname__, self.format.arguments))
-        return self._place / f"{self._stamp}.{hashlib.sha256(recipe.encode()).hexdigest()[:12]}.npz"
+        scan_key = ascii((_VERSION, self.format.scan.__qualname__, self.format.arguments))
+        digest = hashlib.sha256(scan_key.encode()).hexdigest()[:12]
+        return self._cache_dir / f"{self._stamp}.{digest}.npz"
 
     @cached_property
     def compressed(self) -> bool:
         with self.path.open("rb") as file:
             start = file.read(512)
         zlib_mark = start[:1] == b"\x78" and int.from_bytes(start[:2], "big") % 31 == 0
-        return not self.format.is_plain(start) and (start[:2] == b"\x1f\x8b" or zlib_mark)
+        return not self.format.is_uncompressed(start) and (start[:2] == b"\x1f\x8b" or zlib_mark)
 
     @cached_property
-    def plain(self) -> Path:
+    def uncompressed_path(self) -> Path:
         """The file that the offsets refer to."""
-        return self._place / f"{self._stamp}.unpacked" if self.compressed else self.path
+        return self._cache_dir / f"{self._stamp}.unpacked" if self.compressed else self.path
 
     @property
     def is_ready(self) -> bool:
-        return self.index.exists() and self.plain.exists()
+        return self.index.exists() and self.uncompressed_path.exists()
 
     def bytes_to_unpack(self) -> int:
-        if self.plain.exists():
+        if self.uncompressed_path.exists():
             return 0
         with self.path.open("rb") as file:
             is_gzip, size = file.read(2) == b"\x1f\x8b", file.seek(-4, os.SEEK_END) + 4
@@ -122,22 +124,22 @@ class Shard:
         return max(size, min(stated, 20 * size))
 
     def build(self) -> None:
-        self._place.mkdir(parents=True, exist_ok=True)
-        for stale in self._place.glob("[0-9]*"):
+        self._cache_dir.mkdir(parents=True, exist_ok=True)
+        for stale in self._cache_dir.glob("[0-9]*"):
             if not stale.name.startswith(f"{self._stamp}."):
                 stale.unlink(missing_ok=True)
         try:
-            if not self.plain.exists():
-                with self.path.open("rb") as packed, replacing(self.plain) as unpacked:
+            if not self.uncompressed_path.exists():
+                with self.path.open("rb") as packed, replacing(self.uncompressed_path) as unpacked:
                     unpacked.writelines(_inflated(packed))
-            with self.plain.open("rb") as file:
-                rows, notes = self.format.scan(file, *self.format.arguments)
+            with self.uncompressed_path.open("rb") as file:
+                rows, metadata = self.format.scan(file, *self.format.arguments)
         except CorruptError as error:
             raise error.about(self.path) from None
         except LookupError as error:
             raise UsageError(f"In the shard {self.path}, {error.args[0]}") from None
         content = io.BytesIO()
-        np.savez(content, rows=np.array(rows, np.int64), notes=np.array(json.dumps(notes)))
+        np.savez(content, rows=np.array(rows, np.int64), notes=np.array(json.dumps(metadata)))
         replace_file(self.index, content.getvalue())
 
 
@@ -192,13 +194,14 @@ class ShardSet:
     def _loaded(self) -> tuple[np.ndarray, np.ndarray, list[Any]]:
         if not all(shard.is_ready for shard in self.shards):
             self.prepare()
-        tables, notes = [], []
+        tables, metadata = [], []
         for shard in self.shards:
             with np.load(shard.index) as saved:
                 tables.append(saved["rows"])
-                notes.append(json.loads(saved["notes"].item()))
+                metadata.append(json.loads(saved["notes"].item()))
         numbers = np.repeat(np.arange(len(tables), dtype=np.int32), list(map(len, tables)))
-        return np.concatenate([t for t in tables if len(t)] or [np.zeros((0, 2))]), numbers, notes
+        rows = np.concatenate([table for table in tables if len(table)] or [np.zeros((0, 2))])
+        return rows, numbers, metadata
 
     @property
     def rows(self) -> np.ndarray:
@@ -209,12 +212,12 @@ class ShardSet:
         return self._loaded[1]
 
     @property
-    def notes(self) -> list[Any]:
+    def metadata(self) -> list[Any]:
         return self._loaded[2]
 
     def read(self, index: int) -> bytes:
         offset, length = self.rows[index, :2].tolist()
-        with self.shard_of(index).plain.open("rb", buffering=0) as file:
+        with self.shard_of(index).uncompressed_path.open("rb", buffering=0) as file:
             return os.pread(file.fileno(), length, offset)
 
     def shard_of(self, index: int) -> Shard:

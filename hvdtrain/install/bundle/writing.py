@@ -13,7 +13,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 import hvdtrain
-from hvdtrain.config.compose import SHIPPED
+from hvdtrain.config.sources import SHIPPED
 from hvdtrain.distributed.software import PACKAGE
 from hvdtrain.errors import UsageError
 from hvdtrain.files import cache_folder

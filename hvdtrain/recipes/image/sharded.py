@@ -48,7 +48,7 @@ class _Sharded(ImageDataset):
     def class_names(self) -> list[str]:
         if isinstance(self._classes, Sequence):
             return list(map(str, self._classes))
-        names = {label: name for notes in self._records.notes for label, name in notes.items()}
+        names = {label: name for each in self._records.metadata for label, name in each.items()}
         count = self._classes or int(self._labels.max()) + 1
         return [names.get(str(number + self._first), str(number)) for number in range(count)]
 

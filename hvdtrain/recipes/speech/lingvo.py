@@ -20,11 +20,11 @@ class LingvoRecords(Speech):
 
     def utterances(self) -> Iterator[Utterance]:
         shards = ShardSet(self.paths, Format(_scan, tfrecord.has_header))
-        notes = (note for each in shards.notes for note in each)
-        for number, (name, text) in enumerate(notes):
+        utterances = (utterance for each in shards.metadata for utterance in each)
+        for number, (name, text) in enumerate(utterances):
             offset, length, frames = shards.rows[number].tolist()
             source = [
-                str(shards.shard_of(number).plain),
+                str(shards.shard_of(number).uncompressed_path),
                 offset,
                 length,
                 int(shards.shard_numbers[number]),
@@ -45,7 +45,7 @@ class LingvoRecords(Speech):
 
 
 def _scan(file: BinaryIO) -> tuple[list[Any], list[Any]]:
-    rows, notes = [], []
+    rows, utterances = [], []
     for offset, length, record in tfrecord.records(file):
         if (
             not record.get("uttid")
@@ -60,5 +60,5 @@ def _scan(file: BinaryIO) -> tuple[list[Any], list[Any]]:
             v.decode(errors="replace") for v in (record["uttid"][0], *record.get("transcript", []))
         )
         rows.append((offset, length, len(record["frames"]) // _STORED.bins))
-        notes.append((name, " ".join(texts) if "transcript" in record else None))
-    return rows, notes
+        utterances.append((name, " ".join(texts) if "transcript" in record else None))
+    return rows, utterances

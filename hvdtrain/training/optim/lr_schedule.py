@@ -70,7 +70,7 @@ class LrSchedule:
         return self.optim.reference_unit or self.batch.unit
 
     @cached_property
-    def microbatch(self) -> float:
+    def microbatch_size(self) -> float:
         """A microbatch's size in `unit`: its limit, or the mean where that has another unit."""
         if self.unit == self.batch.unit:
             return self.batch.limit
@@ -78,18 +78,18 @@ class LrSchedule:
 
     @cached_property
     def global_batch(self) -> float:
-        return self.per_step * self.microbatch
+        return self.per_step * self.microbatch_size
 
     @cached_property
     def reference_batch(self) -> float:
-        return self.optim.reference_batch or self.microbatch
+        return self.optim.reference_batch or self.microbatch_size
 
     @cached_property
-    def peak(self) -> float:
+    def peak_factor(self) -> float:
         return (self.global_batch / self.reference_batch) ** _POWERS[self.scaling]
 
     def describe(self) -> str:
-        optim = self.optim
+        optim, factor = self.optim, self.peak_factor
         scaled = (
             f"{self.scaling} scaling from a reference batch of {self.reference_batch:,.10g}"
             if self.scaling != "none"
@@ -99,8 +99,8 @@ class LrSchedule:
         ramp = f"warm-up over {warmup:.1%} of the run, then " if warmup and self._start < 1 else ""
         return (
             f"Global batch: {self.global_batch:,.10g} {self.unit} "
-            f"({plural(self.per_step, 'microbatch')} of {self.microbatch:,.10g} a step)\n"
-            f"Learning rate: {optim.lr:g} x {self.peak:.4g} = {optim.lr * self.peak:.4g} "
+            f"({plural(self.per_step, 'microbatch')} of {self.microbatch_size:,.10g} a step)\n"
+            f"Learning rate: {optim.lr:g} x {factor:.4g} = {optim.lr * factor:.4g} "
             f"({scaled}); {ramp}{self.schedule.shape}"
         )
 
@@ -108,7 +108,7 @@ class LrSchedule:
     def _start(self) -> float:
         """The first learning rate, as a share of the peak."""
         given = self.schedule.warmup_from
-        return min(1, 1 / self.peak) if given is None else given
+        return min(1, 1 / self.peak_factor) if given is None else given
 
     def progress(self, steps: int, examples: int) -> float:
         """Return the share of the run that is done."""
@@ -119,7 +119,7 @@ class LrSchedule:
 
     def reference_steps(self, microbatches: int) -> float:
         """Return the steps that these would be at the reference batch."""
-        return microbatches * self.microbatch / self.reference_batch
+        return microbatches * self.microbatch_size / self.reference_batch
 
     def factor(self, steps: int, examples: int, microbatches: int) -> float:
         """Return the multiple for the next step, given what has been done."""
@@ -131,21 +131,21 @@ class LrSchedule:
         else:
             done, length = progress, schedule.warmup
         if done < length and schedule.warmup_curve == "exponential":
-            return self.peak * self._start ** (1 - done / length)
+            return self.peak_factor * self._start ** (1 - done / length)
         if done < length:
-            return self.peak * (self._start + (1 - self._start) * done / length)
+            return self.peak_factor * (self._start + (1 - self._start) * done / length)
         if schedule.half_life_steps:
             falling = max(0, self.reference_steps(microbatches) - schedule.hold_steps)
             halved = 0.5 ** (falling / schedule.half_life_steps)
-            return self.peak * max(schedule.final or 0.01, halved)
+            return self.peak_factor * max(schedule.final or 0.01, halved)
         warmup = self._warmup_share()
         decay_fraction = min(1.0, max(0.0, progress - warmup) / max(1 - warmup, 1e-9))
-        return self.peak * SHAPES[schedule.shape](schedule, progress, decay_fraction)
+        return self.peak_factor * SHAPES[schedule.shape](schedule, progress, decay_fraction)
 
     def _warmup_share(self) -> float:
         schedule, train = self.schedule, self.train
         if schedule.warmup_steps is not None:
-            microbatches = schedule.warmup_steps * self.reference_batch / self.microbatch
+            microbatches = schedule.warmup_steps * self.reference_batch / self.microbatch_size
         elif schedule.warmup_epochs is not None:
             microbatches = schedule.warmup_epochs * self.microbatches_per_epoch
         else:

@@ -31,9 +31,9 @@ class _Group:
         self._fixed = exact and self.floating
         self._start, self._start_views = self._flat_like(live)
         self._now, self._now_views = self._flat_like(live)
-        wide = torch.promote_types(live[0].dtype, torch.float32) if self.floating else torch.int64
-        self._wide = wide
-        self.change = torch.zeros_like(self._start, dtype=torch.int64 if exact else wide)
+        at_least_fp32 = torch.promote_types(live[0].dtype, torch.float32)
+        self._sum_dtype = at_least_fp32 if self.floating else torch.int64
+        self.change = torch.zeros_like(self._start, dtype=torch.int64 if exact else self._sum_dtype)
 
     def _live(self) -> list[Tensor]:
         # Looked up each time, since a module may assign a new tensor to a buffer.
@@ -68,7 +68,7 @@ class _Group:
             if first:
                 self.change.copy_(self._now.long() - self._start.long())
             return None
-        change = self._now.to(self._wide) - self._base()
+        change = self._now.to(self._sum_dtype) - self._base()
         # A mask may hold infinities, which have no difference.
         change.masked_fill_(self._now == self._start, 0)
         if not self._fixed:
@@ -82,7 +82,7 @@ class _Group:
     @torch.no_grad()
     def apply(self, microbatches: int) -> None:
         if self.floating:
-            mean = self.change.to(self._wide) / (
+            mean = self.change.to(self._sum_dtype) / (
                 microbatches * (fixed_point.SCALE if self._fixed else 1)
             )
             self._now.copy_(torch.where(mean == 0, self._start, self._base() + mean))
@@ -91,7 +91,7 @@ class _Group:
         torch._foreach_copy_(self._live(), self._now_views)
 
     def _base(self) -> Tensor:
-        return self._start.to(self._wide).nan_to_num(0, 0, 0)
+        return self._start.to(self._sum_dtype).nan_to_num(0, 0, 0)
 
 
 class Buffers:

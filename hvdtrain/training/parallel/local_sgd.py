@@ -54,12 +54,14 @@ class LocalSgd(Replicated):
     def gradient_norm(self, totals: Totals) -> float:
         # Upper bound: |sum of g|² <= n * sum of |g|², since local gradients are never summed.
         working = min(self._control.microbatches, self._world.size)
-        return math.sqrt(sum(totals["rank_squared_norms"]) * working) / self._wire.scale
+        return (
+            math.sqrt(sum(totals["rank_squared_norms"]) * working) / self._wire.remaining_loss_scale
+        )
 
     def update(self, optimizer: ScheduledOptimizer, totals: Totals, grad_norm: float) -> None:
         if count := sum(totals["count"][slot] for slot in self._slots):
             own_norm = math.sqrt(totals["rank_squared_norms"][self._world.rank])
-            own_norm /= count * self._wire.scale
+            own_norm /= count * self._wire.remaining_loss_scale
             self._optimizer_step(optimizer, count, own_norm, self._gradients.used)
 
     def end(self) -> None:

@@ -65,7 +65,7 @@ class Replicated:
         (squared_norm,) = totals["sum_squared_norm"]
         if self._wire.retry_overflow(totals):
             squared_norm = self._gradients.squared_norm().item()
-        return math.sqrt(squared_norm) / self._wire.scale
+        return math.sqrt(squared_norm) / self._wire.remaining_loss_scale
 
     def update(self, optimizer: ScheduledOptimizer, totals: Totals, grad_norm: float) -> None:
         self._optimizer_step(optimizer, sum(totals["count"]), grad_norm, totals["used"])
@@ -89,7 +89,7 @@ class Replicated:
         self, optimizer: ScheduledOptimizer, count: float, grad_norm: float, used: Iterable[float]
     ) -> None:
         # One pass over the buckets: g = sum / (count * loss scale) * min(1, clip_norm / |g|).
-        factor = 1 / (count * self._wire.scale) * optimizer.clip_factor(grad_norm)
+        factor = 1 / (count * self._wire.remaining_loss_scale) * optimizer.clip_factor(grad_norm)
         for bucket in self._gradients.buckets:
             bucket.flat.mul_(factor)
             if limit := optimizer.clip_value:

@@ -17,7 +17,11 @@ class Int64Wire(Wire):
 
     def begin(self, microbatches: int, loss_scale: float) -> None:
         # The loss scale is divided out before rounding, so it does not use up int64's range.
-        self.scale, self._microbatches, self._loss_scale = 1.0, microbatches, loss_scale
+        self.remaining_loss_scale, self._microbatches, self._loss_scale = (
+            1.0,
+            microbatches,
+            loss_scale,
+        )
         self._started: set[str] = set()
 
     def end_microbatch(self, bucket: Bucket) -> Tensor:

@@ -21,8 +21,8 @@ class Wire:
         self.buckets = buckets
 
     def begin(self, microbatches: int, loss_scale: float) -> None:
-        # What the decoded sums will still be multiplied by.
-        self.scale = loss_scale
+        # The factor that the decoded sums still carry. The update divides by it.
+        self.remaining_loss_scale = loss_scale
 
     def end_microbatch(self, bucket: Bucket) -> Tensor | None:
         """A backward pass is done with this bucket. May return whether it does not fit the wire."""
