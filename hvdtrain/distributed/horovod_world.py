@@ -60,9 +60,11 @@ class GlooWorld(World):
             return
         with activity.waiting_for_others():
             # synchronize() would spin, on a core that the thread which does the sums may need.
-            look = time.monotonic() + _GPU_SECONDS
+            since = time.monotonic()
+            look = since + _GPU_SECONDS
             while not self._hvd.poll(handle):
-                time.sleep(_POLL_SECONDS)
+                # Ever less often, which makes a long wait 1% longer on average.
+                time.sleep(min(max(_POLL_SECONDS, (time.monotonic() - since) / 50), 0.005))
                 if time.monotonic() > look and torch.cuda.is_initialized():
                     # Sums have a stream of their own, so this one waits for no other rank.
                     activity.gpu_busy = not torch.cuda.current_stream().query()
