@@ -98,27 +98,28 @@ class Job:
             file.close()
 
     def _read(self, number):
-        return os.pread(self._files[number].fileno(), 2**26, 0).decode(errors="replace")
+        file = self._files[number].fileno()
+        return os.pread(file, os.fstat(file).st_size, 0).decode(errors="replace")
 
     @property
     def output(self):
         return self._read(1) + self._read(2)
 
     def processes(self):
-        return [
-            process
-            for process in psutil.process_iter(["environ", "status"])
-            if (process.info["environ"] or {}).get(MARK) == self.mark
-            and process.info["status"] != psutil.STATUS_ZOMBIE
-        ]
+        found, mark = [], f"{MARK}={self.mark}".encode()
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError, psutil.Error):
+                if mark in Path(f"/proc/{pid}/environ").read_bytes():  # a zombie has none
+                    found.append(psutil.Process(pid))
+        return found
 
     def ranks(self):
         """Return the training processes by rank."""
         found = {}
         for process in self.processes():
-            environ = process.info["environ"]
-            rank = environ.get("OMPI_COMM_WORLD_RANK", environ.get("HOROVOD_RANK"))
             with contextlib.suppress(psutil.Error):
+                environ = process.environ()
+                rank = environ.get("OMPI_COMM_WORLD_RANK", environ.get("HOROVOD_RANK"))
                 if rank is not None and process.cmdline()[1:3] == ["-m", "hvdtrain"]:
                     found[int(rank)] = process
         return found
@@ -134,7 +135,7 @@ class Job:
         while not (value := check()):
             ended = running and self.process.poll() is not None
             assert (not ended or check()) and time.monotonic() < end, self.output
-            time.sleep(0.02)
+            time.sleep(0.05)
         return value
 
     def wait(self, timeout=180):

@@ -108,10 +108,6 @@ class Cluster:
         for each in self.addresses:
             self.sh(each, "ip neighbour flush all")
 
-    def bytes_sent(self, host):
-        table = Path(f"/proc/{self._pids[host]}/net/dev").read_text()
-        return int(table.split("eth0:")[1].split()[8])
-
     def _write_files(self):
         folder = self.folder
         self.private.mkdir()
@@ -125,6 +121,8 @@ class Cluster:
         (folder / "known_hosts").write_text(f"* {(folder / 'host_key.pub').read_text()}")
         (folder / "ssh_config").write_text(
             f"IdentityFile {folder}/user_key\nUserKnownHostsFile {folder}/known_hosts\n"
+            # The default ones take several times as much of the cores that all hosts share.
+            "KexAlgorithms curve25519-sha256\nCiphers aes128-gcm@openssh.com\n"
         )
         (folder / "sshd_config").write_text(
             f"HostKey {folder}/host_key\nAuthorizedKeysFile {folder}/user_key.pub\n"

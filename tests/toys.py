@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import psutil
 import torch
 import torch.utils.checkpoint
 from torch import nn
@@ -269,6 +270,19 @@ class Wide(hvdtrain.Task):
 
     def loss(self, batch):
         return sum(part.sum() for part in self.parts) * batch["image"].mean(), len(batch["id"])
+
+
+class LinkCounter(hvdtrain.Hook):
+    """Writes to FILE.RANK how many bytes its host had sent after each step."""
+
+    def __init__(self, file):
+        self.file, self.sent = Path(f"{file}.{RANK}"), []
+
+    def on_step(self, run, metrics):
+        self.sent.append(psutil.net_io_counters(pernic=True)["eth0"].bytes_sent)
+
+    def on_end(self, run, summary):
+        self.file.write_text(json.dumps(self.sent))
 
 
 class Echo(ConvNet):

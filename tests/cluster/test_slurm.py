@@ -71,7 +71,7 @@ def test_job_trains_saves_before_its_time_limit_and_is_requeued(slurm):
     asked = ["cluster=slurm", "cluster.device=cpu", "cluster.slurm={nodes:2,ranks_per_node:2}"]
     asked += ["cluster.slurm.minutes=2", "cluster.slurm.warn_seconds=60"]
     settings = toy("pictures", *AWKWARD_OVERRIDES, "train.epochs=1000000", f"run.dir='{run.path}'")
-    settings += ["data.train.delay=0.01", "batch.size=8", "loader.workers=1"]
+    settings += ["data.train.delay=0.1", "batch.size=8", "loader.workers=1"]
     result = finish(slurm, command("launch", *asked, *settings))
     assert result.status == 0 and "Submitted job 1" in result.stdout, result.output
 

@@ -38,15 +38,12 @@ def test_exact_run_on_24_ranks_equals_one_rank(cluster, tmp_path):
 def test_no_host_sends_more_than_a_ring_would(cluster, tmp_path, slots):
     steps, ranks = 20, 3 * slots
     settings = toy("pictures", "model._target_=toys.Wide", "data.val=null", "batch.size=2")
-    sent = []
-    for length in (2, 2 + steps):  # the difference leaves out start-up
-        before = [cluster.bytes_sent(host) for host in cluster.servers]
-        job = [*settings, f"train.max_steps={length}", f"run.dir={tmp_path}/{length}"]
-        assert finish(cluster, on_hosts(*job, slots=slots)).status == 0
-        sent.append(
-            [cluster.bytes_sent(h) - b for h, b in zip(cluster.servers, before, strict=True)]
-        )
-    sizes = [(long - short) / steps / 24e6 for short, long in zip(*sent, strict=True)]
+    settings += [f"hooks.link={{_target_:toys.LinkCounter,file:{tmp_path}/sent}}"]
+    settings += [f"train.max_steps={2 + steps}", f"run.dir={tmp_path}/run"]
+    result = finish(cluster, on_hosts(*settings, slots=slots))
+    assert result.status == 0, result.output
+    sent = [json.loads((tmp_path / f"sent.{rank}").read_text()) for rank in range(0, ranks, slots)]
+    sizes = [(host[-1] - host[1]) / steps / 24e6 for host in sent]  # which leaves out start-up
     print(f"gradient sizes a step: {sizes}")
     ring = 2 * (ranks - 1) / ranks
     assert all(0.95 * ring < size <= 1.05 * ring for size in sizes), sizes

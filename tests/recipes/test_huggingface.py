@@ -54,7 +54,7 @@ def test_example_trains_on_two_ranks_and_its_export_stands_alone(tmp_path):
     )
     losses = [line["val"]["loss"] for line in run.lines if "val" in line]
     assert losses[-1] < losses[0] and "Warning" not in run.result.output
-    assert hvdtrain("export", "run", tmp_path / "export", cwd=folder).status == 0
+    assert hvdtrain("export", run.path, tmp_path / "export").status == 0
     logits_agree(tmp_path / "export", run, tmp_path)
 
     offline = {"HF_HOME": str(tmp_path / "empty"), "HF_HUB_OFFLINE": "1"}
