@@ -61,12 +61,21 @@ BUGS = {
 }
 
 
-@pytest.mark.parametrize("bug", BUGS)
-def test_a_planted_bug_fails_a_quick_test(tmp_path, bug):
+def quick_tests(folder, edit):
     words = [sys.executable, "-m", "pytest", "-qx", "-m", "not launches and not slow"]
     # In place of the checkout, which the project's settings would put first.
-    words += ["-o", f"pythonpath=tests tests/recipes {tmp_path}", "-p", "no:cacheprovider"]
+    words += ["-o", f"pythonpath=tests tests/recipes {folder}", "-p", "no:cacheprovider"]
     words += [f"--ignore={folder}" for folder in ("gpu", "install", "recipes")]
-    result = execute(words, 800, env=planted(tmp_path, *BUGS[bug]))
+    return execute(words, 800, env=planted(folder, *edit))
+
+
+def test_a_harmless_edit_fails_none(tmp_path):
+    result = quick_tests(tmp_path, ("training/loop.py", "The training loop.", "The loop."))
+    assert result.status == 0, result.output
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_fails_a_quick_test(tmp_path, bug):
+    result = quick_tests(tmp_path, BUGS[bug])
     print(*(line for line in result.stdout.splitlines() if line.startswith(("FAILED", "ERROR"))))
     assert result.status == 1 and " failed" in result.stdout, result.output
