@@ -19,7 +19,7 @@ TORCH := $(wildcard $(VENV)/lib/python*/site-packages/torch/version.py)
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo check quick-tests test test-gpu test-cluster chaos lint bench accept
+.PHONY: install demo check quick-one-rank quick-ranks test test-gpu test-cluster chaos lint bench accept
 .PHONY: $(if $(SETUP),$(HOROVOD))
 
 install: $(HOROVOD)
@@ -29,11 +29,14 @@ demo: install
 
 # Lint, types and the engine's tests, side by side, in under a minute.
 check: install
-	@$(MAKE) --no-print-directory --jobs=2 --output-sync lint quick-tests
+	@$(MAKE) --no-print-directory --jobs=3 --output-sync lint quick-one-rank quick-ranks
 
 # The folders are named since importing their tests takes seconds.
-quick-tests: install
-	$(BIN)/python -m pytest -q -m "not launches and not slow" tests \
+quick-one-rank: MARKED = not ranks
+quick-ranks: MARKED = ranks
+quick-one-rank quick-ranks: install
+	QUICK_START=1 PYTHONPATH=$(CURDIR)/tests/site HYPOTHESIS_NO_PLUGINS=1 \
+		$(BIN)/python -m pytest -q -m "$(MARKED) and not launches and not slow" tests \
 		--ignore=tests/gpu --ignore=tests/install --ignore=tests/recipes
 
 # Launched jobs spend much of their time waiting, so there are more workers than cores.

@@ -1,4 +1,6 @@
+import functools
 import gc
+import inspect
 import os
 import tarfile
 from pathlib import Path
@@ -17,6 +19,8 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+_source = functools.cache(inspect.getsource)
 
 
 def pytest_addoption(parser):
@@ -46,7 +50,16 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("launches")
         if item.path.parent != harness.TESTS:
             item.add_marker("slow")
+        elif _asks_for_ranks(item):
+            item.add_marker("ranks")
     gc.freeze()  # or each run in this process would walk all that has been imported
+
+
+def _asks_for_ranks(item):
+    """A test that this misses still passes, after it has waited for a job of its own."""
+    fixtures = [getattr(item.module, name, None) for name in item.fixturenames]
+    sources = map(_source, [item.function, *filter(callable, fixtures)])
+    return any("ranks=" in source or "kept_job" in source for source in sources)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -59,8 +72,9 @@ def pytest_runtest_setup(item):
 
 
 def pytest_collection_finish(session):
-    """In a long session, let the kept jobs start while the first tests run."""
-    if len(session.items) > 200 and not session.config.option.collectonly:
+    """Where many tests need them, let the kept jobs start side by side."""
+    needs = sum(bool(item.get_closest_marker("ranks")) for item in session.items)
+    if needs > 15 and not session.config.option.collectonly:
         harness.kept_job(3), harness.kept_job(2)
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import importlib
 import json
 import os
 import pkgutil
@@ -19,7 +18,6 @@ def serve(address):
     job.joined = functools.partial(job.joined, stay=True)
     job.import_torch()
     config_cache.install()
-    importlib.import_module("torch._dynamo")  # as the first optimizer would, while a test waits
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(address)
         for request in map(json.loads, connection.makefile()):

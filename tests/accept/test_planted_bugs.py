@@ -66,7 +66,7 @@ def quick_tests(folder, edit):
     # In place of the checkout, which the project's settings would put first.
     words += ["-o", f"pythonpath=tests tests/recipes {folder}", "-p", "no:cacheprovider"]
     words += [f"--ignore={folder}" for folder in ("gpu", "install", "recipes")]
-    return execute(words, 800, env=planted(folder, *edit))
+    return execute(words, 800, env={**planted(folder, *edit), "QUICK_START": "1"})
 
 
 def test_a_harmless_edit_fails_none(tmp_path):

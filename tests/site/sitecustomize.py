@@ -1,4 +1,4 @@
-"""A launched test job's Python imports this at start-up. It changes torch and Horovod as they load.
+"""Test jobs and `make check` import this at start-up. It changes torch and Horovod as they load.
 
 With $STANDIN_GPUS it adds the stand-in GPU. With $QUICK_START it halves a rank's start by leaving
 out what only torch.compile needs: the guards that keep it away from optimizers, which import the
