@@ -11,6 +11,7 @@ import sys
 import config_cache
 
 from hvdtrain.cli import job
+from hvdtrain.distributed import software
 
 
 def serve(address):
@@ -18,6 +19,7 @@ def serve(address):
     job.joined = functools.partial(job.joined, stay=True)
     job.import_torch()
     config_cache.install()
+    software.installation = functools.cache(software.installation)  # it reads the whole package
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(address)
         for request in map(json.loads, connection.makefile()):

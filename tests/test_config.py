@@ -117,6 +117,7 @@ def test_data_variable_needs_no_value_once_nothing_refers_to_it():
     assert config.data["root"] is None
 
 
+@pytest.mark.slow
 def test_commands_that_read_no_config_do_not_import_pydantic():
     code = "import sys, hvdtrain.cli.arguments; sys.exit('pydantic' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
@@ -183,6 +184,7 @@ def test_any_optimizer_by_target_and_saved_config_runs_again(tmp_path):
     assert train(tmp_path / "again", "--config-path", first.path).sha == first.sha
 
 
+@pytest.mark.slow
 def test_multirun_under_horovodrun_gives_each_job_a_folder(tmp_path):
     train(tmp_path, "-m", *toy("pictures", "train.epochs=1", "batch.size=4,8", "seed=1,2"), ranks=2)
     runs = [Run(tmp_path / str(number)) for number in range(4)]

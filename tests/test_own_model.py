@@ -152,6 +152,7 @@ def test_means_are_told_from_sums(loss, mean):
     assert is_mean(loss(torch.randn(8, 3, requires_grad=True), torch.arange(8) % 3), 8) == mean
 
 
+@pytest.mark.slow
 def test_activation_checkpointing_gives_the_same_weights(tmp_path):
     plain, recomputed = (
         fit(tmp_path / name, f"model._target_=toys.{name}") for name in ("ConvNet", "Recomputing")

@@ -98,6 +98,7 @@ def test_a_million_steps_on_24_ranks_make_a_small_page_that_keeps_a_spike(runs, 
     assert ">8</text>" in loss and "23</text>" in bars
 
 
+@pytest.mark.slow
 def test_history_has_every_logged_value_and_a_non_run_is_refused(runs, tmp_path):
     lines = [json.loads(line) for line in (runs[0] / "metrics.jsonl").read_text().splitlines()]
     curves = read_history(runs[0], "plain").curves

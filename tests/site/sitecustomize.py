@@ -76,6 +76,8 @@ if os.environ.get("QUICK_START"):
     wrap("torch", quick_torch)
     wrap("torch.export", postpone)
     wrap("torch._meta_registrations", postpone)
+    # Looking for a DTensor in assert_close would import the shape rules.
+    wrap("torch.testing._comparison", replace("_HAS_DTENSOR", False))
     wrap("torch._compile", replace("_disable_dynamo", unguarded))
     wrap(
         "torch.optim.optimizer",
