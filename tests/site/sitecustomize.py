@@ -68,9 +68,6 @@ def wrap(name, wrapper):
     WRAPPERS.setdefault(name, []).append(wrapper)
 
 
-if "STANDIN_GPUS" in os.environ:
-    wrap("torch", add_standin("runtime"))
-    wrap("horovod.torch", add_standin("nccl"))
 if os.environ.get("QUICK_START"):
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's threads spin while they start
     wrap("torch", quick_torch)
@@ -83,6 +80,10 @@ if os.environ.get("QUICK_START"):
         "torch.optim.optimizer",
         replace("_use_grad_for_differentiable", lambda step: sys.modules["torch"].no_grad()(step)),
     )
+# Last, so that the stand-in meets a torch that is ready for use.
+if "STANDIN_GPUS" in os.environ:
+    wrap("torch", add_standin("runtime"))
+    wrap("horovod.torch", add_standin("nccl"))
 
 
 class Finder:
