@@ -56,28 +56,39 @@ def forecasts(folder, model):
     return settings, [f"{folder}/prompts.txt"], str(example / "conf")
 
 
-def lives_as_on_the_cpu(folder, settings, inputs, config_dir=None):
-    """Train, pause, resume, evaluate, predict and export, on one rank and on two."""
-    settings = [*settings, *EXACT]
-    on_cpu = [*settings, "cluster.device=cpu"]
-    expected = hvdtrain.train({"run.dir": folder / "cpu"}, on_cpu, config_dir)
-    assert main(["predict", f"{folder}/cpu", *inputs, "--output", f"{folder}/predictions"]) == 0
-    weights = Run(folder / "cpu").weights
-    plan = json.dumps([[*settings, "hooks.waits._target_=strangers.Waits"], inputs, config_dir])
+def live_as_on_the_cpu(root, **recipes):
+    """Train, pause, resume, evaluate, predict and export each recipe, on one rank and on two."""
+    plans = {}
+    for name, recipe in recipes.items():
+        (root / name).mkdir()
+        plans[root / name] = _live_on_the_cpu(root / name, *recipe(root / name))
     for ranks in (1, 2):
-        place = folder / str(ranks)
-        words = [*LAUNCHERS["mpi"], ranks, sys.executable, "lifecycle.py", place, plan]
-        result, run = execute(words, 900, env={"HF_HUB_OFFLINE": "1"}), Run(place / "run")
+        placed = json.dumps([[f"{folder}/{ranks}", *plan] for folder, plan in plans.items()])
+        words = [*LAUNCHERS["mpi"], ranks, sys.executable, "lifecycle.py", placed]
+        result = execute(words, 900, env={"HF_HUB_OFFLINE": "1"})
         assert result.status == 0 and "Traceback" not in result.output, result.output
-        assert (
-            result.output.count("each: Stand-in") == 4 and "resumes after step 1" in result.stdout
-        )
-        assert run.sha == expected["weights_sha256"]
-        assert waits_in_step(run.path, 3) == ["control.py"]
-        (scores,) = [line for line in untagged(result.stdout).splitlines() if line.startswith("{")]
-        assert json.loads(scores) == run.summary["val"] == expected["val"]
-        predictions = (place / "predictions").read_text()
-        assert predictions and predictions == (folder / "predictions").read_text()
-        exported = load_file(place / "export/model.safetensors")
-        torch.testing.assert_close(exported, {k: weights[k] for k in exported}, rtol=0, atol=0)
-        shutil.rmtree(place)
+        assert result.output.count("each: Stand-in") == 4 * len(plans)
+        assert result.stdout.count("resumes after step 1") == len(plans)
+        scores = [line for line in untagged(result.stdout).splitlines() if line.startswith("{")]
+        for folder, line in zip(plans, scores, strict=True):
+            _compare(folder / str(ranks), folder, json.loads(line))
+            shutil.rmtree(folder / str(ranks))
+
+
+def _live_on_the_cpu(folder, settings, inputs, config_dir=None):
+    """Leave the expected run and predictions in `folder`, and return the plan for the GPU."""
+    settings = [*settings, *EXACT]
+    hvdtrain.train({"run.dir": folder / "cpu"}, [*settings, "cluster.device=cpu"], config_dir)
+    assert main(["predict", f"{folder}/cpu", *inputs, "--output", f"{folder}/predictions"]) == 0
+    return [*settings, "hooks.waits._target_=strangers.Waits"], inputs, config_dir
+
+
+def _compare(place, folder, scores):
+    run, expected = Run(place / "run"), Run(folder / "cpu")
+    assert run.sha == expected.sha, place
+    assert waits_in_step(run.path, 3) == ["control.py"], place
+    assert scores == run.summary["val"] == expected.summary["val"], place
+    predictions = (place / "predictions").read_text()
+    assert predictions and predictions == (folder / "predictions").read_text(), place
+    exported, weights = load_file(place / "export/model.safetensors"), expected.weights
+    torch.testing.assert_close(exported, {k: weights[k] for k in exported}, rtol=0, atol=0)

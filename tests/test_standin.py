@@ -42,14 +42,15 @@ def test_stand_in_notices_a_tensor_of_another_stream():
     assert execute([sys.executable, "-c", STREAMS]).stdout == "wait_stream\nrecord_stream\nfine\n"
 
 
-@pytest.mark.parametrize("recipe", ["digits", "gnmt_small", "las_small", "mmi_small"])
-def test_recipe_ends_with_the_cpus_weights_scores_and_predictions(tmp_path, recipe):
-    recipes.lives_as_on_the_cpu(tmp_path, *getattr(recipes, recipe)(tmp_path))
+@pytest.mark.timeout(900)
+def test_recipes_end_with_the_cpus_weights_scores_and_predictions(tmp_path):
+    names = ["digits", "gnmt_small", "las_small", "mmi_small"]
+    recipes.live_as_on_the_cpu(tmp_path, **{name: getattr(recipes, name) for name in names})
 
 
 @pytest.mark.timeout(600)
 def test_hugging_face_example_does_so_offline(tmp_path, tiny_gpt):
-    recipes.lives_as_on_the_cpu(tmp_path, *recipes.forecasts(tmp_path, tiny_gpt))
+    recipes.live_as_on_the_cpu(tmp_path, example=lambda folder: recipes.forecasts(folder, tiny_gpt))
 
 
 def test_users_own_transformers_model_fetches_no_kernels(tmp_path, tiny_gpt, monkeypatch):

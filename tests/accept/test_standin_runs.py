@@ -8,20 +8,20 @@ from harness import TESTS, execute, planted
 
 pytestmark = [pytest.mark.accept, pytest.mark.timeout(3600)]
 
-RECIPE = "test_standin.py::test_recipe_ends_with_the_cpus_weights_scores_and_predictions"
+RECIPES = "test_standin.py::test_recipes_end_with_the_cpus_weights_scores_and_predictions"
 SLIPS = {
     "device=": (
-        f"{RECIPE}[gnmt_small]",
+        RECIPES,
         "Expected all tensors to be on the same device",
         ("recipes/recurrent.py", "torch.arange(count, device=x.device)", "torch.arange(count)"),
     ),
     ".cpu()": (
-        f"{RECIPE}[digits]",
+        RECIPES,
         "device type tensor to numpy",
         ("checkpoint/format.py", ".cpu().numpy()", ".numpy()"),
     ),
     "record_stream": (
-        f"{RECIPE}[digits]",
+        RECIPES,
         "without record_stream",
         ("data/prefetcher.py", "part.record_stream(torch.cuda.current_stream())", "pass"),
     ),
@@ -49,7 +49,7 @@ def test_hugging_face_example_lives_with_distilgpt2_itself(tmp_path):
     from huggingface_hub import snapshot_download
 
     model = snapshot_download("distilbert/distilgpt2", allow_patterns=["*.json", "*.txt", "*ors"])
-    recipes.lives_as_on_the_cpu(tmp_path, *recipes.forecasts(tmp_path, model))
+    recipes.live_as_on_the_cpu(tmp_path, example=lambda folder: recipes.forecasts(folder, model))
 
 
 def test_fault_and_launch_tests_pass_with_a_gpu_jobs_defaults():
