@@ -6,7 +6,7 @@ import time
 
 import pytest
 from cluster_jobs import finish
-from harness import AWKWARD, AWKWARD_OVERRIDES, DAWDLING, Run, command, toy
+from harness import AWKWARD, AWKWARD_OVERRIDES, DAWDLING, MARK, Run, command, toy
 
 CONFIG = """
 ClusterName=test
@@ -50,6 +50,8 @@ def slurm(cluster, monkeypatch):
     (folder / "munge.key").write_bytes(os.urandom(64))
     (folder / "munge.key").chmod(0o600)
     monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
+    # A submitted job outlives its command, and must not count as left behind by it.
+    monkeypatch.setenv("SBATCH_EXPORT", f"ALL,{MARK}=submitted")
     files = " ".join(
         f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "log", "seed")
     )
