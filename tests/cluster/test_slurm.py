@@ -42,6 +42,12 @@ def wait_for(condition, folder, seconds=150):
         time.sleep(0.5)
 
 
+def submit(slurm, *arguments):
+    """The job outlives this command, so it gets another mark and does not count as left behind."""
+    unmarked = ["timeout", 150, "env", f"{MARK}=submitted"]
+    return finish(slurm, [*unmarked, *command("launch", *arguments)])
+
+
 @pytest.fixture
 def slurm(cluster, monkeypatch):
     folder = cluster.folder
@@ -50,8 +56,6 @@ def slurm(cluster, monkeypatch):
     (folder / "munge.key").write_bytes(os.urandom(64))
     (folder / "munge.key").chmod(0o600)
     monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
-    # A submitted job outlives its command, and must not count as left behind by it.
-    monkeypatch.setenv("SBATCH_EXPORT", f"ALL,{MARK}=submitted")
     files = " ".join(
         f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "log", "seed")
     )
@@ -74,7 +78,7 @@ def test_job_trains_saves_before_its_time_limit_and_is_requeued(slurm):
     asked += ["cluster.slurm.minutes=2", "cluster.slurm.warn_seconds=60"]
     settings = toy("pictures", *AWKWARD_OVERRIDES, "train.epochs=1000000", f"run.dir='{run.path}'")
     settings += ["data.train.delay=0.1", "batch.size=8", "loader.workers=1"]
-    result = finish(slurm, command("launch", *asked, *settings))
+    result = submit(slurm, *asked, *settings)
     assert result.status == 0 and "Submitted job 1" in result.stdout, result.output
 
     log = run.path / "slurm-1.log"
@@ -92,7 +96,7 @@ def test_signal_saves_with_loader_workers_and_preemption_is_not_restarted(slurm)
     run = Run(slurm.folder / "run")
     asked = ["cluster=slurm", "cluster.device=cpu", "cluster.slurm={nodes:2,ranks_per_node:1}"]
     log = run.path / "slurm-1.log"
-    result = finish(slurm, command("launch", *asked, *DAWDLING, f"run.dir={run.path}"))
+    result = submit(slurm, *asked, *DAWDLING, f"run.dir={run.path}")
     assert result.status == 0, result.output
 
     def since(mark, times):
