@@ -36,7 +36,7 @@ quick-one-rank: MARKED = not ranks
 quick-ranks: MARKED = ranks
 quick-one-rank quick-ranks: install
 	QUICK_START=1 PYTHONPATH=$(CURDIR)/tests/site HYPOTHESIS_NO_PLUGINS=1 \
-		$(BIN)/python -m pytest -q -m "$(MARKED) and not launches and not slow" tests \
+		$(BIN)/python -m pytest -q -m "quick and $(MARKED)" tests \
 		--ignore=tests/gpu --ignore=tests/install --ignore=tests/recipes
 
 # Launched jobs spend much of their time waiting, so there are more workers than cores.

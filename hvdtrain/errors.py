@@ -21,6 +21,10 @@ class UsageError(JobError):
     exit_status = 2
 
 
+class InstallError(UsageError):
+    """A process cannot join a job at all, so it does not wait for the other ranks to report."""
+
+
 LESS_MEMORY = (
     "Halve the microbatch's limit (batch.size, .max_tokens or .max_seconds) and double "
     "batch.per_step, or try train.precision=bf16."

@@ -52,6 +52,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("slow")
         elif _asks_for_ranks(item):
             item.add_marker("ranks")
+        if not any(mark.name in ("launches", "slow") for mark in item.iter_markers()):
+            item.add_marker("quick")
     gc.freeze()  # or each run in this process would walk all that has been imported
 
 
@@ -64,9 +66,8 @@ def _asks_for_ranks(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    marked = any(mark.name in ("launches", "slow") for mark in item.iter_markers())
     on = item.config.getoption("on")
-    harness.quick = not marked and on == "cpu"
+    harness.quick = bool(item.get_closest_marker("quick")) and on == "cpu"
     plain = on == "cuda" or item.path.parent.name in ("accept", "install")
     os.environ["QUICK_START"] = "" if plain else "1"
 

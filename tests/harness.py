@@ -36,6 +36,8 @@ SITE = TESTS / "site"
 MARK = "HVDTRAIN_TEST_JOB"
 # For a job that needs torch as it is; see site/sitecustomize.py.
 PLAIN_TORCH = {"QUICK_START": ""}
+# Kept jobs load torch as this process did: in part under `make check`, and otherwise whole.
+OWN_TORCH = {"QUICK_START": os.environ.get("QUICK_START", "")}
 LAUNCHERS = {
     "mpi": ["horovodrun", "-np"],
     "gloo": ["horovodrun", "--gloo", "-np"],
@@ -208,7 +210,7 @@ class KeptJob:
         self._server.listen(ranks)
         self._server.settimeout(120)
         words = [*LAUNCHERS["mpi"], ranks, sys.executable, "kept_rank.py", address]
-        self._job, self._connections = Job(words, env={"QUICK_START": "1"}, kept=True), []
+        self._job, self._connections = Job(words, env=OWN_TORCH, kept=True), []
 
     def run(self, arguments, main="hvdtrain.cli.main", timeout=180):
         """Call `main(arguments)` on every rank."""

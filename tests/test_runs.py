@@ -142,3 +142,15 @@ def test_one_rank_needs_no_horovod_or_mpi(tmp_path):
     )
     result = execute([sys.executable, "-c", script, *SHORT, f"run.dir={tmp_path}"])
     assert result.status == 0, result.output
+
+
+@pytest.mark.launches
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_a_torch_that_does_not_load_gives_its_first_error(tmp_path, ranks):
+    (tmp_path / "torch.py").write_text(
+        "import sys\n"
+        "again, sys.tried = hasattr(sys, 'tried'), True\n"
+        "raise OSError('registered twice' if again else 'libcudnn.so.9 is missing')\n"
+    )
+    result = hvdtrain(ranks=ranks, env={"PYTHONPATH": str(tmp_path)})
+    result.refused("torch does not load on", "libcudnn.so.9 is missing", "hvdtrain setup")

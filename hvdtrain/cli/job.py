@@ -22,7 +22,7 @@ from hvdtrain.distributed.watchdog.deadline import deadline
 from hvdtrain.distributed.watchdog.heartbeat import Failure, Limits
 from hvdtrain.distributed.watchdog.watchers import Watchdog, start_watchdog
 from hvdtrain.distributed.world import SharedError, World
-from hvdtrain.errors import JobError, ReportedError, UsageError
+from hvdtrain.errors import InstallError, JobError, ReportedError, UsageError
 from hvdtrain.launch import failure_notice
 from hvdtrain.monitor.console import Console, showing
 
@@ -105,10 +105,18 @@ def _reporting(job: Job, watchdog: Watchdog) -> Iterator[None]:
 
 def import_torch() -> None:
     """Import torch without the collector, which would walk its 200,000 objects again and again."""
-    if "torch" not in sys.modules:
-        gc.disable()
+    if "torch" in sys.modules:
+        return
+    gc.disable()
+    try:
         importlib.import_module("torch")
         gc.freeze()
+    except (ImportError, OSError) as error:
+        raise InstallError(
+            f"torch does not load on {socket.gethostname()} ({error}). "
+            f"Install it again for {sys.executable}, then run: hvdtrain setup"
+        ) from error
+    finally:
         gc.enable()
 
 

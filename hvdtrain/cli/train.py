@@ -12,6 +12,7 @@ from hvdtrain.config.schema import ClusterConfig, Config
 from hvdtrain.config.trees import to_yaml
 from hvdtrain.distributed import signals, tuning
 from hvdtrain.distributed.launcher import detect
+from hvdtrain.errors import InstallError
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +31,8 @@ def main(argv: list[str]) -> int:
         import_torch()
         sweep = expand_sweep(args.overrides) if args.multirun else [args.overrides]
         jobs = [(overrides, load_config(sources_of(args), overrides)) for overrides in sweep]
+    except InstallError:
+        raise  # a second import of a half-loaded torch would hide the cause
     except Exception as error:
         problem = error  # kept until the ranks can compare theirs, and show it once
 

@@ -62,7 +62,7 @@ BUGS = {
 
 
 def quick_tests(folder, edit):
-    words = [sys.executable, "-m", "pytest", "-qx", "-m", "not launches and not slow"]
+    words = [sys.executable, "-m", "pytest", "-qx", "-m", "quick"]
     # In place of the checkout, which the project's settings would put first.
     words += ["-o", f"pythonpath=tests tests/recipes {folder}", "-p", "no:cacheprovider"]
     words += [f"--ignore={folder}" for folder in ("gpu", "install", "recipes")]
