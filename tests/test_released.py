@@ -100,16 +100,20 @@ def test_plan_predicts_from_a_paused_runs_timings():
     assert json.loads(output(hvdtrain, "plan", *arguments))["predictions"][0]["seconds"] > 0
 
 
-def curve(name, dropout=False):
-    # Without MKL, as on ARM, torch draws other masks from the same seed.
-    other_masks = dropout and not torch.backends.mkl.is_available()
-    skip = pytest.mark.skipif(other_masks, reason="the curve has MKL's dropout masks")
-    return pytest.param(name, marks=skip)
+def draws_the_curves_masks():
+    """A seed gives other dropout masks on torch 2.6 than on 2.13, and without MKL, as on ARM."""
+    mask = torch.empty(16).bernoulli_(0.5, generator=torch.Generator().manual_seed(0))
+    return mask.nonzero().flatten().tolist() == [2, 6, 7, 9, 10, 11, 12, 14, 15]
+
+
+def with_dropout(name):
+    reason = "this torch draws other dropout masks than the one that made the curve"
+    return pytest.param(name, marks=pytest.mark.skipif(not draws_the_curves_masks(), reason=reason))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["default", curve("gnmt_small", True), "las_small", curve("mmi_small", True)]
+    "name", ["default", with_dropout("gnmt_small"), "las_small", with_dropout("mmi_small")]
 )
 def test_a_recipe_follows_the_releases_loss_curve(tmp_path, name):
     curves = recorded("curves")[name], samples.curve(hvdtrain, tmp_path, name)
