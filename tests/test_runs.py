@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import TESTS, Job, Run, command, execute, hvdtrain, toy, train
+from harness import PLAIN_TORCH, TESTS, Job, Run, command, execute, hvdtrain, toy, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 SHORT = toy("pictures", "batch.size=8", "train.epochs=2")
@@ -142,6 +142,25 @@ def test_one_rank_needs_no_horovod_or_mpi(tmp_path):
     )
     result = execute([sys.executable, "-c", script, *SHORT, f"run.dir={tmp_path}"])
     assert result.status == 0, result.output
+
+
+@pytest.mark.launches
+def test_garbage_collection_walks_the_model_but_not_torchs_modules(tmp_path):
+    script = """
+import gc, sys, hvdtrain
+from hvdtrain.cli import main
+
+class Walked(hvdtrain.Hook):
+    def on_end(self, run, summary):
+        walked = set(map(id, gc.get_objects()))
+        modules = [vars(sys.modules[name]) for name in ("torch", "torch._dynamo")]
+        print("walked:", [id(each) in walked for each in (*modules, run.task)])
+
+sys.exit(main())
+"""
+    settings = [*SHORT, "hooks.walked._target_=__main__.Walked", f"run.dir={tmp_path}"]
+    result = execute([sys.executable, "-c", script, *settings], env=PLAIN_TORCH)
+    assert "walked: [False, False, True]" in result.stdout, result.output
 
 
 @pytest.mark.launches

@@ -2,7 +2,7 @@
 
 import contextlib
 import faulthandler
-import gc
+import functools
 import importlib
 import logging
 import os
@@ -25,6 +25,7 @@ from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.errors import InstallError, JobError, ReportedError, UsageError
 from hvdtrain.launch import failure_notice
 from hvdtrain.monitor.console import Console, showing
+from hvdtrain.training.garbage_collection import never_collected
 
 log = logging.getLogger(__name__)
 
@@ -104,20 +105,25 @@ def _reporting(job: Job, watchdog: Watchdog) -> Iterator[None]:
 
 
 def import_torch() -> None:
-    """Import torch without the collector, which would walk its 200,000 objects again and again."""
     if "torch" in sys.modules:
         return
-    gc.disable()
     try:
-        importlib.import_module("torch")
-        gc.freeze()
+        with never_collected():
+            importlib.import_module("torch")
     except (ImportError, OSError) as error:
         raise InstallError(
             f"torch does not load on {socket.gethostname()} ({error}). "
             f"Install it again for {sys.executable}, then run: hvdtrain setup"
         ) from error
-    finally:
-        gc.enable()
+
+
+@functools.cache
+def import_for_optimizers() -> None:
+    """The first optimizer imports torch's compiler. Let that happen before any model exists."""
+    import torch
+
+    with never_collected():
+        torch.optim.SGD([torch.zeros(1)])
 
 
 def _join(launcher: Launcher, seconds: float) -> World:

@@ -5,7 +5,7 @@ import logging
 
 from hvdtrain.cli import COMMANDS
 from hvdtrain.cli.arguments import Parser, load_config, sources_of
-from hvdtrain.cli.job import import_torch, joined
+from hvdtrain.cli.job import import_for_optimizers, import_torch, joined
 from hvdtrain.config.overrides import expand_sweep
 from hvdtrain.config.reference import key_lines
 from hvdtrain.config.schema import ClusterConfig, Config
@@ -47,6 +47,7 @@ def main(argv: list[str]) -> int:
         from hvdtrain.checkpoint.run_folder import Interruption, new_run_dir
         from hvdtrain.cli.assembly import train
 
+        import_for_optimizers()
         default = new_run_dir()
         # Rank 0's names count: another's clock or ${now:...} may differ.
         default, folders = job.world.broadcast_object(

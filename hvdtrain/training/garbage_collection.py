@@ -17,6 +17,17 @@ def automatic_collection(on: bool) -> Iterator[None]:
         gc.enable() if was_on else gc.disable()
 
 
+@contextlib.contextmanager
+def never_collected() -> Iterator[None]:
+    """For a large import, whose 200,000 objects each full collection would walk.
+
+    No cycle that exists by the end of the block is ever freed, so no model may exist yet.
+    """
+    with automatic_collection(False):
+        yield
+        gc.freeze()
+
+
 def collect_after(step: int) -> None:
     """Young objects go at every step, since a cycle among them may hold a batch's tensors."""
     gc.collect(2 if step % _FULL_EVERY == 0 else 1 if step % 10 == 0 else 0)
