@@ -17,6 +17,7 @@ from hvdtrain.activity import activity
 from hvdtrain.config.schema import ClusterConfig
 from hvdtrain.distributed import network, signals
 from hvdtrain.distributed.advice import gpu_fault, with_advice
+from hvdtrain.distributed.inventory import number_gpus_as_nvidia_smi
 from hvdtrain.distributed.launcher import Launcher, detect
 from hvdtrain.distributed.watchdog.deadline import deadline
 from hvdtrain.distributed.watchdog.heartbeat import Failure, Limits
@@ -122,6 +123,7 @@ def import_for_optimizers() -> None:
     """The first optimizer imports torch's compiler. Let that happen before any model exists."""
     import torch
 
+    number_gpus_as_nvidia_smi()  # the compiler may look for them
     with never_collected():
         torch.optim.SGD([torch.zeros(1)])
 

@@ -42,11 +42,15 @@ class Inventory:
     locked_memory: int | None = None
 
 
+def number_gpus_as_nvidia_smi() -> None:
+    """Call this before anything asks CUDA for its GPUs."""
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+
+
 def take_inventory(look_at_cuda: bool = True) -> Inventory:
     import torch
 
-    # Number the GPUs as nvidia-smi does.
-    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    number_gpus_as_nvidia_smi()
     visible = []
     if look_at_cuda and torch.cuda.is_available():
         for index in range(torch.cuda.device_count()):
