@@ -20,7 +20,7 @@ ROWS = [["Hello, you", "pro"], ['a "b"', "con"]]
         TEXT.encode("utf-16"),
         f"\ufeff{TEXT}".encode("utf-16-be"),
         TEXT.encode("utf-32"),
-        gzip.compress(TEXT.encode("utf-8-sig")),
+        gzip.compress(TEXT.encode("utf-8-sig"), mtime=0),  # or workers would differ on the id
     ],
 )
 def test_ordinary_files_read_like_clean_ones(tmp_path, content):
