@@ -6,7 +6,7 @@ from torch.nn.parallel import DistributedDataParallel
 from benchmarks.contenders.job import Job
 from hvdtrain.data.transfer import to_device
 from hvdtrain.distributed.tuning import keep_freed_memory
-from hvdtrain.training.garbage_collection import automatic_collection, collect_after
+from hvdtrain.garbage_collection import automatic_collection, collect_after
 
 
 def seconds_a_step(overrides: list[str], name: str) -> float:

@@ -24,9 +24,9 @@ from hvdtrain.distributed.watchdog.heartbeat import Failure, Limits
 from hvdtrain.distributed.watchdog.watchers import Watchdog, start_watchdog
 from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.errors import InstallError, JobError, ReportedError, UsageError
+from hvdtrain.garbage_collection import never_collected
 from hvdtrain.launch import failure_notice
 from hvdtrain.monitor.console import Console, showing
-from hvdtrain.training.garbage_collection import never_collected
 
 log = logging.getLogger(__name__)
 

@@ -10,11 +10,11 @@ import numpy as np
 from hvdtrain.activity import Timer, activity, phase
 from hvdtrain.checkpoint.checkpointer import Checkpointer
 from hvdtrain.distributed.world import SharedError, World
+from hvdtrain.garbage_collection import automatic_collection, collect_after
 from hvdtrain.monitor.profiling import Profiler
 from hvdtrain.monitor.recorder import Recorder
 from hvdtrain.text import suggestion
 from hvdtrain.training.evaluation import Evaluator
-from hvdtrain.training.garbage_collection import automatic_collection, collect_after
 from hvdtrain.training.hooks import Hooks
 from hvdtrain.training.metrics import StepMetrics
 from hvdtrain.training.progress import Progress

@@ -1,6 +1,5 @@
 """What a report needs of a run folder, read once."""
 
-import gc
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from hvdtrain.checkpoint.run_folder import RunFolder
 from hvdtrain.config.schema import flatten
 from hvdtrain.config.trees import from_yaml
 from hvdtrain.errors import UsageError
+from hvdtrain.garbage_collection import automatic_collection
 from hvdtrain.monitor.run_status import state_of
 
 _NOT_CURVES = ("step", "epoch", "time", "examples", "skipped", "speed", "val")
@@ -44,13 +44,10 @@ def read_history(path: str, name: str) -> History:
     history = History(name, state_of(folder.is_live(), summary), summary, environment, config)
     history.events = [line for part in _lines(folder.path / names.EVENTS, history) for line in part]
     parts: dict[str, list[np.ndarray]] = {}
-    gc.disable()  # it would walk each part's objects many times over
-    try:
+    with automatic_collection(False):  # it would walk each part's objects many times over
         for lines in _lines(folder.path / names.METRICS, history):
             for key, points in _curves(lines):
                 parts.setdefault(key, []).append(points)
-    finally:
-        gc.enable()
     history.curves = {key: np.concatenate(points, axis=1) for key, points in parts.items()}
     return history
 
