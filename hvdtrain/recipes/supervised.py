@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from hvdtrain import UsageError
 from hvdtrain.recipes.image.files import ImageFiles
+from hvdtrain.recipes.image.preprocessing import Transform
 from hvdtrain.recipes.labels import labelled, widened
 from hvdtrain.recipes.wrapper import Wrapper
 
@@ -30,11 +31,13 @@ class Supervised(Wrapper):
         classes: Sequence[str] | None = None,
         image_size: int | None = None,
         channels: int = 3,
+        transform: Transform = None,
+        preprocessing: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(module, freeze, groups)
         self.criterion = criterion or nn.CrossEntropyLoss()
         self._target, self._features, self._classes = target, features, classes
-        self._picture = image_size and (image_size, channels)
+        self._picture = image_size and (image_size, channels, preprocessing, transform)
         self._classifies = isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss)
         self._per_example = getattr(self.criterion, "reduction", None) == "batchmean"
         if hasattr(self.criterion, "reduction"):

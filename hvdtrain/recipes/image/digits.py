@@ -1,14 +1,17 @@
 """The 1,797 handwritten digits that ship with scikit-learn (UCI; Alpaydin and Kaynak)."""
 
 import importlib.util
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
 from hvdtrain import UsageError
-from hvdtrain.recipes.image.pixels import normalised
+from hvdtrain.recipes.image.pixels import Pixels
+from hvdtrain.recipes.image.preprocessing import Levels, Preprocessing, Transform
 
 
 class Digits:
@@ -16,7 +19,14 @@ class Digits:
 
     path_arguments: tuple[str, ...] = ()
 
-    def __init__(self, split: str = "train") -> None:
+    def __init__(
+        self,
+        split: str = "train",
+        mean: Levels = None,
+        std: Levels = None,
+        transform: Transform = None,
+        preprocessing: Mapping[str, Any] | None = None,
+    ) -> None:
         if split not in ("train", "val"):
             raise UsageError(f"The digits have no split {split!r}. Use train or val.")
         # Read from its file: importing scikit-learn takes a second and 100 MB on every rank.
@@ -26,15 +36,20 @@ class Digits:
         file = Path(package.origin).parent / "datasets/data/digits.csv.gz"
         rows = np.loadtxt(file, delimiter=",", dtype=np.int64)
         rows = rows[(np.arange(len(rows)) % 5 == 0) == (split == "val")]
-        grey = (rows[:, :-1] * 255 // 16).astype(np.uint8)
-        self._images = normalised(grey[:, :, None]).reshape(-1, 1, 8, 8)
+        self._grey = (rows[:, :-1] * 255 // 16).astype(np.uint8).reshape(-1, 8, 8)
+        own = Preprocessing(mean, std, transform).following(preprocessing, "data.val")
+        self._preprocessing, self._pixels = own, Pixels(8, 1, **vars(own))
+        self._images = self._pixels.normalised(self._grey.reshape(-1, 8, 1)).reshape(-1, 1, 8, 8)
         self._labels = rows[:, -1].tolist()
 
     def __len__(self) -> int:
         return len(self._labels)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        return torch.from_numpy(self._images[index]), self._labels[index]
+        if self._preprocessing.transform is None:
+            return self._images[index], self._labels[index]
+        return self._pixels.of(Image.fromarray(self._grey[index])), self._labels[index]
 
     def metadata(self) -> dict[str, Any]:
-        return {"classes": list("0123456789"), "channels": 1, "image_size": 8}
+        preprocessing = self._preprocessing.record(lambda: self[0][0])
+        return {"classes": list("0123456789"), "channels": 1, "image_size": 8, **preprocessing}

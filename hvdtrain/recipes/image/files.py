@@ -1,11 +1,14 @@
 """Unlabelled image files, for prediction."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from hvdtrain.data.formats.folders import files_in
 from hvdtrain.recipes.image.pixels import Pixels
+from hvdtrain.recipes.image.preprocessing import Preprocessing, Transform
 
 SUFFIXES = (
     ".jpg",
@@ -23,10 +26,22 @@ SUFFIXES = (
 
 
 class ImageFiles:
-    """Files of any name, and the images in folders, as they are treated in evaluation."""
+    """Files of any name, and the images in folders, as they are treated in evaluation.
 
-    def __init__(self, paths: list[str], size: int, channels: int) -> None:
-        self._pixels, self._files = Pixels(size, channels), files_in(paths, SUFFIXES)
+    `preprocessing` is that entry of the training set's metadata. A `transform` overrides its own.
+    """
+
+    def __init__(
+        self,
+        paths: list[str],
+        size: int,
+        channels: int,
+        preprocessing: Mapping[str, Any] | None = None,
+        transform: Transform = None,
+    ) -> None:
+        settings = Preprocessing(transform=transform).following(preprocessing, "model")
+        self._pixels = Pixels(size, channels, **vars(settings))
+        self._files = files_in(paths, SUFFIXES)
 
     def __len__(self) -> int:
         return len(self._files)

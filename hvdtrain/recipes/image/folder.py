@@ -4,8 +4,10 @@ import hashlib
 import io
 import logging
 import os
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from hvdtrain.data.formats.folders import entries, walk
 from hvdtrain.files import cache_folder, replace_file
 from hvdtrain.recipes.image.dataset import ImageDataset
 from hvdtrain.recipes.image.files import SUFFIXES
+from hvdtrain.recipes.image.preprocessing import Levels, Preprocessing, Transform
 from hvdtrain.text import plural, some
 
 log = logging.getLogger(__name__)
@@ -33,8 +36,13 @@ class ImageFolder(ImageDataset):
         augment: bool = False,
         flip: bool = True,
         as_bytes: bool = False,
+        mean: Levels = None,
+        std: Levels = None,
+        transform: Transform = None,
+        preprocessing: Mapping[str, Any] | None = None,
     ) -> None:
-        super().__init__(image_size, channels, augment, flip, as_bytes)
+        own = Preprocessing(mean, std, transform, as_bytes).following(preprocessing, "data.val")
+        super().__init__(image_size, channels, augment, flip, own)
         self._root = Path(path).expanduser()
         self._folders = [entry.name for entry in entries(self._root) if entry.is_dir()]
         if not self._folders:

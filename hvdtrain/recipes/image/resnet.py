@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from hvdtrain import Task, UsageError
 from hvdtrain.recipes.image.files import ImageFiles
-from hvdtrain.recipes.image.pixels import levels
+from hvdtrain.recipes.image.preprocessing import Preprocessing, Transform
 from hvdtrain.recipes.labels import labelled, widened
 
 _LARGE = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
@@ -48,7 +48,7 @@ class ResNet(Task):
     """Depths 18, 34 and 50 are for 224-pixel images; any other 6n+2 is for small ones.
 
     Batches are (images, labels). Images are floats, or bytes that are normalised on the device.
-    `classes` is their names or their number.
+    `classes` is their names or their number. `transform` is for the files given to `predict`.
     """
 
     def __init__(
@@ -60,6 +60,8 @@ class ResNet(Task):
         width: int | None = None,
         dropout: float = 0.0,
         label_smoothing: float = 0.0,
+        transform: Transform = None,
+        preprocessing: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         large = depth in _LARGE
@@ -83,8 +85,10 @@ class ResNet(Task):
         self.fc = nn.Linear(inputs, len(self.classes))
         nn.init.normal_(self.fc.weight, std=0.01)
         nn.init.zeros_(self.fc.bias)
-        self._picture = (image_size or (224 if large else 32), channels)
-        for name, level in zip(("mean", "deviation"), levels(channels), strict=True):
+        self._picture = (image_size or (224 if large else 32), channels, preprocessing, transform)
+        mean, std = ((preprocessing or {}).get(name) for name in ("mean", "std"))
+        levels = Preprocessing(mean, std).levels(channels)
+        for name, level in zip(("mean", "deviation"), levels, strict=True):
             self.register_buffer(name, torch.tensor(level).view(-1, 1, 1), persistent=False)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 

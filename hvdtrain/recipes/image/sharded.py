@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, BinaryIO
 
@@ -15,6 +15,7 @@ from hvdtrain.data.formats import tar, tfrecord
 from hvdtrain.data.formats.index import CorruptError, Format, ShardSet
 from hvdtrain.recipes.image.dataset import ImageDataset
 from hvdtrain.recipes.image.files import SUFFIXES
+from hvdtrain.recipes.image.preprocessing import Levels, Preprocessing, Transform
 from hvdtrain.text import some
 
 OFFSET, LENGTH, LABEL, CHECKSUM = range(4)
@@ -92,11 +93,14 @@ class TFRecordImages(_Sharded):
         augment: bool = False,
         flip: bool = True,
         as_bytes: bool = False,
+        mean: Levels = None,
+        std: Levels = None,
+        transform: Transform = None,
+        preprocessing: Mapping[str, Any] | None = None,
     ) -> None:
+        own = Preprocessing(mean, std, transform, as_bytes).following(preprocessing, "data.val")
         records = ShardSet(path, Format(_scan_records, tfrecord.has_header, (image_key, label_key)))
-        super().__init__(
-            records, classes, first_label, image_size, channels, augment, flip, as_bytes
-        )
+        super().__init__(records, classes, first_label, image_size, channels, augment, flip, own)
         self._image_key = image_key
 
     def _image(self, record: bytes, index: int) -> bytes:
@@ -119,11 +123,14 @@ class WebDatasetImages(_Sharded):
         augment: bool = False,
         flip: bool = True,
         as_bytes: bool = False,
+        mean: Levels = None,
+        std: Levels = None,
+        transform: Transform = None,
+        preprocessing: Mapping[str, Any] | None = None,
     ) -> None:
+        own = Preprocessing(mean, std, transform, as_bytes).following(preprocessing, "data.val")
         records = ShardSet(path, Format(_scan_tar, tar.has_header, (label_key,)))
-        super().__init__(
-            records, classes, first_label, image_size, channels, augment, flip, as_bytes
-        )
+        super().__init__(records, classes, first_label, image_size, channels, augment, flip, own)
 
     def _image(self, record: bytes, index: int) -> bytes:
         row = self._records.rows[index]
