@@ -1,19 +1,26 @@
 """Read text files as people save them: any BOM, CRLF, gzip. Only a line feed ends a line."""
 
 import codecs
-import csv
 import gzip
 import io
+import itertools
 import json
+import logging
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from hvdtrain.data.formats import delimited
 from hvdtrain.errors import UsageError
+from hvdtrain.text import plural, some
+
+log = logging.getLogger(__name__)
 
 LONGEST_LINE = 2**20
-TABLES = (".csv", ".tsv", ".jsonl")
+JSON = (".jsonl", ".json", ".ndjson", ".jsonlines")
+TABLES = (".csv", ".tsv", *JSON)
 # UTF-32's marks first: the little-endian one starts like UTF-16's.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -21,6 +28,21 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8"),
+)
+# What people mistake for text, by its first bytes. They only word the message.
+_BINARY: dict[bytes | tuple[bytes, ...], str] = {
+    b"PAR1": "a Parquet table. Export its rows as JSON lines or CSV",
+    (b"ARROW1", b"\xff\xff\xff\xff"): "an Arrow table. Export its rows as JSON lines or CSV",
+    (b"PK\3\4", b"\xd0\xcf\x11\xe0"): "a zip or office file. Unpack it, or save it as CSV or text",
+    (b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "compressed, and not with gzip. Unpack it",
+    (b"RIFF", b"fLaC", b"OggS", b"ID3"): "audio, such as WAV, or other media. Name a text file",
+    (b"%PDF", b"\x89PNG", b"\xff\xd8\xff"): "a PDF or an image. Name a text file",
+}
+_LFS_POINTER = "version https://git-lfs.github.com/spec/"
+_TITLE_LINES = 10
+_COLUMN_NAME = re.compile(
+    r"(text|sentence|review|message|content|body|prompt|question|answer|response|completion|input"
+    r"|output|source|target|summary|article|label|class|category|sentiment|score|rating)s?\d?|v\d"
 )
 
 
@@ -33,12 +55,13 @@ def read_lines(path: str | Path, encoding: str = "utf-8") -> Iterator[str]:
     number = 0
     try:
         with _open_bytes(Path(path).expanduser()) as raw:
-            encoding = _marked(raw.peek(4), encoding)  # type: ignore[attr-defined]
+            start = raw.peek(8)  # type: ignore[attr-defined]
+            encoding = _marked(start, encoding)
             text = io.TextIOWrapper(raw, encoding, errors="surrogateescape", newline="\n")  # type: ignore[type-var]
             while line := text.readline(LONGEST_LINE):
                 number += 1
                 if fault := _fault(line, number, encoding):
-                    raise UsageError(f"{path}, line {number}, {fault}")
+                    raise UsageError(_binary(path, start) or f"{path}, line {number}, {fault}")
                 # Files joined with cat have a mark at the start of each part.
                 yield line.rstrip("\r\n").lstrip("\ufeff")
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
@@ -51,14 +74,44 @@ def read_lines(path: str | Path, encoding: str = "utf-8") -> Iterator[str]:
 
 def read_text(path: str | Path, encoding: str = "utf-8") -> str:
     """Return a whole file, for formats such as JSON whose lines may be of any length."""
+    content = b""
     try:
         with _open_bytes(Path(path).expanduser()) as raw:
             content = raw.read()
-        return content.decode(_marked(content, encoding))
+        text = content.decode(_marked(content, encoding)).lstrip("\ufeff")
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError, LookupError) as error:
         raise UsageError(
-            f"{path} is not whole {encoding} text ({error}). Save it again."
+            _binary(path, content)
+            or f"{path} is not whole {encoding} text ({error}). Save it again, as UTF-8."
         ) from error
+    if "\0" in text or text.startswith(_LFS_POINTER):
+        raise UsageError(_binary(path, content) or f"{path} {_fault(text, 1, encoding)}")
+    return text
+
+
+def read_plain(path: str | Path, encoding: str = "utf-8") -> Iterator[str]:
+    """Yield lines that are each an example, with a warning if they seem to be records."""
+    for number, line in enumerate(read_lines(path, encoding), 1):
+        if number == 1 and (doubt := doubt_about_plain(path, line)):
+            log.warning(doubt)
+        yield line
+
+
+def doubt_about_plain(path: str | Path, first_line: str) -> str | None:
+    """Say why a file may not be plain text. That is no error: a model may learn any notation."""
+    names = (delimited.names_in(first_line.casefold(), each) for each in delimited.SEPARATORS)
+    if suffix(path) in JSON or re.match(r'\s*(\[\s*)?(\{\s*"[^"]*"\s*:|[{[]\s*$)', first_line):
+        kind = "JSON"
+    elif re.match(r"\s*<(\?xml|!doctype|html|tmx|(src|ref|tst)set)\b", first_line, re.IGNORECASE):
+        kind = "markup"
+    elif suffix(path) in TABLES or any(len(n) > 1 and _are_column_names(n) for n in names):
+        kind = "a table"
+    else:
+        return None
+    return (
+        f"{path} seems to be {kind}, but each whole line is taken as text, starting with "
+        f"{first_line[:60]!r}. If that is not meant, give a file with only the text."
+    )
 
 
 # This and _open_bytes stay because each library changes what some file reads as. xopen trusts the
@@ -75,98 +128,182 @@ def _open_bytes(path: Path) -> IO[bytes]:
 
 
 def _fault(line: str, number: int, encoding: str) -> str | None:
+    if "\0" in line:
+        # In UTF-16, ASCII is every other byte.
+        if re.search("([ -~]\0){3}|^([ -~]\0)+\n|^(\0[ -~])+\0\n", line[:80]):
+            return "has NUL bytes. If it is UTF-16, save it as UTF-8 or set encoding=utf-16-le."
+        return "has NUL bytes, so it is binary data or is damaged. Name a file of UTF-8 text."
+    if number == 1 and line.startswith(_LFS_POINTER):
+        return "is a Git LFS pointer, not the data. Fetch that with: git lfs pull"
     if number == 1 and not line.endswith("\n") and "\r" in line.rstrip("\r"):
         return "has carriage returns and no line feed. Save it with LF or CRLF line ends."
     if len(line) == LONGEST_LINE:
         return f"is over the limit of {LONGEST_LINE:,} characters. Split it."
-    if "\0" in line:
-        return (
-            "has NUL bytes. If the file is UTF-16 text, set encoding=utf-16-le or save it as UTF-8."
-        )
     try:
         line.isascii() or line.encode()
     except UnicodeEncodeError:
-        return f"is not {encoding} text. Save it as UTF-8, or set one such as encoding=cp1252."
+        return f"is not {encoding} text. Save it as UTF-8, or give its data set encoding=cp1252."
     return None
 
 
-def read_records(
-    path: str | Path, columns: list[str], encoding: str = "utf-8"
-) -> Iterator[tuple[int, list[Any]]]:
-    """Yield the line number and these columns of each row of a CSV, TSV or JSON-lines file."""
-    lines = read_lines(path, encoding)
-    rows = (
-        _json_rows(path, lines) if suffix(path) == ".jsonl" else _table_rows(path, lines, columns)
-    )
-    for number, row in rows:
-        if absent := [name for name in columns if _key(name) not in row]:
-            raise UsageError(
-                f"{path}, line {number}, has no {absent[0]!r}. Add it, or remove the row."
-            )
-        yield number, [row[_key(name)] for name in columns]
+def _binary(path: str | Path, start: bytes) -> str | None:
+    kind = next((kind for magic, kind in _BINARY.items() if start.startswith(magic)), None)
+    if not kind and suffix(path) in (".bin", ".npy", ".pt", ".pkl", ".model", ".ark"):
+        kind = "binary data, such as token ids or a model. Name the text that it was made from"
+    return kind and f"{path} is not text: it is {kind}."
 
 
-def _key(name: str) -> str:
-    return name.strip().casefold()
+def read_json(path: str | Path, encoding: str = "utf-8") -> Iterator[tuple[str, int, Any]]:
+    """Yield ("line", number, value) for JSON lines, or ("entry", number, value) for one array.
 
-
-def _json_rows(path: str | Path, lines: Iterator[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    for number, line in enumerate(lines, 1):
+    Either is found under either suffix. NaN, which pandas writes for an empty cell, is None.
+    """
+    decoder = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
+    if suffix(path) == ".json":
+        yield from _json_document(path, encoding, decoder)
+        return
+    lines = (each for each in enumerate(read_lines(path, encoding), 1) if each[1].strip())
+    for count, (number, line) in enumerate(lines):
+        if not count and re.match(r"\s*(\[|\{\s*$)", line):
+            yield from _json_document(path, encoding, decoder)
+            return
         try:
-            row = dict(json.loads(line).items()) if line.strip() else None
-        except (ValueError, AttributeError) as error:
-            raise UsageError(f"{path}, line {number}, is not a JSON object ({error}).") from error
-        if row is not None:
-            yield number, {_key(name): value for name, value in row.items()}
+            yield "line", number, decoder.decode(line)
+        except json.JSONDecodeError as error:
+            raise _not_json(path, number, error) from error
 
 
-def _table_rows(
-    path: str | Path, lines: Iterator[str], columns: list[str]
-) -> Iterator[tuple[int, dict[str, Any]]]:
-    above, header, delimiter = _find_header(path, lines, columns)
-    # In a TSV a quotation mark is text, unless a spreadsheet has put it round a whole field.
-    quoting: Any = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
-    csv.field_size_limit(LONGEST_LINE)
-    ended = (f"{line}\n" for line in lines)
-    reader = csv.reader(
-        ended, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
+def _json_document(
+    path: str | Path, encoding: str, decoder: json.JSONDecoder
+) -> Iterator[tuple[str, int, Any]]:
+    text, end, number, counted = read_text(path, encoding), 0, 1, 0
+    next_value = re.compile(r"[^\s\ufeff]").search
+    while found := next_value(text, end):
+        number, counted = number + text.count("\n", counted, found.start()), found.start()
+        try:
+            value, after = decoder.raw_decode(text, counted)
+        except json.JSONDecodeError as error:
+            raise _not_json(path, error.lineno, error) from error
+        if isinstance(value, list) and not end and not next_value(text, after):
+            yield from (("entry", n, entry) for n, entry in enumerate(value, 1))
+        else:
+            yield "line", number, value
+        end = after
+
+
+def _not_json(path: str | Path, number: int, error: json.JSONDecodeError) -> UsageError:
+    return UsageError(
+        f"{path}, line {number}, is not JSON at column {error.colno} ({error.msg}). "
+        "Write an object on each line, or one array of them."
     )
-    try:
-        for row in reader:
-            fields = [(unquoted(f.strip()) if delimiter == "\t" else f).strip() for f in row]
-            if any(fields[len(header) :]):
-                raise csv.Error(f"{len(fields)} fields, but the header has {len(header)}")
-            if any(fields) and list(map(_key, fields[: len(header)])) != header:
-                yield above + reader.line_num, dict(zip(header, fields, strict=False))
-    except csv.Error as error:
-        raise UsageError(
-            f"{path}, line {above + reader.line_num}, cannot be read ({error}). "
-            f'Put fields that hold {delimiter!r} in "quotes", and double the quotes inside them.'
-        ) from error
 
 
-def unquoted(field: str) -> str:
-    """Undo a spreadsheet's quoting of a field that has quotation marks in it."""
-    inner = field[1:-1]
-    whole = len(field) > 1 and field[0] == field[-1] == '"' and '"' not in inner.replace('""', "")
-    return inner.replace('""', '"') if whole else field
+def read_records(
+    path: str | Path, columns: Sequence[str | int], encoding: str = "utf-8"
+) -> Iterator[tuple[int, list[Any]]]:
+    """Yield the line number and these columns of each row of a CSV, TSV or JSON file.
+
+    A column is a name in the header, or a number from 1. Numbers need no header.
+    """
+    if any(isinstance(column, int) and column < 1 for column in columns):
+        raise UsageError(f"{path} has no columns {some(columns)}. Count them from 1.")
+    reader = _json_records if suffix(path) in JSON else _table_records
+    return reader(path, columns, encoding)
+
+
+def _key(name: str | int) -> str:
+    return str(name).strip().casefold()
+
+
+def _json_records(
+    path: str | Path, columns: Sequence[str | int], encoding: str
+) -> Iterator[tuple[int, list[Any]]]:
+    for unit, number, row in read_json(path, encoding):
+        where = f"{path}, {unit} {number},"
+        if not isinstance(row, dict):
+            raise UsageError(
+                f"{where} is not a JSON object with the keys {some(columns)}. Mend it."
+            )
+        values = {_key(name): value for name, value in row.items()}
+        if absent := [name for name in columns if _key(name) not in values]:
+            raise UsageError(
+                f"{where} has no {absent[0]!r}, only {some(row) or 'braces'}. Set the columns' "
+                "names in the data config, and write an object for each example."
+            )
+        fields = [row.get(name, values[_key(name)]) for name in columns]
+        if any(isinstance(each, str) and re.search("[\ud800-\udfff]", each) for each in fields):
+            raise UsageError(f"{where} has half of a character, such as \\ud83d alone. Remove it.")
+        yield number, fields
+
+
+def _table_records(
+    path: str | Path, columns: Sequence[str | int], encoding: str
+) -> Iterator[tuple[int, list[Any]]]:
+    lines = itertools.dropwhile(
+        lambda x: not x[1].strip(), enumerate(read_lines(path, encoding), 1)
+    )
+    start = list(itertools.islice(lines, 10 * _TITLE_LINES))
+    place, header, separator = _find_header(path, start, columns)
+    below = start[place + 1 :]
+    width = len(header) or delimited.usual_width([line for _, line in below], separator)
+    places = [c - 1 if isinstance(c, int) else header.index(_key(c)) for c in columns]
+    if above := [number for number, line in start[: max(place, 0)] if line.strip(" \t,;")]:
+        log.info(f"Left out of {path} as a title: {plural(len(above), 'line')} ({some(above)}).")
+    names = sorted(header)
+    for number, fields in delimited.read_rows(
+        path, itertools.chain(below, lines), separator, width
+    ):
+        if any(fields[width:]):
+            others = "the header has" if header else "most rows have"
+            reason = f"{len(fields)} fields, but {others} {width}"
+            raise delimited.unreadable(path, number, separator, reason)
+        if not any(fields):
+            continue
+        if header and sorted(again := list(map(_key, fields[:width]))) == names:
+            # Files joined with cat repeat the header, and not always in the same order.
+            places, header = [again.index(header[each]) for each in places], again
+            log.info(f"{path}, line {number}, is taken for a repeat of the header.")
+        elif absent := [c for c, each in zip(columns, places, strict=True) if each >= len(fields)]:
+            raise UsageError(
+                f"{path}, line {number}, has no {_column(absent[0])}. Add it, or remove the row."
+            )
+        else:
+            yield number, [fields[each] for each in places]
+
+
+def _column(column: str | int) -> str:
+    return f"column {column}" if isinstance(column, int) else repr(column)
+
+
+def _are_column_names(names: list[str]) -> bool:
+    return len(set(names)) == len(names) and all(map(_COLUMN_NAME.fullmatch, names))
 
 
 def _find_header(
-    path: str | Path, lines: Iterator[str], columns: list[str]
+    path: str | Path, start: list[delimited.Line], columns: Sequence[str | int]
 ) -> tuple[int, list[str], str]:
-    """Return the header's line number, names and delimiter. A title may stand above it."""
-    first, wanted = "", set(map(_key, columns))
-    usual = "\t" if suffix(path) == ".tsv" else ","
-    for number, line in zip(range(1, 11), lines, strict=False):
-        first = first or line
-        for delimiter in (usual, "\t", ",", ";", "|"):
-            names = [_key(unquoted(name.strip())) for name in line.split(delimiter)]
+    """Return the header's place in `start`, its names and the separator. With none, -1 and []."""
+    wanted = {_key(column) for column in columns if not isinstance(column, int)}
+    usual, first = "\t" if suffix(path) == ".tsv" else ",", start[0][1] if start else ""
+    if not wanted:
+        separator = delimited.likely_separator([line for _, line in start], usual)
+        names = delimited.names_in(first.casefold(), separator)
+        chosen = [name for number, name in enumerate(names, 1) if number in columns]
+        # pandas numbers the columns that have no names.
+        numbered = re.fullmatch(r"\W?0\W1(\W\d+)*", first)
+        if numbered or (chosen and _are_column_names(chosen)):
+            log.info(f"{path} starts with {first[:60]!r}, which is taken for a header.")
+            return 0, names, separator
+        log.info(f"{path} is read without a header: its first example is {first[:60]!r}.")
+        return -1, [], separator
+    for place, (number, line) in enumerate(start[:_TITLE_LINES]):
+        for separator in (usual, *delimited.SEPARATORS):
+            names = delimited.names_in(line.casefold(), separator)
             if wanted <= set(names):
                 if any(names.count(name) > 1 for name in wanted):
                     raise UsageError(f"{path}, line {number}, names a column twice. Rename one.")
-                return number, names, delimiter
+                return place, names, separator
     raise UsageError(
-        f"{path} has no header with the columns {', '.join(columns)}; it starts {first[:80]!r}. "
-        "Add a header row, or set the columns' names in the data config."
+        f"{path} has no header with the columns {some(columns)}; it starts {first[:80]!r}. "
+        "Add a header row, or set the columns in the data config: their names, or numbers from 1."
     )

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hvdtrain import UsageError
-from hvdtrain.data.formats.text_files import read_lines, suffix, unquoted
+from hvdtrain.data.formats.delimited import unquoted
+from hvdtrain.data.formats.text_files import read_lines, suffix
 
 log = logging.getLogger(__name__)
 
