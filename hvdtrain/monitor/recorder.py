@@ -81,6 +81,8 @@ class FolderRecorder(Recorder):
             self._files.append(TensorBoard(folder.path, step))
         chosen = (name for name, node in config.log.writers.items() if node is not None)
         self._writers = [WriterProcess(name, folder.path, run_id, tree) for name in chosen]
+        for writer in self._writers:
+            writer.wait_until_built()
         self._display = ProgressDisplay(self._console.wants_bar, step)
         self._meter = Meter(Diagnoser(config, environment["ranks"], per_step), unit)
         earlier = folder.read(names.SUMMARY)

@@ -1,4 +1,4 @@
-"""Run a user's metric writer in a process of its own, where it can neither stop nor slow a run."""
+"""Run a user's metric writer in a process of its own, where it cannot stop or slow training."""
 
 import atexit
 import contextlib
@@ -10,13 +10,15 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from hvdtrain.activity import phase
 from hvdtrain.children import follow_rank, starting_helpers
 from hvdtrain.config.targets import build
+from hvdtrain.errors import UsageError
 from hvdtrain.monitor.writers import scalars
 
 log = logging.getLogger(__name__)
 
-_MOST_WAITING, _CLOSING_SECONDS = 10_000, 30
+_MOST_WAITING, _BUILDING_SECONDS, _CLOSING_SECONDS = 10_000, 60, 30
 
 
 class WriterProcess:
@@ -32,8 +34,16 @@ class WriterProcess:
         theirs.close()
         self._calls: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
         self._calls.put(("open", folder, run_id, config))
+        self._refusals: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._pass_on, daemon=True)
         self._thread.start()
+
+    def wait_until_built(self) -> None:
+        """Raise a `UsageError` from the writer's constructor, which no retry would mend."""
+        with phase(f"starting {self.name}", long_running=True), contextlib.suppress(queue.Empty):
+            if refusal := self._refusals.get(timeout=_BUILDING_SECONDS):
+                self._process.kill()
+                raise UsageError(f"{self.name} cannot start. {refusal}")
 
     def write(self, line: dict[str, Any]) -> None:
         if self._calls.qsize() >= _MOST_WAITING:
@@ -50,8 +60,12 @@ class WriterProcess:
         self._process.kill()
 
     def _pass_on(self) -> None:
+        refusal = None
+        with contextlib.suppress(EOFError, OSError):  # a process that has ended is reported below
+            refusal = self._pipe.recv()
+        self._refusals.put(refusal)
         method, failing = "", False
-        while method != "close":
+        while not refusal and method != "close":
             call = self._calls.get()
             try:
                 self._pipe.send(call)
@@ -67,13 +81,20 @@ def _serve(pipe: Connection, where: str, node: dict[str, Any]) -> None:
     follow_rank()
     writer: Any = None
     opening, method = (), ""
+    built, refusal = None, None
+    try:
+        built = build(node, where)
+    except Exception as error:  # any other is reported when it comes again, at "open"
+        refusal = str(error) if isinstance(error, UsageError) else None
     with contextlib.suppress(EOFError, OSError):
+        pipe.send(refusal)
         while method != "close":
             method, *arguments = pipe.recv()
             opening = tuple(arguments) if method == "open" else opening  # type: ignore[assignment]
             try:
                 if writer is None:  # a server that was down at the start gets another chance
-                    (fresh := build(node, where)).open(*opening)
+                    fresh, built = build(node, where) if built is None else built, None
+                    fresh.open(*opening)
                     writer = fresh
                 if method != "open":
                     getattr(writer, method)(*arguments)

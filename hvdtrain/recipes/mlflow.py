@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from hvdtrain import Writer
+from hvdtrain import UsageError, Writer
 from hvdtrain.config.schema import flatten
 from hvdtrain.recipes.extras import optional
 
@@ -19,7 +19,17 @@ class MLflow(Writer):
     def __init__(self, uri: str | None = None, experiment: str = "hvdtrain") -> None:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         self._library = optional("mlflow", "mlflow")
-        self._client, self._experiment = self._library.MlflowClient(uri), experiment
+        self._experiment = experiment
+        try:
+            self._client = self._library.MlflowClient(uri)
+        except self._library.MlflowException as error:
+            if error.error_code != "INVALID_PARAMETER_VALUE":
+                raise  # a database that is down may come back
+            raise UsageError(
+                "This MLflow cannot use its store. Set the writer's uri to a server's, as in "
+                "uri=http://localhost:5000. For a database, such as the default mlflow.db, run: "
+                f"pip install sqlalchemy alembic\nMLflow says: {str(error).strip()}"
+            ) from error
 
     def open(self, folder: Path, run_id: str, config: dict[str, Any]) -> None:
         client = self._client
