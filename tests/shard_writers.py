@@ -22,7 +22,7 @@ def _field(tag, content):
 
 
 def record(features, packed=True):
-    """Return a framed Example. A value is bytes, a list of floats or a whole number."""
+    """Return a framed Example. A value is bytes, a list of floats, or whole numbers."""
     entries = b""
     for key, value in features.items():
         if isinstance(value, bytes):
@@ -30,7 +30,7 @@ def record(features, packed=True):
         elif isinstance(value, list):
             feature = _field(0x12, _field(0x0A, struct.pack(f"<{len(value)}f", *value)))
         else:
-            number = _varint(value)
+            number = b"".join(map(_varint, value if isinstance(value, tuple) else [value]))
             feature = _field(0x1A, _field(0x0A, number) if packed else b"\x08" + number)
         entries += _field(0x0A, _field(0x0A, key.encode()) + _field(0x12, feature))
     payload = _field(0x0A, entries)
@@ -46,11 +46,21 @@ def tfrecord(examples, first_label=0, packed=True):
 
 
 def tar(examples):
+    return tar_of(
+        (f"set/{number}.{suffix}", data)
+        for number, (image, label) in enumerate(examples)
+        for suffix, data in (("JPG", image), ("cls", f"{label}\r\n".encode()))
+    )
+
+
+def tar_of(members):
+    """Each member is a name with its bytes or, for a hard link, another member's name."""
     content = io.BytesIO()
     with tarfile.open(fileobj=content, mode="w") as archive:
-        for number, (image, label) in enumerate(examples):
-            for suffix, data in (("JPG", image), ("cls", f"{label}\r\n".encode())):
-                member = tarfile.TarInfo(f"set/{number}.{suffix}")
-                member.size = len(data)
-                archive.addfile(member, io.BytesIO(data))
+        for name, data in members:
+            member = tarfile.TarInfo(name)
+            if isinstance(data, str):
+                member.type, member.linkname, data = tarfile.LNKTYPE, data, b""
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
     return content.getvalue()

@@ -1,16 +1,19 @@
 # Needs data.train.path, and data.val.path or data.val=null: files, folders, globs or brace ranges.
 classes: null # their number or names; by default as the training labels say
 first_label: 0
+image_key: null # the image's suffix, where a sample has several
 label_key: cls
 train:
   _target_: hvdtrain.recipes.image.WebDatasetImages
   path: ???
   classes: ${data.classes}
   first_label: ${data.first_label}
+  image_key: ${data.image_key}
   label_key: ${data.label_key}
   augment: true
 val:
   _target_: hvdtrain.recipes.image.WebDatasetImages
   path: ???
   first_label: ${data.first_label}
+  image_key: ${data.image_key}
   label_key: ${data.label_key}

@@ -1,8 +1,13 @@
 """List folders in one order, without the files that systems leave in them."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+from hvdtrain.text import plural, some
+
+log = logging.getLogger(__name__)
 
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
 
@@ -24,7 +29,13 @@ def files_in(paths: Iterable[str], suffixes: tuple[str, ...]) -> list[str]:
     files = []
     for path in paths:
         if os.path.isdir(path):
-            files += [entry.path for entry in walk(path) if entry.name.lower().endswith(suffixes)]
+            found = [entry.path for entry in walk(path)]
+            files += [file for file in found if file.lower().endswith(suffixes)]
+            if others := [file for file in found if not file.lower().endswith(suffixes)]:
+                log.warning(
+                    f"Left out of {path} for their suffix: {plural(len(others), 'file')} "
+                    f"({some(others, 3)}). To include one, name it."
+                )
         else:
             os.stat(path)
             files.append(path)

@@ -4,6 +4,7 @@ import glob
 import hashlib
 import io
 import json
+import logging
 import os
 import shutil
 import zlib
@@ -19,9 +20,11 @@ from braceexpand import braceexpand
 from hvdtrain.children import process_pool
 from hvdtrain.errors import UsageError
 from hvdtrain.files import cache_folder, replace_file, replacing
-from hvdtrain.text import byte_size
+from hvdtrain.text import byte_size, some
 
-_VERSION = 1
+log = logging.getLogger(__name__)
+
+_VERSION = 2
 # Files that lie beside shards. A folder or a glob leaves them out.
 _SIDECARS = (".json", ".txt", ".md", ".idx", ".index", ".csv", ".parquet", ".yaml", ".db", ".ini")
 # Starting workers takes longer than indexing this much.
@@ -70,11 +73,15 @@ def _files_of(match: Path, pattern: str) -> list[Path]:
     if match.is_file() and match == Path(pattern):
         return [match]
     files = sorted(match.iterdir()) if match.is_dir() else [match]
-    return [
-        f
-        for f in files
-        if f.is_file() and f.name[0] not in "._" and f.suffix.lower() not in _SIDECARS
-    ]
+    files = [f for f in files if f.name[0] not in "._" and f.suffix.lower() not in _SIDECARS]
+    if broken := [f for f in files if not f.exists()]:
+        raise UsageError(f"The shard {broken[0]} is a link to nothing. Mend or remove it.")
+    if folders := [f.name for f in files if f.is_dir()]:
+        log.warning(
+            f"The folders in {match} are not searched for shards: {some(folders, 3)}. "
+            f"To read them, add {match}/*/* to the path's list."
+        )
+    return [f for f in files if f.is_file()]
 
 
 @dataclass(frozen=True)

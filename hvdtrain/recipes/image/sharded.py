@@ -1,11 +1,10 @@
 """Labelled images in TFRecord or WebDataset shards."""
 
 import hashlib
-import json
-import os
+import logging
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, BinaryIO
+from typing import Any
 
 import google_crc32c
 import numpy as np
@@ -14,11 +13,12 @@ from hvdtrain import UsageError
 from hvdtrain.data.formats import tar, tfrecord
 from hvdtrain.data.formats.index import CorruptError, Format, ShardSet
 from hvdtrain.recipes.image.dataset import ImageDataset
-from hvdtrain.recipes.image.files import SUFFIXES
 from hvdtrain.recipes.image.preprocessing import Levels, Preprocessing, Transform
+from hvdtrain.recipes.image.records import CHECKSUM, LABEL, OFFSET, scan_tar, scan_tfrecord
 from hvdtrain.text import some
 
-OFFSET, LENGTH, LABEL, CHECKSUM = range(4)
+log = logging.getLogger(__name__)
+
 _MOST_CLASSES = 10**7
 
 
@@ -27,6 +27,10 @@ class _Sharded(ImageDataset):
         self, records: ShardSet, classes: Sequence[str] | int | None, first_label: int, *pixels: Any
     ) -> None:
         super().__init__(*pixels)
+        if isinstance(classes, str):
+            raise UsageError(
+                f"data.classes={classes} is text. Give their number, or a list such as [cat,dog]."
+            )
         self._records, self._classes, self._first = records, classes, first_label
 
     def prepare(self) -> None:
@@ -49,9 +53,29 @@ class _Sharded(ImageDataset):
     def class_names(self) -> list[str]:
         if isinstance(self._classes, Sequence):
             return list(map(str, self._classes))
-        names = {label: name for each in self._records.metadata for label, name in each.items()}
+        names = self._noted("names")
         count = self._classes or int(self._labels.max()) + 1
         return [names.get(str(number + self._first), str(number)) for number in range(count)]
+
+    def _noted(self, entry: str) -> dict[str, str]:
+        return {k: v for notes in self._records.metadata for k, v in notes.get(entry, {}).items()}
+
+    def _check_names(self) -> None:
+        """Refuse shards that number a class differently, as when each split sorts its own."""
+        known = {int(label): name for label, name in self._noted("names").items()}
+        if isinstance(self._classes, Sequence):
+            known = dict(enumerate(map(str, self._classes), self._first))
+        numbers: dict[str, list[int]] = {}  # ImageNet has two classes called crane
+        for number, name in known.items():
+            numbers.setdefault(name, []).append(number)
+        for shard, notes in zip(self._records.shards, self._records.metadata, strict=True):
+            for label, name in notes.get("names", {}).items():
+                if int(label) not in numbers.get(name, [int(label)]):
+                    raise UsageError(
+                        f"{shard.path} gives the class {name} the label {label}, but the model's "
+                        f"is {numbers[name][0]}. Write all shards with one numbering, or correct "
+                        "data.classes or data.first_label."
+                    )
 
     @cached_property
     def _labels(self) -> np.ndarray:
@@ -64,6 +88,7 @@ class _Sharded(ImageDataset):
                 f"{count or 'the'} classes from first_label={self._first}. Set data.first_label "
                 "(ImageNet's TFRecords start at 1) or data.classes."
             )
+        self._check_names()
         return labels
 
     def read(self, index: int) -> tuple[bytes, int]:
@@ -99,7 +124,7 @@ class TFRecordImages(_Sharded):
         preprocessing: Mapping[str, Any] | None = None,
     ) -> None:
         own = Preprocessing(mean, std, transform, as_bytes).following(preprocessing, "data.val")
-        records = ShardSet(path, Format(_scan_records, tfrecord.has_header, (image_key, label_key)))
+        records = ShardSet(path, Format(scan_tfrecord, tfrecord.has_header, (image_key, label_key)))
         super().__init__(records, classes, first_label, image_size, channels, augment, flip, own)
         self._image_key = image_key
 
@@ -108,7 +133,10 @@ class TFRecordImages(_Sharded):
 
 
 class WebDatasetImages(_Sharded):
-    """A sample is an image and a `cls` file, or a `json` file whose `label_key` is a number."""
+    """A sample is an image and a `cls` file, or a `json` file whose `label_key` is a number.
+
+    `image_key` is the image's suffix, such as `left.jpg`, where a sample has several.
+    """
 
     path_arguments: tuple[str, ...] = ("path",)
 
@@ -123,59 +151,34 @@ class WebDatasetImages(_Sharded):
         augment: bool = False,
         flip: bool = True,
         as_bytes: bool = False,
+        image_key: str | None = None,
         mean: Levels = None,
         std: Levels = None,
         transform: Transform = None,
         preprocessing: Mapping[str, Any] | None = None,
     ) -> None:
         own = Preprocessing(mean, std, transform, as_bytes).following(preprocessing, "data.val")
-        records = ShardSet(path, Format(_scan_tar, tar.has_header, (label_key,)))
+        records = ShardSet(path, Format(scan_tar, tar.has_header, (image_key, label_key)))
         super().__init__(records, classes, first_label, image_size, channels, augment, flip, own)
+        self._image_key = image_key
+
+    @cached_property
+    def _labels(self) -> np.ndarray:
+        if len(kinds := self._noted("kinds")) > 1:
+            raise UsageError(
+                f"The shards' samples have unlike images, such as {some(kinds.values(), 2)}. Add "
+                "the missing files, or give the images one suffix."
+            )
+        if (unused := self._noted("unused")) and not self._image_key:
+            log.warning(
+                f"In the shards, images such as {some(kinds.values())} are used, and files such as "
+                f"{some(sorted(unused.values()), 4)} are not. Set data.image_key to choose another "
+                "image, or to confirm this."
+            )
+        return super()._labels
 
     def _image(self, record: bytes, index: int) -> bytes:
         row = self._records.rows[index]
         if google_crc32c.value(record) != row[CHECKSUM]:
             raise CorruptError(row[OFFSET], "an image has changed since it was indexed")
         return record
-
-
-def _scan_records(file: BinaryIO, image_key: str, label_key: str) -> tuple[list[Any], Any]:
-    rows, names = [], {}
-    for offset, length, features in tfrecord.records(file):
-        for setting, key, kind in (("image_key", image_key, bytes), ("label_key", label_key, int)):
-            if not isinstance(next(iter(features.get(key, [])), None), kind):
-                raise LookupError(
-                    f"the record at offset {offset} has no {kind.__name__} feature {key}. "
-                    f"Set data.{setting} to one of {some(sorted(features), 20)}."
-                )
-        label = features[label_key][0]
-        rows.append((offset, length, label, google_crc32c.value(features[image_key][0])))
-        for name in features.get("image/class/text", [])[:1]:
-            names[label] = name.decode(errors="replace")
-    return rows, names
-
-
-def _scan_tar(file: BinaryIO, label_key: str) -> tuple[list[Any], Any]:
-    def read(place: tuple[int, int]) -> bytes:
-        return os.pread(file.fileno(), place[1], place[0])
-
-    rows = []
-    for key, parts in tar.samples(file):
-        image = next(
-            (place for name, place in parts.items() if f".{name}".endswith(SUFFIXES)), None
-        )
-        try:
-            if label_key in parts:
-                label = int(read(parts[label_key]).decode("utf-8-sig"))
-            else:
-                label = int(json.loads(read(parts["json"]))[label_key])
-        except (KeyError, TypeError, ValueError):
-            label = None
-        if image is None or label is None:
-            raise LookupError(
-                f"the sample {key} at offset {min(parts.values())[0]} has {some(parts)}, but needs "
-                f"an image and a whole number in .{label_key} or under that key in .json. Set "
-                "data.label_key, or write a sample's files one after another (tar --sort=name)."
-            )
-        rows.append((*image, label, google_crc32c.value(read(image))))
-    return rows, {}
