@@ -1,3 +1,4 @@
 _target_: hvdtrain.recipes.huggingface.HuggingFace
 name: ??? # on the hub, or a folder
-kind: causal_lm # masked_lm, seq2seq, classification, or a class of transformers
+# Or masked_lm, seq2seq, classification, regression, image_classification, or a class of transformers.
+kind: causal_lm

@@ -1,8 +1,8 @@
 """A `transformers` model as a task: its mean loss becomes a sum with the right count."""
 
-import contextlib
-import os
+import logging
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,29 @@ from torch import Tensor
 
 from hvdtrain import UsageError
 from hvdtrain.modes import eval_mode
-from hvdtrain.recipes.huggingface import library
-from hvdtrain.recipes.huggingface.text import IGNORED, Prompts
-from hvdtrain.recipes.labels import labelled
+from hvdtrain.recipes.huggingface import library, tokens
+from hvdtrain.recipes.huggingface.images import ImageInputs
+from hvdtrain.recipes.huggingface.library import IGNORED
+from hvdtrain.recipes.huggingface.loading import check_data, load_model
+from hvdtrain.recipes.huggingface.padding import Batch, Group, Padding
+from hvdtrain.recipes.huggingface.predictions import Generator, answers
+from hvdtrain.recipes.huggingface.prompts import Prompts
+from hvdtrain.recipes.image.preprocessing import Transform
 from hvdtrain.recipes.wrapper import Wrapper
+
+log = logging.getLogger(__name__)
+
+_TARGETS = (
+    *("labels", "decoder_input_ids", "decoder_attention_mask", "start_positions", "end_positions"),
+)
 
 
 class HuggingFace(Wrapper):
     """`kind` is a key of `library.KINDS` or a class of transformers.
 
-    `options` go to `from_pretrained`, and `generation` to `generate` when predicting.
+    `options` go to `from_pretrained`, and `generation` to `generate` when predicting. `transform`
+    is for the image files given to `predict`. The arguments from `classes` to `preprocessing` come
+    from the training set's metadata.
     """
 
     def __init__(
@@ -32,112 +45,151 @@ class HuggingFace(Wrapper):
         generation: Mapping[str, Any] | None = None,
         freeze: Sequence[str] = (),
         groups: Sequence[Mapping[str, Any]] = (),
-        classes: Sequence[str] | None = None,
+        classes: Sequence[str] | int | None = None,
+        text_data: Mapping[str, Any] | None = None,
+        image_size: int | None = None,
+        channels: int = 3,
+        preprocessing: Mapping[str, Any] | None = None,
+        transform: Transform = None,
     ) -> None:
-        # Half-precision weights would lose small updates; train.precision is for speed.
-        settings: dict[str, Any] = {"dtype": torch.float32, "use_safetensors": True}
-        if classes and "classification" in kind.lower():
-            settings["id2label"] = dict(enumerate(classes))
-            settings["label2id"] = {label: number for number, label in enumerate(classes)}
-        if (options or {}).get("use_kernels"):
-            os.environ["USE_HUB_KERNELS"] = "YES"  # the engine turns them off
-        else:
-            settings["use_kernels"] = False  # on a GPU it would fetch code from the hub
-        loader = library.model_class(kind)
+        options, text = dict(options or {}), dict(text_data or {})
+        names = list(map(str, range(classes) if isinstance(classes, int) else classes or ()))
+        model = load_model(name, kind, options, names, text.get("classes"))
+        check_data(model, name, kind, text)
+        hub = library.hub_options(options)
+        if tokens.embedding_rows(model):
+            own = None if text else tokens.tokenizer_if_present(name, **hub)
+            tokens.grow_embeddings(model, tokens.id_count(own) if own else text.get("ids", 0), name)
+        super().__init__(model, freeze, groups)
         self.model: Any
-        super().__init__(
-            library.pretrained(loader, name, **settings | dict(options or {})), freeze, groups
-        )
-        self.__dict__["model"] = self.module  # the same, untyped and not registered twice
-        self._name, self._generation = name, {"max_new_tokens": 64, **(generation or {})}
-        self._classifies = "Classification" in type(self.module).__name__
-        self._shifted: bool | None = None if self._continues_text else False
+        self.__dict__["model"] = model  # the same, untyped and not registered twice
+        self._name, self._hub, self._text = name, hub, text
+        self._positions = tokens.positions(model) if model.main_input_name == "input_ids" else None
+        self._padding = Padding(model)
+        self._images, self._transform = None, transform
+        if image_size and model.main_input_name == "pixel_values":
+            self._images = ImageInputs(model, name, hub, image_size, channels, preprocessing)
+        elif transform is not None:
+            raise UsageError(
+                "model.transform is for an image model on an image data set. Unset it."
+            )
+        self._generate = Generator(model, generation or {}, self._positions)
+        if generation and not model.can_generate():
+            log.warning(
+                f"model.generation has no effect: {type(model).__name__} does not generate."
+            )
+        self._classifies = "Classification" in type(model).__name__
+        continues_text = model.can_generate() and not model.config.is_encoder_decoder
+        self._shifted: bool | None = None if continues_text else False
         if checkpointing:
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
-        config = self.model.config
-        # A decoder finds the end of a padded row by this.
-        if self._classifies and getattr(config, "pad_token_id", 0) is None:
-            config.pad_token_id = getattr(config, "eos_token_id", None)
-
-    @property
-    def _continues_text(self) -> bool:
-        return self.model.can_generate() and not self.model.config.is_encoder_decoder
+            model.gradient_checkpointing_enable({"use_reentrant": False})
 
     def loss(self, batch: Any) -> tuple[Tensor, float | Tensor]:
-        return self._run(batch)[1:]
+        parts = [self._run(part)[1:] for _, part in self._groups_of(batch)]
+        losses, counts = zip(*parts, strict=True)
+        return sum(losses[1:], losses[0]), sum(counts[1:], counts[0])
 
     def statistics(self, batch: Any) -> Mapping[str, Any]:
-        output, loss, count = self._run(batch)
-        labels = batch.get("labels")
-        if self._classifies and labels is not None and not labels.is_floating_point():
-            self.log("accuracy", (output.logits.argmax(-1) == labels).sum(), count)
-        return {"loss": loss, "count": count}
+        sums: dict[str, Any] = {"loss": 0, "count": 0}
+        for _, part in self._groups_of(batch):
+            output, loss, count = self._run(part)
+            labels = part.get("labels")
+            if self._classifies and labels is not None and not labels.is_floating_point():
+                best = output.logits.argmax(-1)
+                self.log("accuracy", (best == labels.view_as(best)).sum(), count)
+            sums = {"loss": sums["loss"] + loss, "count": sums["count"] + count}
+        return sums
 
     def inputs(self, files: list[str]) -> Any:
-        return Prompts(files, self._name)
+        if self._images:
+            return self._images.files(files, self._transform)
+        if self.model.main_input_name != "input_ids":
+            return super().inputs(files)
+        most = tokens.length_limit(self._tokenizer, self._positions)
+        return Prompts(files, self._tokenizer, most, self._text.get("column", "text"))
 
     def predict(self, batch: Any) -> Sequence[Any] | Tensor:
-        inputs = {
-            key: value for key, value in batch.items() if key not in ("labels", "decoder_input_ids")
-        }
-        if not self.model.can_generate():
-            logits, names = self.model(**inputs).logits, self.model.config.id2label
-            if logits.dim() > 2:
-                kept = inputs["attention_mask"].bool()
-                return [row[mask] for row, mask in zip(logits.argmax(-1), kept, strict=True)]
-            return (
-                labelled(logits, [names[n] for n in sorted(names)])
-                if len(names) > 1
-                else logits[:, 0]
-            )
-        if self._continues_text:  # padding goes on the left, so that the text goes on from its end
-            order = inputs["attention_mask"].argsort(dim=1, stable=True)
-            inputs = {key: value.gather(1, order) for key, value in inputs.items()}
-        tokenizer = self._tokenizer()
-        tokens = self.model.generate(
-            **inputs, pad_token_id=tokenizer.pad_token_id, **self._generation
-        )
-        return tokenizer.batch_decode(tokens, skip_special_tokens=True)
+        inputs = {k: v for k, v in self._arguments(batch).items() if k not in _TARGETS}
+        results: dict[int, Any] = {}
+        # Penalties on repetition and limits on length would count padding as part of the prompt.
+        for rows, part in self._groups_of(inputs, unpadded=self.model.can_generate()):
+            if self.model.can_generate():
+                found = self._generate(part, self._tokenizer)
+            else:
+                found = answers(self.model, self._padding.forward(part), part.get("attention_mask"))
+            results |= zip(rows or range(len(found)), found, strict=True)
+        return [results[row] for row in range(len(results))]
 
     def export(self, folder: Path) -> Sequence[str]:
-        self.model.save_pretrained(folder)
         # An image or audio model has a processor, a text model a tokenizer, and some neither.
-        with contextlib.suppress(UsageError):
-            library.pretrained(library.transformers().AutoProcessor, self._name).save_pretrained(
-                folder
-            )
+        processor = library.if_present("AutoProcessor", self._name, **self._hub)
+        if processor and not hasattr(processor, "get_vocab"):
+            processor.save_pretrained(folder)
+        if tokenizer := self._load_tokenizer():
+            tokenizer.save_pretrained(folder)
+            self._padding.give_pad_id(tokenizer)
+        self.model.save_pretrained(folder)
         return ["name"]
 
-    def _tokenizer(self) -> Any:
-        if "_loaded_tokenizer" not in self.__dict__:
-            self._loaded_tokenizer = library.load_tokenizer(self._name)
-        return self._loaded_tokenizer
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], *arguments: Any, **options: Any
+    ) -> Any:
+        tokens.fit_embeddings_to(self.model, state_dict)
+        return super().load_state_dict(state_dict, *arguments, **options)
 
-    def _run(self, batch: Any) -> tuple[Any, Tensor, float | Tensor]:
+    @cached_property
+    def _tokenizer(self) -> Any:
+        tokenizer = self._load_tokenizer() or tokens.load_tokenizer(self._name, **self._hub)
+        return tokens.padding_on_the_right(tokenizer)
+
+    def _load_tokenizer(self) -> Any:
+        """Return the tokenizer that the data was read with. In an export that is the model's."""
+        own = tokens.tokenizer_if_present(self._name, **self._hub)
+        if not self._text or (own and tokens.digest(own) == self._text["digest"]):
+            return own
+        theirs = tokens.load_tokenizer(self._text["tokenizer"])
+        if tokens.digest(theirs) != self._text["digest"]:
+            log.warning(f"The tokenizer in {self._text['tokenizer']} has changed since training.")
+        return theirs
+
+    def _arguments(self, batch: Any) -> Mapping[str, Any]:
+        if self._images and isinstance(batch, list | tuple):
+            return self._images(batch)
         if not isinstance(batch, Mapping):
             raise UsageError(
-                f"A transformers model needs dict batches, not a {type(batch).__name__}."
+                f"A transformers model needs dict batches, not a {type(batch).__name__}. For the "
+                "image data sets, set model.kind=image_classification."
             )
-        output = self.model(**batch)
+        return batch
+
+    def _groups_of(self, batch: Any, unpadded: bool = False) -> list[Group]:
+        batch = self._arguments(batch)
+        tokens.check_length(batch, self._positions, self.model.can_generate(), self._name)
+        return self._padding.groups(batch, unpadded)
+
+    def _run(self, batch: Batch) -> tuple[Any, Tensor, float | Tensor]:
+        labels, kind = batch.get("labels"), type(self.model).__name__
+        output = self._padding.forward(batch)
         if output.get("loss") is None:
             raise UsageError(f"{self._name} gave no loss for {', '.join(batch)}. Add the labels.")
-        labels = batch.get("labels")
-        if type(self.module).__name__.endswith("ForCTC"):
+        if kind.endswith("ForCTC"):
             summed = self.model.config.ctc_loss_reduction == "sum"
             return output, output.loss * (1 if summed else len(labels)), len(labels)  # type: ignore[arg-type]
         if not torch.is_tensor(labels) or labels.is_floating_point():
             examples = len(next(iter(batch.values())))
             return output, output.loss * examples, examples
-        count = ((labels[..., 1:] if self._shifts(batch) else labels) != IGNORED).sum()
+        ignored = getattr(self.model.config, "semantic_loss_ignore_index", IGNORED)
+        ignored = ignored if kind.endswith("SemanticSegmentation") else IGNORED
+        count = ((labels[..., 1:] if self._shifts(batch) else labels) != ignored).sum()
         # The mean of nothing is NaN.
         return output, torch.where(count > 0, output.loss * count, 0), count
 
-    def _shifts(self, batch: Any) -> bool:
+    def _shifts(self, batch: Batch) -> bool:
         """Ask the model whether it scores the first label: most decoders do not, but some do."""
         if self._shifted is None:
             labels = torch.full_like(batch["labels"], IGNORED)
             labels[..., 0] = 0
             with torch.no_grad(), eval_mode(self):
-                loss = self.model(**{**batch, "labels": labels}).loss
+                loss = self._padding.forward({**batch, "labels": labels}).loss
             self._shifted = bool(loss.isnan() or loss == 0)
         return self._shifted

@@ -2,20 +2,28 @@
 
 import hashlib
 import logging
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from hvdtrain import UsageError
-from hvdtrain.data.formats.text_files import TABLES, read_lines, read_records, suffix
-from hvdtrain.recipes.huggingface import library
+from hvdtrain.recipes.huggingface import classes as labelling
+from hvdtrain.recipes.huggingface import heads, library, tokens
+from hvdtrain.recipes.huggingface.rows import Row, read_rows, warn_of_unused_column, without
 from hvdtrain.text import plural, some, suggestion
 
 log = logging.getLogger(__name__)
 
-IGNORED = -100
-MOST_CHARACTERS = 2 * 10**9
+# Each kind's usual target column.
+_TARGETS = {
+    "causal_lm": None,
+    "masked_lm": None,
+    "seq2seq": "target",
+    "classification": "label",
+    "regression": "label",
+}
 _CHUNK = 10_000
 
 
@@ -34,37 +42,46 @@ class Text:
         path: str | list[str],
         tokenizer: str,
         kind: str = "causal_lm",
-        text: str = "text",
-        target: str | None = None,
+        text: str | int = "text",
+        target: str | int | None = None,
         max_length: int = 512,
         encoding: str = "utf-8",
         collator: Callable[..., Any] | None = None,
         classes: list[str] | None = None,
     ) -> None:
-        if kind not in library.KINDS:
-            raise UsageError(f"Text has no kind {kind}.{suggestion(kind, library.KINDS)}")
-        self._tokenizer, self._kind = library.load_tokenizer(tokenizer), kind
-        self._most = min(max_length, self._tokenizer.model_max_length)
-        self._collate = (collator or self._usual_collator)(tokenizer=self._tokenizer)
-        target = target or {"seq2seq": "target", "classification": "label"}.get(kind)
+        _check_keys(kind, text, target, classes, collator)
+        self._tokenizer = tokens.padding_on_the_right(tokens.load_tokenizer(tokenizer))
+        self._kind, self._classes = kind, list(map(str, classes or ()))
+        self._types = tokens.token_types(self._tokenizer)
+        config = library.if_present("AutoConfig", tokenizer)
+        self._set_limit(max_length, config)
+        self._set_collator(collator, tokenizer)
+        # What the model must know to check itself, and to read the files that it predicts for.
+        self._reading = {"tokenizer": tokenizer, "column": text, "kind": None if collator else kind}
+
+        target = _TARGETS[kind] if target is None else target
         paths = [path] if isinstance(path, str) else list(path)
-        rows = list(_rows(paths, [text, target] if target else [text], encoding))
-        self._places = [place for place, _ in rows]
-        self._ids = self._encode([fields[0] for _, fields in rows], "text")
+        rows = self._read(paths, [text] if target is None else [text, target], encoding)
+        self._places = [(row.path, row.line) for row in rows]
+        self._ids = self._encode([row.fields[0] for row in rows], "text")
         self._labels: list[Any] = self._ids if kind == "causal_lm" else []
-        self._classes: list[str] = []
         self.sizes = np.array([[len(ids)] for ids in self._ids]).reshape(-1, 1)
+        targets = [row.fields[-1] for row in rows]
         if kind == "seq2seq":
-            self._labels = self._encode([fields[1] for _, fields in rows], "text_target")
+            self._labels = self._encode(targets, "text_target")
             self.sizes = np.column_stack([self.sizes, [len(ids) for ids in self._labels]])
-        elif kind == "classification":
-            self._number_labels([fields[1] for _, fields in rows], classes)
+        elif kind == "regression":
+            self._labels = list(np.array(labelling.scores(targets, self.example_name), np.float32))
+        elif kind == "classification" and rows:
+            self._number_labels(targets, config, paths)
 
     def __len__(self) -> int:
         return len(self._ids)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        example = {"input_ids": self._ids[index].tolist()}
+        example = tokens.model_inputs(self._ids[index].tolist(), self._types)
+        if self._mask:  # here, where the seed is the example's own, and not its microbatch's
+            return {key: value[0].tolist() for key, value in self._mask([example]).items()}
         return {**example, "labels": self._labels[index].tolist()} if self._labels else example
 
     def collate(self, examples: list[dict[str, Any]]) -> Any:
@@ -74,19 +91,59 @@ class Text:
         return "{}:{}".format(*self._places[index])
 
     def metadata(self) -> dict[str, Any]:
-        return {"classes": self._classes} if self._classes else {}
+        vocabulary = {
+            "ids": tokens.id_count(self._tokenizer),
+            "digest": tokens.digest(self._tokenizer),
+        }
+        classes = {"classes": self._classes} if self._classes else {}
+        return {**classes, "text_data": {**self._reading, **vocabulary, **classes}}
 
     def fingerprint(self) -> str:
         return hashlib.sha256(
             b"".join(row.tobytes() for row in self._ids + self._labels)
         ).hexdigest()
 
-    def _usual_collator(self, tokenizer: Any) -> Any:
-        name = {"masked_lm": "ForLanguageModeling", "classification": "WithPadding"}
-        # ForSeq2Seq pads labels by position, and so keeps an end token that is also the padding.
-        return getattr(library.transformers(), f"DataCollator{name.get(self._kind, 'ForSeq2Seq')}")(
-            tokenizer
+    def _set_limit(self, max_length: int, config: Any) -> None:
+        least = self._tokenizer.num_special_tokens_to_add() + 1 + (self._kind == "causal_lm")
+        if not isinstance(max_length, int) or max_length < least:
+            raise UsageError(
+                f"data.train.max_length is {max_length!r}, but must be a number of tokens, at "
+                f"least {least}."
+            )
+        most = tokens.length_limit(self._tokenizer, config and tokens.positions_of(config))
+        self._most = min(max_length, most)
+        self._limit = (
+            f"max_length={max_length}" if max_length <= most else f"the model's {most} tokens"
         )
+
+    def _set_collator(self, collator: Callable[..., Any] | None, name: str) -> None:
+        transformers, self._mask = library.transformers(), None
+        if self._kind == "masked_lm" and not collator:
+            if self._tokenizer.mask_token is None:
+                raise UsageError(
+                    f"{name} has no mask token, which masked_lm needs. Choose another model.kind, "
+                    "or a model such as BERT."
+                )
+            self._mask = transformers.DataCollatorForLanguageModeling(self._tokenizer)
+        # ForSeq2Seq pads labels by position, and so keeps an end token that is also the padding.
+        usual = "WithPadding" if _TARGETS[self._kind] == "label" else "ForSeq2Seq"
+        collator = collator or getattr(transformers, f"DataCollator{usual}")
+        self._collate = collator(tokenizer=self._tokenizer)
+
+    def _read(self, paths: list[str], columns: list[Any], encoding: str) -> list[Row]:
+        rows = [
+            row._replace(fields=[field.strip() for field in row.fields])
+            for row in read_rows(paths, columns, encoding)
+        ]
+        warn_of_unused_column(paths, columns[0])
+        rows = without(rows, [not row.fields[0] for row in rows], "as empty")
+        if len(columns) == 1:
+            return rows
+        absent = {""}
+        if _TARGETS[self._kind] == "label":
+            absent |= labelling.missing({row.fields[1] for row in rows} - absent, self._classes)
+        unlabelled = [row.fields[1] in absent for row in rows]
+        return without(rows, unlabelled, f"for want of a value in {columns[1]!r}")
 
     def _encode(self, texts: list[str], side: str) -> list[np.ndarray]:
         rows, cut, end = [], [], self._tokenizer.eos_token_id
@@ -101,82 +158,65 @@ class Text:
                         **{side: texts[index]}, truncation=True, max_length=self._most
                     )
                     ids = shortened["input_ids"]
+                if not ids:
+                    raise UsageError(
+                        f"{self.example_name(index)} gives no tokens: {texts[index][:40]!r}. "
+                        "Remove it, or check data.train.tokenizer."
+                    )
                 rows.append(np.array(ids, np.int32))
         if cut:
-            log.warning(
-                f"{plural(len(cut), 'example')} cut to max_length={self._most}: {some(cut, 3)}."
-            )
+            log.warning(f"{plural(len(cut), 'example')} cut to {self._limit}: {some(cut, 3)}.")
+        self._report_unknown(rows)
         return rows
 
-    def _number_labels(self, labels: list[str], classes: list[str] | None) -> None:
-        found = set(labels)
-        in_order = sorted(found, key=int if all(map(str.isdecimal, found)) else None)
-        self._classes = list(map(str, classes or in_order))
-        numbers = {label: np.int64(number) for number, label in enumerate(self._classes)}
-        for index, label in enumerate(labels):
-            if label not in numbers:
-                raise UsageError(
-                    f"{self.example_name(index)} has the label {label!r}, which training has not: "
-                    f"{some(self._classes)}. Correct it."
+    def _report_unknown(self, rows: list[np.ndarray]) -> None:
+        unknown = self._tokenizer.unk_token_id
+        if rows and unknown not in (None, self._tokenizer.eos_token_id):
+            counts = np.array([np.count_nonzero(row == unknown) for row in rows])
+            if (share := counts.sum() / sum(map(len, rows))) > 0.05:
+                log.warning(
+                    f"{share:.0%} of the tokens are {self._tokenizer.unk_token}, most of all in "
+                    f"{self.example_name(int(counts.argmax()))}. Choose a model whose tokenizer "
+                    "knows this language."
                 )
-        self._labels = [numbers[label] for label in labels]
+
+    def _number_labels(self, labels: list[str], config: Any, paths: Sequence[str]) -> None:
+        if not self._classes:
+            known = heads.class_names(config) if config and heads.is_trained(config) else []
+            self._classes = labelling.find_classes(labels, self.example_name, known)
+        numbers = labelling.class_numbers(labels, self.example_name, self._classes)
+        self._labels, counts = list(np.array(numbers, np.int64)), Counter(numbers)
+        listed = (f"{name} ({counts[n]:,})" for n, name in enumerate(self._classes))
+        log.info(f"{plural(len(self._classes), 'class')} in {some(paths, 2)}: {some(listed, 20)}")
 
 
-def _rows(paths: list[str], columns: list[str], encoding: str) -> Iterator[tuple[Any, list[str]]]:
-    characters = 0
-    for path in paths:
-        if suffix(path) in TABLES:
-            records = read_records(path, columns, encoding)
-        elif len(columns) == 1:
-            records = ((n, [line]) for n, line in enumerate(read_lines(path, encoding), 1))
-        else:
-            raise UsageError(f"{path} needs the columns {some(columns)}, in a {some(TABLES)} file.")
-        empty = []
-        for number, values in records:
-            fields = ["" if value is None else str(value).strip() for value in values]
-            if (characters := characters + sum(map(len, fields))) > MOST_CHARACTERS:
-                raise UsageError(
-                    f"{path} takes the text past {MOST_CHARACTERS:,} characters, the most that is "
-                    "held in memory. Tokenize it beforehand, and write a dataset that maps it."
-                )
-            if all(fields):
-                yield (path, number), fields
-            else:
-                empty.append(number)
-        if empty:
-            log.warning(
-                f"Left out of {path} as empty: {plural(len(empty), 'line')} ({some(empty)})."
-            )
-
-
-class Prompts:
-    """Every line of the files, even an empty one, so that answers line up with them."""
-
-    named_results = False
-
-    def __init__(self, files: list[str], tokenizer: str) -> None:
-        self._tokenizer = library.load_tokenizer(tokenizer)
-        lines = [(f"{f}:{n}", line) for f in files for n, line in enumerate(read_lines(f), 1)]
-        self._names = [name for name, _ in lines]
-        encoded = self._tokenizer([line for _, line in lines], verbose=False) if lines else {}
-        self._ids = [ids or [self._tokenizer.pad_token_id] for ids in encoded.get("input_ids", [])]
-        self.sizes = list(map(len, self._ids))
-        if over := [
-            n
-            for n, size in zip(self._names, self.sizes, strict=True)
-            if size > self._tokenizer.model_max_length
-        ]:
-            most = self._tokenizer.model_max_length
-            raise UsageError(f"{some(over, 3)}: over the model's {most} tokens. Split the text.")
-
-    def __len__(self) -> int:
-        return len(self._ids)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        return {"input_ids": self._ids[index]}
-
-    def example_name(self, index: int) -> str:
-        return self._names[index]
-
-    def collate(self, examples: list[dict[str, Any]]) -> Any:
-        return self._tokenizer.pad(examples, return_tensors="pt")
+def _check_keys(kind: str, text: Any, target: Any, classes: Any, collator: Any) -> None:
+    if kind not in _TARGETS:
+        hint = (
+            suggestion(kind, _TARGETS) or f" Set data.train.kind to one of {', '.join(_TARGETS)}."
+        )
+        raise UsageError(f"data=text has no kind {kind}.{hint}")
+    if target is not None and _TARGETS[kind] is None:
+        raise UsageError(
+            f"data.train.target={target} has no use with {kind}, which learns from one column, "
+            f"data.train.text={text}. Join the two columns in the file and remove the key, or set "
+            "model.kind=seq2seq or classification."
+        )
+    if text == (_TARGETS[kind] if target is None else target) and kind != "seq2seq":
+        raise UsageError(f"data.train.text and data.train.target are both {text}. Change one.")
+    if classes is not None and kind != "classification":
+        raise UsageError(
+            f"data.train.classes has no use with {kind}. Remove it, or set "
+            "model.kind=classification."
+        )
+    if classes is not None and not (
+        isinstance(classes, list | tuple) and 1 < len(classes) == len(set(map(str, classes)))
+    ):
+        raise UsageError(
+            f"data.train.classes is {classes!r}, but must list two or more different labels, as "
+            "in [low,high]."
+        )
+    if collator is not None and not callable(collator):
+        raise UsageError(
+            f"data.train.collator is {collator!r}. Give it a _target_, and _partial_=true."
+        )

@@ -1,0 +1,117 @@
+"""Turn the labels in a file into classes or scores, however they are spelt."""
+
+import logging
+import math
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+
+from hvdtrain import UsageError
+from hvdtrain.text import plural, some
+
+log = logging.getLogger(__name__)
+
+_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]{1,3})?")
+_DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+")
+# What pandas and spreadsheets write for no value. The second lot may be classes among words.
+_MISSING = {"nan", "n/a", "#n/a", "<na>", "null"}
+_MISSING_NUMBER = {"na", "none", "-", "?"}
+
+# Names the file and line of a row.
+Place = Callable[[int], str]
+
+
+def meaning(label: str) -> Decimal | str:
+    """Return what two spellings of a label share: its number, or its words in one case."""
+    plain = " ".join(unicodedata.normalize("NFKC", label).casefold().split()).replace("\u2212", "-")
+    return Decimal(plain) if _NUMBER.fullmatch(plain) else plain
+
+
+def missing(labels: set[str], classes: Sequence[str]) -> set[str]:
+    """Return the labels that stand for no value, unless they are among the `classes`."""
+    meanings = {label: meaning(label) for label in {*labels, *classes}}
+    marks = _MISSING | _MISSING_NUMBER
+    rest = [value for value in meanings.values() if value not in marks]
+    if not rest or not all(isinstance(value, Decimal) for value in rest):
+        marks = _MISSING
+    return {label for label in labels if meanings[label] in marks and label not in classes}
+
+
+def scores(labels: list[str], place: Place) -> list[float]:
+    values = list(map(meaning, labels))
+    for index, value in enumerate(values):
+        if isinstance(value, str) or not math.isfinite(value):
+            raise UsageError(
+                f"{place(index)} has the label {labels[index]!r}, but regression needs a plain "
+                "number, as in 1234.5. Correct it, or set model.kind=classification."
+            )
+    return list(map(float, values))
+
+
+def find_classes(labels: list[str], place: Place, known: Sequence[str]) -> list[str]:
+    """Return the model's `known` classes if they cover the labels, or else the labels, sorted."""
+    spellings = _spellings(labels)
+    if known and set(spellings) <= set(map(meaning, known)):
+        return list(known)
+    for value, (label, *_) in spellings.items():
+        if _DECIMAL_COMMA.fullmatch(value) if isinstance(value, str) else value != int(value):
+            raise UsageError(
+                f"{place(labels.index(label))} has the label {label!r}, which is a score and no "
+                "class. Set model.kind=regression, or list the classes in data.train.classes."
+            )
+    if len(spellings) == 1:
+        raise UsageError(
+            f"{place(0)} and all other rows have the label {labels[0]!r}, and a classifier needs "
+            "two. Check data.train.target, or list the classes in data.train.classes."
+        )
+    if len(spellings) > max(4, len(labels) // 2):
+        log.warning(
+            f"{plural(len(labels), 'example')} have {len(spellings):,} different labels. Check "
+            "data.train.target; if they are scores, set model.kind=regression."
+        )
+    names = [_name(value, found) for value, found in spellings.items()]
+    numeric = all(isinstance(value, Decimal) for value in spellings)
+    return sorted(names, key=meaning if numeric else None)
+
+
+def class_numbers(labels: list[str], place: Place, classes: Sequence[str]) -> list[int]:
+    """Number the labels. Classes that differ only in their spelling are told apart by it."""
+    exact = {name: number for number, name in enumerate(classes)}
+    alike = defaultdict(list)
+    for number, name in enumerate(classes):
+        alike[meaning(name)].append(number)
+    numbers = {}
+    for label in dict.fromkeys(labels):
+        found = [exact[label]] if label in exact else alike[meaning(label)]
+        if len(found) != 1:
+            raise UsageError(
+                f"{place(labels.index(label))} has the label {label!r}, which is not one of the "
+                f"classes: {some(classes)}. Correct it, or list all in data.train.classes."
+            )
+        numbers[label] = found[0]
+    joined = [
+        " = ".join(map(repr, found))
+        for value, found in _spellings(labels).items()
+        if isinstance(value, str) and len(found) > len({numbers[label] for label in found})
+    ]
+    if joined:
+        log.warning(
+            f"Taken as one class each: {some(joined, 3)}. To keep such labels apart, list them in "
+            "data.train.classes."
+        )
+    return [numbers[label] for label in labels]
+
+
+def _spellings(labels: list[str]) -> dict[Decimal | str, list[str]]:
+    """Group the labels by meaning, with the commonest spelling first."""
+    spellings = defaultdict(list)
+    for label, _ in Counter(labels).most_common():
+        spellings[meaning(label)].append(label)
+    return spellings
+
+
+def _name(value: Decimal | str, spellings: list[str]) -> str:
+    as_written = isinstance(value, str) or (len(spellings) == 1 and spellings[0].isdecimal())
+    return spellings[0] if as_written else str(int(value))
