@@ -1,6 +1,7 @@
 import functools
 import gc
 import inspect
+import logging
 import os
 import tarfile
 from pathlib import Path
@@ -138,6 +139,14 @@ def shared(tmp_path_factory):
         return scratch
 
     return get
+
+
+@pytest.fixture
+def said(caplog, monkeypatch):
+    """Collect what hvdtrain tells the user."""
+    monkeypatch.setattr(logging.getLogger("hvdtrain"), "propagate", True)
+    caplog.set_level(logging.INFO, "hvdtrain")
+    return caplog
 
 
 @pytest.fixture

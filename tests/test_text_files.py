@@ -2,7 +2,6 @@ import csv
 import gzip
 import io
 import json
-import logging
 import os
 import struct
 import wave
@@ -117,13 +116,6 @@ def test_doubtful_tables_are_refused_with_the_line(tmp_path, text, message):
     (tmp_path / "a.csv").write_text(text)
     with pytest.raises(UsageError, match=message):
         list(read_records(tmp_path / "a.csv", ["text", "label"]))
-
-
-@pytest.fixture
-def said(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("hvdtrain"), "propagate", True)
-    caplog.set_level(logging.INFO, "hvdtrain")
-    return caplog
 
 
 def records(folder, name, text, columns=("text", "label")):

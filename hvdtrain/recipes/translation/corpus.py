@@ -6,6 +6,7 @@ import itertools
 import json
 import logging
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +17,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from hvdtrain import UsageError
-from hvdtrain.data.formats.text_files import read_lines
+from hvdtrain.data.formats.text_files import read_plain
 from hvdtrain.files import cache_folder, replace_file, replacing, short_hash
 from hvdtrain.recipes.translation.pairs import Pairs
 from hvdtrain.recipes.translation.tokenizer import (
@@ -30,13 +31,13 @@ from hvdtrain.text import plural, some
 log = logging.getLogger(__name__)
 
 LONGEST_SENTENCE = 1024
-_VERSION = 1
+_VERSION = 2
 _CHUNK = 20_000
 _TOKENIZER_PAIRS = 500_000
 
 
 class ParallelText:
-    """`path` is a TSV file or two aligned files.
+    """`path` is a TSV or CSV file, or two aligned files.
 
     A `training` set makes the tokenizer, and leaves out empty pairs and those over `max_length`.
     Any other keeps every pair, for its score. With `raw_target` the target is only a reference.
@@ -59,12 +60,16 @@ class ParallelText:
         tokenizer: Mapping[str, Any] | None = None,
     ) -> None:
         files = [path] if isinstance(path, str | Path) else path
-        self._pairs = Pairs(tuple(map(os.path.expanduser, files)), encoding, columns, header)
+        trained_on = tokenizer.get("sides") if tokenizer else None
+        self._pairs = Pairs(
+            tuple(map(os.path.expanduser, files)), encoding, columns, header, trained_on
+        )
         self._training, self._pieces, self._raw_target = training, pieces, raw_target
         self._longest = min(max_length, LONGEST_SENTENCE) if training else LONGEST_SENTENCE
         self._given = Tokenizer(tokenizer) if tokenizer else None
+        self._listed = None
         if vocabulary and not tokenizer:
-            self._given = from_vocabulary(vocabulary, language, encoding)
+            self._listed = from_vocabulary(vocabulary, language, encoding).saved
         stamps = [(s.st_size, s.st_mtime_ns) for s in map(os.stat, self._pairs.files)]
         self._stamp = short_hash(
             _VERSION,
@@ -85,17 +90,21 @@ class ParallelText:
     def tokenizer(self) -> Tokenizer:
         if self._given:
             return self._given
+        saved = self._listed or {"sentencepiece": self._sentencepiece()}
+        # The sides' names travel with it, so that columns mean the same in every later set.
+        next(iter(self._pairs), None)
+        return Tokenizer({**saved, "sides": self._pairs.sides} if self._pairs.sides else saved)
+
+    def _sentencepiece(self) -> bytes:
         file = cache_folder() / "text" / f"{short_hash(self._stamp, self._pieces)}.model"
         if not file.exists():
             stride = -(-sum(1 for _ in self._pairs) // _TOKENIZER_PAIRS)
             if not stride:
                 raise UsageError(f"{self._pairs.files[0]} has no sentence pairs. Check the path.")
-            sample = [
-                text for _, *pair in itertools.islice(self._pairs, 0, None, stride) for text in pair
-            ]
+            sample = [pair[1:] for pair in itertools.islice(self._pairs, 0, None, stride)]
             file.parent.mkdir(parents=True, exist_ok=True)
             replace_file(file, train_sentencepiece(sample, self._pieces))
-        return Tokenizer({"sentencepiece": file.read_bytes()})
+        return file.read_bytes()
 
     @cached_property
     def _place(self) -> Path:
@@ -106,6 +115,8 @@ class ParallelText:
         if not self._place.with_suffix(".json").exists():
             self._encode()
         facts, name = self._facts, self._pairs.files[0]
+        for level, remark in facts["remarks"]:
+            log.log(level, remark)
         for kind, reason in (("empty", "an empty side"), ("long", f"over {self._longest} tokens")):
             if count := facts[kind]["count"]:
                 fate = "Left out" if self._training else "Scored as they are"
@@ -116,6 +127,18 @@ class ParallelText:
         if facts["unknown"] > 0.05:
             log.warning(
                 f"{facts['unknown']:.0%} of the tokens of {name} are not in the vocabulary."
+            )
+        if not self._training:
+            self._check_references()
+
+    def _check_references(self) -> None:
+        lost = list(filter(None, self.tokenizer.unwritable(self._references)))
+        if len(lost) > 0.05 * len(self):
+            common = [repr(character) for character, _ in Counter("".join(lost)).most_common()]
+            log.warning(
+                f"The model's SentencePiece tokenizer cannot write {some(common)}, which "
+                f"{len(lost) / len(self):.0%} of the references of {self._pairs.files[-1]} hold, "
+                "so BLEU cannot reach 100. A new run learns them if its training targets have them."
             )
 
     def _encode(self) -> None:
@@ -142,6 +165,7 @@ class ParallelText:
             "pairs": len(rows) // 4,
             "sha256": digest.hexdigest(),
             "unknown": unknown / max(total, 1),
+            "remarks": self._pairs.remarks,
         }
         replace_file(self._place.with_suffix(".json"), json.dumps(facts | summary))
 
@@ -210,13 +234,24 @@ class Sentences:
     named_results = False
 
     def __init__(self, files: list[str], tokenizer: Tokenizer) -> None:
-        lines = [(file, n, line) for file in files for n, line in enumerate(read_lines(file), 1)]
+        lines = [(file, n, line) for file in files for n, line in enumerate(read_plain(file), 1)]
         self._places = [(file, number) for file, number, _ in lines]
         self._ids = tokenizer.encode([line for _, _, line in lines]) if lines else []
         self.sizes = list(map(len, self._ids))
         for place, size in zip(self._places, self.sizes, strict=True):
             if size > LONGEST_SENTENCE:
                 raise UsageError(_too_long(*place))
+        unknown = [place for place, ids in zip(self._places, self._ids, strict=True) if UNK in ids]
+        if unknown:
+            log.warning(
+                f"The tokenizer does not know all the text of {plural(len(unknown), 'line')}: "
+                f"{some(('{}:{}'.format(*place) for place in unknown), 3)}."
+            )
+        if tabs := [f"{file}:{number}" for file, number, line in lines if "\t" in line.strip()]:
+            log.warning(
+                f"Lines with a tab are translated whole: {some(tabs, 3)}. "
+                "Of a table, give only the source's column, as with cut -f1."
+            )
 
     def __len__(self) -> int:
         return len(self._ids)

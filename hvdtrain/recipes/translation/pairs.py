@@ -1,37 +1,36 @@
-"""Sentence pairs from two aligned files or a TSV."""
+"""Sentence pairs from two aligned files or a table."""
 
 import itertools
 import logging
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 from hvdtrain import UsageError
-from hvdtrain.data.formats.delimited import unquoted
-from hvdtrain.data.formats.text_files import read_lines, suffix
+from hvdtrain.data.formats import delimited
+from hvdtrain.data.formats.delimited import Line, Row, unquoted
+from hvdtrain.data.formats.text_files import JSON, doubt_about_plain, read_lines, suffix
+from hvdtrain.recipes.translation import headers
+from hvdtrain.text import plural, some
 
-log = logging.getLogger(__name__)
-
-_SIDES = re.compile(
-    r"(source|target|src|tgt|trg|input|output|original|translation|sentence|text)([ _-]\w+|\d)?"
-    r"|english|german|deutsch|french|spanish|italian|portuguese|russian|chinese|japanese|arabic"
-    r"|(en|de|fr|es|it|pt|nl|ru|zh|ja|ko|ar|cs|pl|tr|hi|eng|deu|ger|fra|spa)([_-]\w+)?",
-    re.IGNORECASE,
-)
-_QUOTED_OR_NOT = re.compile(r'(?:^|\t)("(?:[^"]|"")*"(?=\t|$)|[^\t]*)')
-_LOOK_AHEAD = 20
-
-Row = tuple[int, list[str]]
+_LOOK_AHEAD, _TITLE_LINES = 200, 10
 
 
-@dataclass(frozen=True)
+@dataclass
 class Pairs:
-    """Iterates over (line number, source, target)."""
+    """Iterates over (line number, source, target).
+
+    `trained_on` names the training set's source and target. A pass leaves this set's in `sides`,
+    and in `remarks` what the user should be told, as logging levels and texts.
+    """
 
     files: tuple[str, ...]
     encoding: str = "utf-8"
     columns: Sequence[int | str] | None = None
     header: bool | None = None
+    trained_on: Sequence[str] | None = None
+    sides: list[str] | None = field(default=None, init=False)
+    remarks: list[tuple[int, str]] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
         tables = [file for file in self.files if suffix(file) == ".tsv"]
@@ -40,37 +39,40 @@ class Pairs:
                 f"The path {list(self.files)} must be one TSV file or [SOURCE_FILE,TARGET_FILE]. "
                 "Join several corpora with cat."
             )
-        if self.columns is not None and len(self.columns) != 2:
+        if self.columns is not None and (
+            isinstance(self.columns, str | int) or len(self.columns) != 2
+        ):
             raise UsageError(f"columns={self.columns} must name two: the source and the target.")
+        if self.columns and self.columns[0] == self.columns[1]:
+            raise UsageError(f"columns={self.columns} names one column twice. Name two.")
 
     def __iter__(self) -> Iterator[tuple[int, str, str]]:
-        rows = self._table() if len(self.files) == 1 else self._aligned()
+        self.sides, self.remarks = None, []
+        return self._table() if len(self.files) == 1 else self._aligned()
+
+    def _remark(self, text: str, level: int = logging.WARNING) -> None:
+        self.remarks.append((level, text))
+
+    def _aligned(self) -> Iterator[tuple[int, str, str]]:
+        rows = self._line_by_line()
         start = list(itertools.islice(rows, _LOOK_AHEAD))
-        names, start = self._split_header(start)
-        source, target = self._places(names, start)
-        for number, fields in itertools.chain(start, rows):
-            if len(fields) <= max(source, target) and any(fields):
-                raise UsageError(
-                    f"{self.files[0]}, line {number}, has {len(fields)} of "
-                    f"{max(source, target) + 1} columns. Put a tab between source and target."
-                )
-            if fields != names and (any(fields) or len(self.files) == 2):
-                yield number, fields[source], fields[target]
+        for file, line in zip(self.files, start[0][1] if start else [], strict=False):
+            if doubt := doubt_about_plain(file, line):
+                self._remark(doubt)
+        if self.columns:
+            self._remark(f"columns={self.columns} does not apply to {self.files[0]}: no table.")
+        place, names = self._header_among(start), []
+        endings = [suffix(file)[1:] for file in self.files]
+        if place is None:
+            self._doubt_first_pair([(number, pair[0], pair[1]) for number, pair in start])
+            self._set_sides(endings if all(map(headers.language, endings)) else None)
+        else:
+            self._set_sides(names := start[place][1])
+            self._remark_on_header(start[: place + 1])
+            del start[: place + 1]
+        yield from self._pairs(itertools.chain(start, rows), names, [0, 1], 2)
 
-    def _table(self) -> Iterator[Row]:
-        lines = read_lines(self.files[0], self.encoding)
-        start = list(itertools.islice(lines, _LOOK_AHEAD))
-        rows = [line.strip().split("\t") for line in start if "\t" in line.strip()]
-        all_quoted = len(rows) > 1 and all(unquoted(f) != f for row in rows for f in row if f)
-        width = min(map(len, rows), default=0)
-        for number, line in enumerate(itertools.chain(start, lines), 1):
-            fields = [text.strip() for text in line.split("\t")]
-            if len(fields) > width and len(parsed := _QUOTED_OR_NOT.findall(line)) == width:
-                yield number, [unquoted(text.strip()) for text in parsed]  # a tab within quotes
-            else:
-                yield number, list(map(unquoted if all_quoted else _field, fields))
-
-    def _aligned(self) -> Iterator[Row]:
+    def _line_by_line(self) -> Iterator[Row]:
         sides = itertools.zip_longest(*(read_lines(file, self.encoding) for file in self.files))
         for number, pair in enumerate(sides, 1):
             if None in pair:
@@ -89,26 +91,158 @@ class Pairs:
                 )
             yield number, [text.strip() for text in pair]
 
-    def _split_header(self, start: list[Row]) -> tuple[list[str] | None, list[Row]]:
-        """Return the header's names, if there is one, and the rows below it."""
-        named = any(isinstance(column, str) for column in self.columns or ())
-        place = next((n for n, (_, fields) in enumerate(start) if sum(map(bool, fields)) > 1), None)
-        if place is None or self.header is False:
-            return None, start
-        names = start[place][1]
-        recognised = sum(bool(_SIDES.fullmatch(name)) for name in names) > 1
-        return (names, start[place + 1 :]) if self.header or named or recognised else (None, start)
+    def _table(self) -> Iterator[tuple[int, str, str]]:
+        (file,) = self.files
+        if suffix(file) in JSON:
+            raise UsageError(f"{file} is JSON. Write its pairs as a TSV, or as two aligned files.")
+        lines = enumerate(read_lines(file, self.encoding), 1)
+        start = list(itertools.islice(lines, _LOOK_AHEAD))
+        separator = self._separator(start)
+        top = [(number, delimited.names_in(line, separator)) for number, line in start]
+        place, names = self._header_among(top), []
+        if place is not None:
+            names = top[place][1]
+            del start[: place + 1]
+        width = len(names) or max(2, delimited.usual_width([line for _, line in start], separator))
+        unquote = _unquoting(file, start, width) if separator == "\t" else unquoted
+        rows = delimited.read_rows(file, itertools.chain(start, lines), separator, width, unquote)
+        first = list(itertools.islice(rows, _LOOK_AHEAD))
+        source, target = places = self._places(names, first)
+        if place is not None:
+            self._set_sides([names[each] for each in places] if max(places) < width else None)
+            self._remark_on_header(top[: place + 1])
+        else:
+            whole = [(n, row[source], row[target]) for n, row in first if len(row) > max(places)]
+            self._doubt_first_pair(whole)
+            if width > 2 and not self.columns:
+                self._remark(
+                    f"{file} has {width} columns, and the first two are taken for the source and "
+                    "the target. data.columns chooses others.",
+                    logging.INFO if separator == "\t" else logging.WARNING,
+                )
+        yield from self._pairs(itertools.chain(first, rows), names, places, width)
 
-    def _places(self, names: list[str] | None, start: list[Row]) -> list[int]:
-        if len(self.files) == 2:
-            return [0, 1]
-        if self.columns:
-            return [self._place(column, names or []) for column in self.columns]
-        sides = [number for number, name in enumerate(names or []) if _SIDES.fullmatch(name)]
+    def _separator(self, start: list[Line]) -> str:
+        lines, ending = [line for _, line in start], suffix(self.files[0])
+        usual = "," if ending == ".csv" else "\t"
+        if ending != ".csv" and sum("\t" in line for line in lines) > 1:
+            return usual
+        for line, separator in itertools.product(lines[:_TITLE_LINES], delimited.SEPARATORS):
+            if self._names_sides(delimited.names_in(line, separator)):
+                return separator
+        # Any other file with no tabs is more likely one side of a corpus than a table.
+        return delimited.likely_separator(lines, usual) if ending in (".csv", ".tsv") else usual
+
+    def _pairs(
+        self, rows: Iterable[Row], names: list[str], places: list[int], width: int
+    ) -> Iterator[tuple[int, str, str]]:
+        file, wide, repeats = self.files[0], [], []
+        names = [name.casefold() for name in names]
+        known = set(names)
+        for number, fields in rows:
+            if not any(fields) and len(self.files) == 1:
+                continue
+            if len(fields) <= max(places):
+                raise UsageError(
+                    f"{file}, line {number}, has {len(fields)} of {max(places) + 1} columns. "
+                    "Put a tab between source and target, or name two files: [SOURCE,TARGET]."
+                )
+            if fields[0].casefold() in known and known == set(
+                again := [name.casefold() for name in fields[:width]]
+            ):
+                # Files joined with cat repeat the header, and not always in the same order.
+                places, names = [again.index(names[each]) for each in places], again
+                repeats.append(number)
+                continue
+            if any(fields[width:]):
+                wide.append(number)
+            yield number, fields[places[0]], fields[places[1]]
+        if repeats:
+            self._remark(f"{file} repeats its header, at line {some(repeats)}.", logging.INFO)
+        if wide:
+            self._remark(
+                f"{file} has {plural(len(wide), 'row')} of over {width} columns (first at line "
+                f'{some(wide[:5])}). If a sentence holds the separator, put it in "quotes".'
+            )
+
+    def _names_sides(self, fields: list[str]) -> bool:
+        named = [column for column in self.columns or () if isinstance(column, str)]
+        if named and len(self.files) == 1:
+            return all(headers.place_of(name, fields) is not None for name in named)
+        trained = {name.casefold() for name in self.trained_on or ()}
+        return headers.is_header(fields) or (
+            len(trained) == 2 and trained <= {name.casefold() for name in fields}
+        )
+
+    def _header_among(self, rows: list[Row]) -> int | None:
+        """Return the header's place. Above it may stand a title, or notes and an empty row."""
+        full = [n for n, (_, row) in enumerate(rows) if sum(map(bool, row)) > 1][:_TITLE_LINES]
+        if not full or self.header is False:
+            return None
+        named = len(self.files) == 1 and any(isinstance(c, str) for c in self.columns or ())
+        for place in full:
+            wider = all(len(row) < len(rows[place][1]) for _, row in rows[:place])
+            apart = place == full[0] or named or wider or not any(rows[place - 1][1])
+            if apart and self._names_sides(rows[place][1]):
+                return place
+        return full[0] if self.header or named else None
+
+    def _remark_on_header(self, rows: list[Row]) -> None:
+        *above, (number, names) = rows
+        direction = "{} is the source and {} the target".format(*self.sides) if self.sides else ""
+        title = ", and what is above it as a title" if any(any(row) for _, row in above) else ""
+        self._remark(
+            f"{self.files[0]}, line {number}, is left out as a header{title}: "
+            f"{direction or some(names)}."
+            + (" If it is a pair, set data.header=false." if self.header is None else ""),
+            logging.INFO,
+        )
+
+    def _doubt_first_pair(self, pairs: list[tuple[int, str, str]]) -> None:
+        if self.header is not None or not (pairs := [pair for pair in pairs if all(pair)]):
+            return
+        sentences = sum(" " in source for _, source, _ in pairs[1:]) * 2 > len(pairs) - 1
+        number, *first = pairs[0]
+        labels = sentences and all(re.fullmatch(r"[\w-]+", text) for text in first)
+        if first[0] != first[1] and (labels or any(map(headers.is_side, first))):
+            self._remark(
+                f"{self.files[0]}, line {number}, is taken for a pair: {first}. "
+                "If it is a header, set data.header=true; data.header=false ends this warning."
+            )
+        elif later := [n for n, *pair in pairs[:_TITLE_LINES] if headers.is_header(pair)]:
+            self._remark(
+                f"{self.files[0]}, line {later[0]}, is taken for a pair, since pairs stand above "
+                "it. If it is a header, remove the lines above it."
+            )
+
+    def _set_sides(self, sides: list[str] | None) -> None:
+        self.sides = sides
+        for ours, theirs in zip(sides or (), self.trained_on or (), strict=False):
+            if None not in (codes := {headers.language(ours), headers.language(theirs)}) and (
+                len(codes) > 1
+            ):
+                self._remark(
+                    f"{self.files[0]} is read from {' to '.join(sides or ())}, but the model is "
+                    f"trained from {' to '.join(self.trained_on or ())}. Check the files' order "
+                    "and data.columns."
+                )
+                return
+
+    def _places(self, names: list[str], start: list[Row]) -> list[int]:
+        asked = [self._place(column, names) for column in self.columns or ()]
+        trained = [headers.place_of(name, names) for name in self.trained_on or ()]
+        found = [place for place in trained if place is not None]
+        # A number is shared by all the sets, and means the column that it meant in training.
+        numbered = all(isinstance(column, int) for column in self.columns or ())
+        if len(set(found)) == 2 and numbered and set(asked) <= set(found):
+            return found
+        if asked:
+            return asked
+        sides = [number for number, name in enumerate(names) if headers.is_side(name)]
         if len(sides) > 2:
             raise UsageError(f"{self.files[0]} has the columns {names}. Choose two: columns=[A,B]")
         places = sides if len(sides) == 2 else [0, 1]
-        if names and re.match("target|tgt|trg|output|translation", names[places[0]].lower()):
+        if names and headers.is_reversed(*(names[place] for place in places)):
             places.reverse()
         for place in places:
             values = [fields[place] for _, fields in start if len(fields) > place and fields[place]]
@@ -120,16 +254,29 @@ class Pairs:
         return places
 
     def _place(self, column: int | str, names: list[str]) -> int:
-        folded = [name.casefold() for name in names]
-        if isinstance(column, int) and column > 0:
-            return column - 1
-        if str(column).casefold() not in folded:
+        place = column - 1 if isinstance(column, int) else headers.place_of(column, names)
+        if place is None or place < 0 or place >= len(names) > 0:
             raise UsageError(
-                f"{self.files[0]} has no column {column!r}. Count from 1, or use {names}."
+                f"{self.files[0]} has no one column {column!r}. Count from 1, or use {names}."
             )
-        return folded.index(str(column).casefold())
+        return place
 
 
-def _field(text: str) -> str:
-    # A sentence in quotation marks keeps them; doubled ones inside show a spreadsheet's quoting.
-    return unquoted(text) if '""' in text else text
+def _unquoting(file: str, start: list[Line], width: int) -> Callable[[str], str]:
+    """A sentence in quotation marks keeps them, unless the file shows a spreadsheet's quoting."""
+    rows = [row for _, row in delimited.read_rows(file, start, "\t", width, str) if row[1:]]
+    texts = [
+        text
+        for row in rows
+        if len(row) >= width and not re.search("[\t\n]", "".join(row))
+        for text in row
+        if not re.fullmatch(r"[\d.]*", text)
+    ]
+    bare = [text for text in texts if unquoted(text) == text]
+    # Excel quotes just the fields that hold a comma or a quotation mark.
+    as_excel = len(bare) < len(texts) and all(
+        bool(re.search('[,"]', unquoted(text))) == (unquoted(text) != text) for text in texts
+    )
+    if as_excel or (len(rows) > 1 and texts and not bare):
+        return unquoted
+    return lambda text: unquoted(text) if '""' in text else text

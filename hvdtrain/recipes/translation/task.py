@@ -1,5 +1,7 @@
 """GNMT as a task: its loss, its translations and their BLEU score."""
 
+import logging
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,11 @@ from hvdtrain.recipes.search import Search
 from hvdtrain.recipes.translation.corpus import Sentences
 from hvdtrain.recipes.translation.network import Decoder, Encoder, Memory
 from hvdtrain.recipes.translation.tokenizer import BOS, EOS, PAD, Tokenizer
+
+log = logging.getLogger(__name__)
+
+# Thai, Lao, Tibetan, Burmese, Khmer, kana and Chinese characters: no spaces between words.
+_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 
 
 class GNMT(Task):
@@ -50,8 +57,12 @@ class GNMT(Task):
             self._bleu = metric(bleu_lowercase, force=True, tokenize=bleu_tokenizer)
         except KeyError:
             raise UsageError(
-                f"sacrebleu has no tokenizer {bleu_tokenizer}. Use 13a, intl or zh."
+                f"sacrebleu has no tokenizer {bleu_tokenizer}. Use 13a, intl, zh or char."
             ) from None
+        except (ImportError, RuntimeError) as error:
+            reason = " ".join(str(error).split())
+            raise UsageError(f"model.bleu_tokenizer={bleu_tokenizer} fails: {reason}") from error
+        self._bleu_tokenizer, self._warned = bleu_tokenizer, False
         self.embedding = nn.Embedding(len(self.tokenizer), width)
         self.encoder, self.decoder = (
             Encoder(width, layers, dropout),
@@ -106,9 +117,35 @@ class GNMT(Task):
         memory = self.encode(batch["source"])
         score = self._bleu.corpus_score(self._translate(memory), [batch["reference"]])
         sums = {"ngrams": np.array([*score.counts, *score.totals, score.sys_len, score.ref_len])}
+        sums["references"] = self._kinds_of_reference(batch["reference"])
         return {**sums, "loss": self._loss(memory, batch["target"])} if "target" in batch else sums
 
+    def _kinds_of_reference(self, references: list[str]) -> np.ndarray:
+        """Count those whose words BLEU's tokenizer cannot tell apart, and those with a 4-gram."""
+        split = [self._bleu.tokenizer(text).split() for text in references]
+        by_words = self._bleu_tokenizer in ("13a", "intl", "none", "zh")
+        joined = [any(len(_UNSPACED.findall(word)) > 1 for word in words) for words in split]
+        return np.array([by_words * sum(joined), sum(len(words) > 3 for words in split)])
+
+    def _doubt_about_bleu(self, totals: Mapping[str, Any]) -> str | None:
+        joined, long = totals["references"].tolist()
+        if joined * 2 > totals["examples"]:
+            return (
+                f"The references have no spaces between words, and BLEU's tokenizer, "
+                f"{self._bleu_tokenizer}, does not split them, so BLEU will be near 0. Set "
+                "model.bleu_tokenizer=zh for Chinese, or model.bleu_tokenizer=char."
+            )
+        if not long:
+            return (
+                "No reference has four words, so BLEU is 0 even for perfect translations. "
+                "Set model.bleu_tokenizer=char, or eval.metric=loss."
+            )
+        return None
+
     def scores(self, totals: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not self._warned and (doubt := self._doubt_about_bleu(totals)):
+            self._warned = True
+            log.warning(doubt)
         *grams, ours, theirs = totals["ngrams"].tolist()
         bleu = self._bleu.compute_bleu(grams[:4], grams[4:], ours, theirs, smooth_method="exp")
         self._bleu.num_refs = 1  # unset on a rank that had no work

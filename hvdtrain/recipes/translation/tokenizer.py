@@ -12,6 +12,8 @@ from hvdtrain.recipes.extras import optional
 
 PAD, UNK, BOS, EOS = range(4)
 _SPECIALS = ["<pad>", "<unk>", "<s>", "</s>"]
+# Without normalisation SentencePiece knows no space but U+0020, and has no piece for a tab.
+_BREAKS = re.compile(r"[\t\r\n]")
 
 
 class Tokenizer:
@@ -36,6 +38,7 @@ class Tokenizer:
     def encode(self, lines: list[str]) -> list[list[int]]:
         """Return each line's ids, between BOS and EOS."""
         if self._model:
+            lines = [_BREAKS.sub(" ", line) for line in lines]
             return self._model.encode(lines, add_bos=True, add_eos=True)
         return [
             [BOS, *(self._ids.get(piece, UNK) for piece in line.split()), EOS] for line in lines
@@ -46,6 +49,15 @@ class Tokenizer:
         if self._model:
             return " ".join(self._model.decode(ids).split())
         return self.plain(" ".join(self._pieces[number] for number in ids))
+
+    def unwritable(self, lines: list[str]) -> list[str]:
+        """Return the characters of each line that no translation can hold."""
+        if not self._model:
+            return [""] * len(lines)
+        characters = sorted(set("".join("".join(lines).split())))
+        written = map(self.decode, self.encode(characters))
+        lost = {old for old, new in zip(characters, written, strict=True) if old != new}
+        return ["".join(sorted(lost.intersection(line))) for line in lines]
 
     def plain(self, line: str) -> str:
         """Return a line of the corpus as a person would write it."""
@@ -70,16 +82,21 @@ def from_vocabulary(path: str, language: str, encoding: str) -> Tokenizer:
         raise UsageError(
             f"{path}, line {wrong[0]}, has several words. A vocabulary has one a line."
         )
-    pieces = "\n".join(words[0] for words in lines if words)
+    if not (pieces := "\n".join(words[0] for words in lines if words)):
+        raise UsageError(f"{path} has no pieces. Check the path.")
     return Tokenizer({"vocabulary": pieces.encode(), "language": language})
 
 
-def train_sentencepiece(lines: Iterable[str], pieces: int) -> bytes:
-    """Return a BPE model of up to `pieces` pieces. The same lines give the same model anywhere."""
-    model = io.BytesIO()
+def train_sentencepiece(pairs: list[tuple[str, str]], pieces: int) -> bytes:
+    """Return a BPE model of up to `pieces` pieces. The same pairs give the same model anywhere."""
+    library, model = optional("sentencepiece", "translation"), io.BytesIO()
+    # NFKC helps with odd input, but a model could never write what it changes, such as an ellipsis.
+    nfkc = library.SentencePieceNormalizer(rule_name="nmt_nfkc", escape_whitespaces=False).normalize
+    changed = any(nfkc(target).split() != target.split() for _, target in pairs)
+    rule = {"normalization_rule_name": "identity"} if changed else {}
     try:
-        optional("sentencepiece", "translation").SentencePieceTrainer.train(
-            sentence_iterator=iter(lines),
+        library.SentencePieceTrainer.train(
+            sentence_iterator=(_BREAKS.sub(" ", text) for pair in pairs for text in pair),
             model_writer=model,
             model_type="bpe",
             vocab_size=pieces,
@@ -90,6 +107,7 @@ def train_sentencepiece(lines: Iterable[str], pieces: int) -> bytes:
             bos_id=BOS,
             eos_id=EOS,
             minloglevel=2,
+            **rule,
         )
     except RuntimeError as error:
         reason = str(error).rsplit("] ", 1)[-1]
