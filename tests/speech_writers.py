@@ -30,3 +30,23 @@ def kaldi_folder(folder, count=6, seed=0):
     (folder / "wav.scp").write_text("".join(f"{name} {name}.wav\n" for name in texts))
     (folder / "text").write_text("".join(f"{name} {text}\n" for name, text in texts.items()))
     return texts
+
+
+def opened(reader, path, **settings):
+    dataset = reader(path, **{"training": True, "features": FEATURES, **settings})
+    dataset.prepare()
+    return dataset
+
+
+def cut(name, source, kind="file", **changes):
+    sources = [{"type": kind, "channels": [0], "source": source}]
+    recording = {
+        "id": name,
+        "sources": sources,
+        "sampling_rate": RATE,
+        "num_samples": 4000,
+        "duration": 0.5,
+    }
+    span = {"id": name, "start": 0, "duration": 0.5, "channel": 0}
+    said = [{**span, "recording_id": name, "text": "LOW"}]
+    return {**span, "supervisions": said, "recording": recording, "type": "MonoCut", **changes}

@@ -1,6 +1,6 @@
-# Each path is a TSV file, or [SOURCE_FILE,TARGET_FILE] aligned by line.
+# Each path is a TSV or CSV file, or [SOURCE_FILE,TARGET_FILE] aligned by line.
 encoding: utf-8
-columns: null # of a TSV: two numbers from 1, or two names from its header
+columns: null # of a table: two numbers from 1, or two names from its header
 header: null # true or false; by default a row of names such as en, de is one
 train:
   _target_: hvdtrain.recipes.translation.ParallelText

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hvdtrain import UsageError
-from hvdtrain.recipes.speech import graphs, lexicon
+from hvdtrain.recipes.speech import graphs, lexicon, lexicon_file
 from hvdtrain.recipes.speech.decoder import Decoder
 from hvdtrain.recipes.speech.forward_backward import denominator, numerator
 from hvdtrain.recipes.speech.tdnn_lstm import Bigram
@@ -131,7 +131,9 @@ ngram 2=2
 def test_lexicons_as_people_save_them_read_like_a_clean_one(tmp_path, text):
     (tmp_path / "clean").write_text(KALDI)
     (tmp_path / "saved").write_bytes(text.encode())
-    assert lexicon.read(tmp_path / "saved", "utf-8") == lexicon.read(tmp_path / "clean", "utf-8")
+    assert lexicon_file.read(tmp_path / "saved", "utf-8") == lexicon_file.read(
+        tmp_path / "clean", "utf-8"
+    )
 
 
 def decoder(folder, arpa):

@@ -1,7 +1,6 @@
 """Features, augmentation, and the four speech readers."""
 
 import json
-import logging
 import pickle
 import random
 
@@ -12,7 +11,7 @@ import scipy.signal
 import shard_writers
 import soundfile
 import torch
-from speech_writers import FEATURES, RATE, kaldi_folder, spoken
+from speech_writers import FEATURES, RATE, cut, kaldi_folder, opened, spoken
 
 from hvdtrain import UsageError
 from hvdtrain.config.schema import BatchConfig
@@ -24,23 +23,11 @@ from hvdtrain.recipes.speech.features import Features
 pytestmark = pytest.mark.usefixtures("cache")
 
 
-def opened(reader, path, **settings):
-    dataset = reader(path, **{"training": True, "features": FEATURES, **settings})
-    dataset.prepare()
-    return dataset
-
-
 def content(dataset):
     return [
         (frames.tolist(), *names)
         for frames, *names in map(dataset.__getitem__, range(len(dataset)))
     ]
-
-
-@pytest.fixture
-def warnings(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("hvdtrain"), "propagate", True)
-    return caplog
 
 
 @pytest.mark.parametrize(
@@ -118,7 +105,7 @@ def test_kaldi_files_as_people_save_them_read_like_clean_ones(tmp_path):
     assert content(opened(KaldiFolder, folder, training=False)) == clean
 
 
-def test_what_is_missing_or_unfit_is_listed_by_id_at_indexing(tmp_path, cache, warnings):
+def test_what_is_missing_or_unfit_is_listed_by_id_at_indexing(tmp_path, cache, said):
     texts = kaldi_folder(folder := tmp_path / "d", 7)
     (folder / "u000.wav").unlink()
     (folder / "u001.wav").write_text("no audio")
@@ -129,23 +116,9 @@ def test_what_is_missing_or_unfit_is_listed_by_id_at_indexing(tmp_path, cache, w
     for kind in ("graphemes", "lexicon"):
         data = opened(KaldiFolder, folder, skip_bad=True, units={"kind": kind})
         assert [name for _, name, _ in content(data)] == ["u005", "u006"]
-    assert "empty transcript: u003" in warnings.text and "max_length: u004" in warnings.text
+    assert "empty transcript: u003" in said.text and "max_length: u004" in said.text
     assert all(len(file.read_text().splitlines()) == 4 for file in cache.glob("speech/*.bad"))
     assert len(opened(KaldiFolder, folder, skip_bad=True, training=False)) == 4
-
-
-def cut(name, source, kind="file", **changes):
-    sources = [{"type": kind, "channels": [0], "source": source}]
-    recording = {
-        "id": name,
-        "sources": sources,
-        "sampling_rate": RATE,
-        "num_samples": 4000,
-        "duration": 0.5,
-    }
-    span = {"id": name, "start": 0, "duration": 0.5, "channel": 0}
-    said = [{**span, "recording_id": name, "text": "LOW"}]
-    return {**span, "supervisions": said, "recording": recording, "type": "MonoCut", **changes}
 
 
 def test_commands_run_only_when_allowed(tmp_path):

@@ -46,22 +46,30 @@ def _ngrams(path: Path) -> Iterator[tuple[Words, float, float | None]]:
         fields = line.lower().split()
         if fields == ["\\end\\"] and order:
             return
-        if not order and (count := re.match(r"\s*ngram\s+(\d+)\s*=", line)):
+        if not order and (count := re.match(r"\s*ngram\s+(\d+)\s*=", line.lower())):
             highest = max(highest, int(count[1]))
         elif len(fields) == 1 and (heading := re.fullmatch(r"\\(\d+)-grams:", fields[0])):
-            order = int(heading[1])
+            if (order := int(heading[1])) > highest:
+                raise UsageError(
+                    f"{path}, line {number}, starts {order}-grams, but its \\data\\ section has no "
+                    f"'ngram {order}=COUNT'. Add that line."
+                )
         elif fields and order:
             try:
-                cost, *backoff = (
-                    -math.log(10) * float(x) for x in (fields[0], *fields[order + 1 :])
-                )
-                if len(fields) <= order or len(backoff) > 1:
+                logs = (float(x.replace(",", ".")) for x in (fields[0], *fields[order + 1 :]))
+                cost, *backoff = (-math.log(10) * x for x in logs)
+                if len(fields) <= order or len(backoff) > 1 or math.isnan(cost + sum(backoff)):
                     raise ValueError
             except ValueError:
                 raise UsageError(
                     f"{path}, line {number}, is not a {order}-gram with its log-probability. "
                     "Make the language model again."
                 ) from None
+            if cost < -1e-3:
+                raise UsageError(
+                    f"{path}, line {number}, starts with {fields[0]}, but the logarithm of a "
+                    "probability is not above 0. Make the language model again."
+                )
             yield tuple(fields[1 : order + 1]), cost, sum(backoff) if order < highest else None
     fault = "is cut short: it has no \\end\\" if order else "is not an ARPA text file"
     raise UsageError(f"{path} {fault}. Check model.lm.")

@@ -17,6 +17,8 @@ from hvdtrain.recipes.extras import optional
 
 SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".aif", ".sph")
 COMMAND_SECONDS = 120
+# A recorder that is killed, or that writes to a pipe, leaves such a header before its samples.
+NO_SAMPLES = "a header that gives a length of 0 (if there is sound, sox --ignore-length saves it)"
 
 # A file's path, or {"command": ...}. No path can be mistaken for a command.
 Origin = str | dict[str, str]
@@ -63,7 +65,8 @@ def read(origin: Origin, start: float = 0, seconds: float | None = None) -> tupl
 
 def length(origin: Origin) -> float:
     with _opened(origin) as file:
-        return file.frames / file.samplerate
+        # A FLAC stream's 0 means unknown, for which libsndfile gives its largest count.
+        return file.frames / file.samplerate if file.frames < 2**62 else 0.0
 
 
 def resampled(samples: np.ndarray, rate: float, wanted: int) -> np.ndarray:

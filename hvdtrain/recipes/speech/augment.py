@@ -1,5 +1,6 @@
 """Noise mixing and SpecAugment. The loader seeds `random` for each example."""
 
+import logging
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,9 @@ from torch import Tensor
 from hvdtrain import UsageError
 from hvdtrain.data.formats.folders import files_in
 from hvdtrain.recipes.speech import audio
+from hvdtrain.text import some
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,13 @@ class Noise:
         if self.path and not files:
             raise UsageError(f"noise.path={self.path} holds no audio files. Check the path.")
         return files
+
+    def check(self, lengths: Sequence[float | str]) -> None:
+        """Refuse `files` that cannot be read, and report empty ones, given their lengths."""
+        if faults := [each for each in lengths if isinstance(each, str)]:
+            raise UsageError(f"noise.path has {some(faults, 3)}. Remove or convert such files.")
+        if empty := [file for file, each in zip(self.files, lengths, strict=True) if not each]:
+            log.warning(f"No noise comes from {some(empty, 3)}: each has {audio.NO_SAMPLES}.")
 
     def is_due(self) -> bool:
         return bool(self.path) and random.random() < self.probability

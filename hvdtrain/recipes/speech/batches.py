@@ -1,5 +1,6 @@
 """A microbatch of speech, and the audio files given to `hvdtrain predict`."""
 
+import logging
 from typing import Any
 
 from torch import Tensor
@@ -8,6 +9,8 @@ from hvdtrain import UsageError
 from hvdtrain.data.formats.folders import files_in
 from hvdtrain.recipes.speech import audio
 from hvdtrain.recipes.speech.features import Features
+
+log = logging.getLogger(__name__)
 
 # Both models shorten time by 3 or 4, and BatchNorm needs two frames after that.
 LEAST_FRAMES = 8
@@ -25,6 +28,7 @@ def padded(utterances: list[Tensor]) -> dict[str, Any]:
 
 class AudioFiles:
     def __init__(self, paths: list[str], features: Features) -> None:
+        features.check_computable("Audio cannot be transcribed")
         self._files, self._features = files_in(paths, audio.SUFFIXES), features
         self.sizes = list(map(_seconds, self._files))
 
@@ -47,6 +51,8 @@ def _seconds(file: str) -> float:
         seconds = audio.length(file)
     except OSError as error:
         raise UsageError(f"{file}: {error}. Convert it to WAV or FLAC.") from error
+    if not seconds:
+        log.warning(f"{file} is transcribed as silence, since it has {audio.NO_SAMPLES}.")
     if seconds > LONGEST_SECONDS:
         raise UsageError(f"{file} lasts {seconds:.0f} s; the limit is {LONGEST_SECONDS}. Split it.")
     return seconds

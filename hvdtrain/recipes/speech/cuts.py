@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import json
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from hvdtrain import UsageError
-from hvdtrain.data.formats.text_files import read_lines, read_text, suffix
+from hvdtrain.data.formats.text_files import read_json
 from hvdtrain.recipes.extras import optional
 from hvdtrain.recipes.speech import audio
 from hvdtrain.recipes.speech.dataset import SLACK_SECONDS, Speech
@@ -23,6 +22,8 @@ _STORAGE = (
     *("numpy_files", "numpy_hdf5"),
     *("lilcom_files", "lilcom_chunky", "lilcom_hdf5", "chunked_lilcom_hdf5"),
 )
+# The extractors whose features are Kaldi's log-mel. "fbank" is torchaudio's.
+_LOG_MEL = ("kaldi-fbank", "kaldifeat-fbank", "fbank")
 
 
 class LhotseCuts(Speech):
@@ -35,24 +36,14 @@ class LhotseCuts(Speech):
             found += [self._utterance(entry, where, find) for where, entry in self._entries(path)]
         lengths = iter(self.lengths(origin for _, origins in found for origin in origins))
         for utterance, origins in found:
-            faults = [fault for fault in [next(lengths) for _ in origins] if isinstance(fault, str)]
+            measured = [next(lengths) or f"{origin} has {audio.NO_SAMPLES}" for origin in origins]
+            faults = [fault for fault in measured if isinstance(fault, str)]
             utterance.fault = utterance.fault or next(iter(faults), None)
             yield utterance
 
     def _entries(self, path: str) -> Iterator[tuple[str, Any]]:
-        where = path
-        try:
-            if suffix(path) == ".json":
-                entries = json.loads(read_text(path, self.encoding))
-                entries = entries if isinstance(entries, list) else [entries]
-                yield from ((f"{path}, entry {n},", entry) for n, entry in enumerate(entries, 1))
-                return
-            for number, line in enumerate(read_lines(path, self.encoding), 1):
-                if line.strip():
-                    where = f"{path}, line {number},"
-                    yield where, json.loads(line)
-        except ValueError as error:
-            raise UsageError(f"{where} is not JSON ({error}). Name a manifest of cuts.") from error
+        for unit, number, entry in read_json(path, self.encoding):
+            yield f"{path}, {unit} {number},", entry
 
     def _utterance(self, entry: Any, where: str, find: Any) -> tuple[Utterance, list[audio.Origin]]:
         if not isinstance(entry, dict) or not str(entry.get("type")).endswith("Cut"):
@@ -71,13 +62,18 @@ class LhotseCuts(Speech):
             stored = _stored(cut) if cut.has_features and "features" not in lacks else None
         except (AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise UsageError(f"{where} is no cut that lhotse can read ({error!r}).") from error
-        # A supervision that reaches out of its cut has words that cannot be heard there.
-        whole = all(s.start > -SLACK_SECONDS and s.end < cut.duration + SLACK_SECONDS for s in said)
-        text = " ".join(str(s.text) for s in said) if said and whole else None
+        text = " ".join(str(s.text) for s in said) if said else None
         fault = lacks.get("audio") if cut.has_recording else "it has no recording"
         if fault and "features" in lacks:
             fault += f", and {lacks['features']}"
-        return Utterance(str(cut.id), text, cut.duration, entry, fault, stored), origins
+        utterance = Utterance(str(cut.id), text, cut.duration, entry, fault, stored)
+        # A supervision that reaches out of its cut has words that cannot be heard there.
+        if any(s.start <= -SLACK_SECONDS or s.end >= cut.duration + SLACK_SECONDS for s in said):
+            utterance.text_fault = (
+                "a supervision that reaches outside the cut (lhotse's trim_to_supervisions, with "
+                "keep_overlapping=False, makes cuts that fit)"
+            )
+        return utterance, origins
 
     def _vet(
         self, node: Any, where: str, find: Any, origins: list[audio.Origin], lacks: dict[str, str]
@@ -120,7 +116,11 @@ class LhotseCuts(Speech):
 
 
 def _stored(cut: Any) -> Features:
-    return Features("kaldi", cut.sampling_rate, cut.num_features, cut.frame_shift)
+    kind = getattr(cut, "features_type", None)  # padding has none
+    extractor = None if kind in _LOG_MEL else kind
+    return Features(
+        "kaldi", cut.sampling_rate, cut.num_features, cut.frame_shift, extractor=extractor
+    )
 
 
 def _cut(entry: dict[str, Any]) -> Any:

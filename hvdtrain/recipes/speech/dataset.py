@@ -24,7 +24,7 @@ from hvdtrain.recipes.speech.validation import Validation, at_speed
 from hvdtrain.recipes.speech.vocabulary import Units, Vocabulary, restored, words_of
 from hvdtrain.text import some
 
-_VERSION = 1
+_VERSION = 2
 # By how much audio may be shorter than its manifest says.
 SLACK_SECONDS = 0.5
 
@@ -101,6 +101,8 @@ class Speech(ABC):
         found = validation.ordered(list(self.utterances()))
         if self._may_use_stored:
             features = validation.features(found, self._asked, bool(self._noise.path))
+        if not features.stored:
+            features.check_computable(f"The audio of {validation.name} cannot be used")
         found = validation.complete(found, features)
         texts = [utterance.text or "" for utterance in found]
         vocabulary = restored(self._given) if self._given else self._units.vocabulary(texts)
@@ -108,7 +110,9 @@ class Speech(ABC):
         index.write(
             validation.examples(found, features, vocabulary), asdict(features), vocabulary.saved
         )
-        self._noise.files  # noqa: B018 - an empty folder should fail now
+        if noises := self._noise.files:
+            notes = self._place.with_name(f"{short_hash(_VERSION, noises)}.lengths")
+            self._noise.check(audio.lengths(noises, notes))
         if self._cache:
             self._cache.fill(self._computed)
 

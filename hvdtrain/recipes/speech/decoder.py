@@ -19,7 +19,7 @@ from hvdtrain.recipes.speech import arpa
 from hvdtrain.recipes.speech.lexicon import NOT_WORDS, SILENCE, Pronunciation
 from hvdtrain.recipes.speech.vocabulary import Phones
 
-_VERSION = 1
+_VERSION = 2
 _LEAST_ACTIVE, _MOST_ACTIVE = 30, 10_000
 
 

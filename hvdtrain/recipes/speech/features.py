@@ -7,13 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hvdtrain import UsageError
+
 _WINDOW_SECONDS = 0.025
 _PRE_EMPHASIS = 0.97
 
 
 @dataclass(frozen=True)
 class Features:
-    """`stored` is true if the training set's features came with it."""
+    """`stored` is true if the training set's features came with it.
+
+    `extractor` is what made them, if they are of a kind that is not computed here, such as MFCCs.
+    """
 
     style: str = "kaldi"
     sample_rate: int = 16000
@@ -21,12 +26,24 @@ class Features:
     shift: float = 0.01
     normalize: bool = False
     stored: bool = False
+    extractor: str | None = None
 
     def __post_init__(self) -> None:
         if self.style not in ("kaldi", "lingvo"):
             raise ValueError("style must be kaldi or lingvo")
         if self.sample_rate < 2000 or self.bins < 1 or self.hop < 1:
             raise ValueError("sample_rate must be at least 2000, and bins and shift above 0")
+
+    @property
+    def kind(self) -> str:
+        return self.extractor or f"{self.style} log-mel"
+
+    def check_computable(self, context: str) -> None:
+        if self.extractor:
+            raise UsageError(
+                f"{context}: the model takes {self.extractor} features, and only log-mel ones are "
+                "computed here. Store them with lhotse, and name those cuts as data.val.path."
+            )
 
     @property
     def hop(self) -> int:

@@ -23,6 +23,7 @@ class Utterance:
     """What a reader found. `source` is plain data, by which it will read the utterance again.
 
     `stored` describes features that came with it, and `fault` says why it has no audio.
+    `text_fault` says why its transcript does not match its sound.
     """
 
     id: str
@@ -31,6 +32,7 @@ class Utterance:
     source: Any = None
     fault: str | None = None
     stored: Features | None = None
+    text_fault: str | None = None
 
 
 class Index:

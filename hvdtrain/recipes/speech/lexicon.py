@@ -1,37 +1,13 @@
-"""Pronunciations, from a Kaldi or CMUdict file or from spelling. Phone 0 is CTC's blank."""
+"""Pronunciations, from a file's entries or from spelling. Phone 0 is CTC's blank."""
 
 import itertools
-import re
 from collections.abc import Iterable
-
-from hvdtrain import UsageError
-from hvdtrain.data.formats.text_files import read_lines
 
 SILENCE = 1
 UNKNOWN_WORD = "<unk>"
 NOT_WORDS = {"!sil": "SIL", "<spoken_noise>": "SPN", UNKNOWN_WORD: "SPN"}
 
 Pronunciation = tuple[int, ...]
-
-
-def read(path: str, encoding: str) -> list[str]:
-    """Return a file's entries as 'word phone phone ...', sorted, each once."""
-    rows = []
-    for number, line in enumerate(read_lines(path, encoding), 1):
-        fields = re.sub(r"^\s*(;;;|#(\s|$)).*|\s#(\s.*|$)", "", line).split()
-        if len(fields) == 1:
-            raise UsageError(
-                f"{path}, line {number}, has no phones for {fields[0][:40]!r}. "
-                "Write a word and its phones, with spaces between."
-            )
-        if fields:
-            rows.append([re.sub(r"(?<=.)\(\d+\)$", "", fields[0]).lower(), *fields[1:]])
-    if not rows:
-        raise UsageError(f"{path} has no pronunciations. Check the path.")
-    # Kaldi's lexiconp.txt has a probability before the phones.
-    weighted = all(len(row) > 2 and re.fullmatch(r"1|[01]?\.\d+(e-\d+)?", row[1]) for row in rows)
-    weighted = weighted and any("." in row[1] for row in rows)
-    return sorted({" ".join([row[0], *row[1 + weighted :]]) for row in rows})
 
 
 def spelt(texts: Iterable[str]) -> list[str]:

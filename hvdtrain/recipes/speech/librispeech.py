@@ -20,9 +20,12 @@ class LibriSpeech(Speech):
         for entry in (entry for folder in self.paths for entry in walk(folder)):
             name, suffix = os.path.splitext(entry.name)
             if entry.name.lower().endswith(".trans.txt"):
-                texts |= {
-                    key: text for key, (_, text) in read_table(entry.path, self.encoding).items()
-                }
+                for key, (number, text) in read_table(entry.path, self.encoding).items():
+                    if texts.setdefault(key, text) != text:
+                        raise UsageError(
+                            f"{entry.path}, line {number}, gives {key} other words than an earlier "
+                            "file. Keep one transcript."
+                        )
             elif (
                 suffix.lower() in audio.SUFFIXES
                 and files.setdefault(name, entry.path) != entry.path

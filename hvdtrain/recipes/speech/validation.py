@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hvdtrain import UsageError
 from hvdtrain.files import replace_file
+from hvdtrain.recipes.speech.audio import NO_SAMPLES
 from hvdtrain.recipes.speech.batches import LEAST_FRAMES, LONGEST_SECONDS
 from hvdtrain.recipes.speech.features import Features
 from hvdtrain.recipes.speech.index import Utterance
@@ -63,32 +64,47 @@ class Validation:
         if not self.training:
             if not (_alike(stored, asked) or with_audio):
                 raise UsageError(
-                    f"{self.name} has no audio, and its features have {stored.bins} bins every "
-                    f"{stored.shift} s. The model takes {asked.bins} every {asked.shift} s."
+                    f"{self.name} has no audio, and its {stored.kind} features have {stored.bins} "
+                    f"bins every {stored.shift} s. The model takes {asked.kind} ones, with "
+                    f"{asked.bins} every {asked.shift} s. Name cuts with those, or with audio."
                 )
-            if stored.style != asked.style and not with_audio:
+            used = _alike(stored, asked) and (asked.stored or count > with_audio)
+            # A warning only, since older checkpoints call any stored features log-mel.
+            if used and stored.kind != asked.kind:
                 log.warning(
-                    f"{self.name} has {stored.style} features; the model's are {asked.style}."
+                    f"{self.name} has {stored.kind} features, but the model's are {asked.kind}, so "
+                    "its scores may mean nothing. data.stored_features=false uses the audio."
                 )
-            return replace(
-                asked, stored=_alike(stored, asked) and (asked.stored or count > with_audio)
-            )
+            return replace(asked, stored=used)
         if self.speeds != [1] or noisy:
             if with_audio == count:
                 return replace(asked, stored=False)
             log.warning(f"{self.name} has features without audio, so it gets no speeds or noise.")
+        if stored.extractor:
+            log.warning(
+                f"{self.name} has stored {stored.extractor} features, not log-mel, so the model "
+                "will take only those, and no audio. data.stored_features=false computes log-mel."
+            )
+        else:
+            log.info(f"{self.name} has stored features, of {stored.bins} bins, and they are used.")
         return replace(stored, normalize=asked.normalize, stored=True)
 
     def complete(self, found: list[Utterance], features: Features) -> list[Utterance]:
         """Return those with both sound and a transcript. Others are refused, unless `skip_bad`."""
         bad, good = _Findings(), []
+        kinds = Counter(each.stored.kind for each in found if each.stored)
+        usual = max(kinds, key=kinds.__getitem__, default=None)
         for utterance in found:
             if features.stored and not _alike(utterance.stored, features):
                 bad.add(f"no stored features of {features.bins} bins", utterance.id)
+            elif features.stored and utterance.stored and utterance.stored.kind != usual:
+                bad.add(f"{utterance.stored.kind} features among {usual} ones", utterance.id)
             elif utterance.fault and not features.stored:
                 bad.add("no audio", f"{utterance.id} ({utterance.fault})")
             elif utterance.text is None:
                 bad.add("no transcript", utterance.id)
+            elif utterance.text_fault:
+                bad.add(utterance.text_fault, utterance.id)
             elif utterance.seconds > LONGEST_SECONDS and not self.training:
                 bad.add(f"over {LONGEST_SECONDS} s of audio", utterance.id)
             else:
@@ -112,6 +128,8 @@ class Validation:
                 frames = _frames(utterance, speed, features)
                 if self.training and (
                     reason := self._why_unusable(words, frames, features, vocabulary)
+                    if utterance.seconds
+                    else NO_SAMPLES
                 ):
                     unusable.add(reason, at_speed(utterance.id, speed))
                 else:
@@ -121,6 +139,8 @@ class Validation:
             if not examples:
                 raise UsageError(f"Nothing can be learnt from {report}")
             log.warning(f"Left out of {report}")
+        if empty := [utterance.id for utterance, _, _ in examples if not utterance.seconds]:
+            log.warning(f"Scored as silence in {self.name}: {some(empty, 5)}, with {NO_SAMPLES}.")
         if unknown := [word for word, _ in counts.most_common() if not vocabulary.knows(word)]:
             share = sum(map(counts.__getitem__, unknown)) / counts.total()
             log.warning(f"{share:.2%} of the words of {self.name} are unknown: {some(unknown, 5)}.")
@@ -133,7 +153,9 @@ class Validation:
             return "an empty transcript"
         if frames * features.shift > self.longest + 1e-6:
             return f"over max_seconds={self.longest:g}"
-        if frames < LEAST_FRAMES or not vocabulary.fits(words, frames):
+        if frames < LEAST_FRAMES:
+            return f"under {LEAST_FRAMES * features.shift:g} s of audio"
+        if not vocabulary.fits(words, frames):
             return "a transcript too long for its frames or for units.max_length"
         return None
 

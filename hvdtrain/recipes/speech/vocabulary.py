@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from hvdtrain import UsageError
 from hvdtrain.data.formats.text_files import read_lines
 from hvdtrain.recipes.extras import optional
-from hvdtrain.recipes.speech import graphs, lexicon
+from hvdtrain.recipes.speech import graphs, lexicon, lexicon_file
 
 UNKNOWN, START, END = range(3)
 IGNORED = -1
@@ -50,7 +50,9 @@ class Units:
         upper = sum(map(str.isupper, texts)) * 2 > len(texts)
         texts = [" ".join(words_of(text)) for text in texts]
         if self.kind == "lexicon":
-            entries = lexicon.read(self.path, self.encoding) if self.path else lexicon.spelt(texts)
+            entries = (
+                lexicon_file.read(self.path, self.encoding) if self.path else lexicon.spelt(texts)
+            )
         elif self.kind == "graphemes":
             entries = _graphemes(texts)
         else:
