@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvdtrain import UsageError
-from hvdtrain.data.formats.text_files import TABLES, read_lines, read_plain, read_records, read_text
+from hvdtrain.data.formats.records import TABLES, read_plain, read_records
+from hvdtrain.data.formats.text_files import read_lines, read_text
 
 LINES = ["Grüße", "a\u2028b\x85c\x0cd\re", "", "last"]
 TEXT = "\n".join(LINES)

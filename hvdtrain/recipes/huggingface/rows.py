@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from hvdtrain import UsageError
-from hvdtrain.data.formats.text_files import TABLES, read_plain, read_records, suffix
+from hvdtrain.data.formats.records import TABLES, read_plain, read_records
+from hvdtrain.data.formats.text_files import suffix
 from hvdtrain.text import plural, some
 
 log = logging.getLogger(__name__)

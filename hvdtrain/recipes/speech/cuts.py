@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from hvdtrain import UsageError
-from hvdtrain.data.formats.text_files import read_json
+from hvdtrain.data.formats.records import read_json
 from hvdtrain.recipes.extras import optional
 from hvdtrain.recipes.speech import audio
 from hvdtrain.recipes.speech.dataset import SLACK_SECONDS, Speech

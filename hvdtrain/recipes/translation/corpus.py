@@ -17,7 +17,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from hvdtrain import UsageError
-from hvdtrain.data.formats.text_files import read_plain
+from hvdtrain.data.formats.records import read_plain
 from hvdtrain.files import cache_folder, replace_file, replacing, short_hash
 from hvdtrain.recipes.translation.pairs import Pairs
 from hvdtrain.recipes.translation.tokenizer import (

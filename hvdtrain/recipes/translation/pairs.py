@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from hvdtrain import UsageError
 from hvdtrain.data.formats import delimited
 from hvdtrain.data.formats.delimited import Line, Row, unquoted
-from hvdtrain.data.formats.text_files import JSON, doubt_about_plain, read_lines, suffix
+from hvdtrain.data.formats.records import JSON, doubt_about_plain
+from hvdtrain.data.formats.text_files import read_lines, suffix
 from hvdtrain.recipes.translation import headers
 from hvdtrain.text import plural, some
 
