@@ -79,7 +79,7 @@ def test_mlflow_skinny_with_no_uri_is_refused_before_step_1(tmp_path, monkeypatc
     writer = "log.writers.mlflow._target_=hvdtrain.recipes.mlflow.MLflow"
     result = hvdtrain(*toy("pictures", writer, "train.max_steps=2", f"run.dir={tmp_path}"))
     result.refused("log.writers.mlflow cannot start", "uri=http", "pip install sqlalchemy")
-    assert Run(tmp_path).steps == []
+    assert (Run(tmp_path).steps, Run(tmp_path).summary["status"]) == ([], "failed")
 
 
 @pytest.mark.slow

@@ -81,8 +81,6 @@ class FolderRecorder(Recorder):
             self._files.append(TensorBoard(folder.path, step))
         chosen = (name for name, node in config.log.writers.items() if node is not None)
         self._writers = [WriterProcess(name, folder.path, run_id, tree) for name in chosen]
-        for writer in self._writers:
-            writer.wait_until_built()
         self._display = ProgressDisplay(self._console.wants_bar, step)
         self._meter = Meter(Diagnoser(config, environment["ranks"], per_step), unit)
         earlier = folder.read(names.SUMMARY)
@@ -97,6 +95,9 @@ class FolderRecorder(Recorder):
             # What a job with no steps left, or no evaluation yet, would otherwise lose.
             **{key: earlier[key] for key in _CARRIED if step and key in earlier},
         )
+        # Last, so that the summary can record a refusal.
+        for writer in self._writers:
+            writer.wait_until_built()
 
     def step(self, line: Facts, measured: Measured, total: int, write: bool) -> None:
         self._meter.add(measured)
