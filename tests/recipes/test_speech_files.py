@@ -182,6 +182,21 @@ def test_a_supervision_that_overhangs_its_cut_is_named_as_the_cause(tmp_path):
     assert len(opened(LhotseCuts, path, skip_bad=True)) == 1
 
 
+def test_a_cuts_numbers_may_be_floats_but_not_text_or_beyond_its_audio(tmp_path):
+    soundfile.write(tmp_path / "a.wav", spoken("LOW", 0.5), RATE)
+
+    def frames(entry):
+        return opened(LhotseCuts, written(tmp_path / "cuts.jsonl", json.dumps(entry)))[0][0]
+
+    entry = cut("a", "a.wav")
+    assert frames(json.loads(json.dumps(entry), parse_int=float)).equal(frames(entry))
+    with pytest.raises(UsageError, match=r"line 1, .* must be numbers"):
+        frames({**entry, "duration": "0.5"})
+    longer = {**entry["recording"], "duration": 3, "num_samples": 3 * RATE}
+    with pytest.raises(UsageError, match="The audio of a cannot be read"):
+        frames({**entry, "duration": 3, "recording": longer})
+
+
 def test_stored_mfccs_are_never_taken_for_log_mel(tmp_path, said):
     import lhotse
 

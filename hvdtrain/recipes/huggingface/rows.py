@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from hvdtrain import UsageError
 from hvdtrain.data.formats.records import TABLES, read_plain, read_records
-from hvdtrain.data.formats.text_files import suffix
+from hvdtrain.data.formats.text_files import read_lines, suffix
 from hvdtrain.text import plural, some
 
 log = logging.getLogger(__name__)
@@ -62,6 +62,7 @@ def without(rows: list[Row], unwanted: list[bool], reason: str) -> list[Row]:
 def _records(path: str, columns: list[Any], encoding: str) -> Iterator[tuple[int, list[str]]]:
     if suffix(path) not in TABLES:
         if len(columns) > 1:
+            next(read_lines(path, encoding), None)  # a binary file is refused for what it is
             raise UsageError(f"{path} needs the columns {some(columns)}, in a {some(TABLES)} file.")
         yield from ((n, [line]) for n, line in enumerate(read_plain(path, encoding), 1))
         return

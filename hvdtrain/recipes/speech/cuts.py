@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -22,6 +23,7 @@ _STORAGE = (
     *("numpy_files", "numpy_hdf5"),
     *("lilcom_files", "lilcom_chunky", "lilcom_hdf5", "chunked_lilcom_hdf5"),
 )
+_COUNTS = {"channel", "channels", "sampling_rate", "num_samples", "num_frames", "num_features"}
 # The extractors whose features are Kaldi's log-mel. "fbank" is torchaudio's.
 _LOG_MEL = ("kaldi-fbank", "kaldifeat-fbank", "fbank")
 
@@ -59,6 +61,9 @@ class LhotseCuts(Speech):
             said = sorted(
                 (s for s in cut.supervisions if s.text is not None), key=lambda s: s.start
             )
+            times = [cut.start, cut.duration, *(x for s in said for x in (s.start, s.duration))]
+            if not all(isinstance(x, int | float) and math.isfinite(x) for x in times):
+                raise ValueError(f"its starts and durations must be numbers, but are {times}")
             stored = _stored(cut) if cut.has_features and "features" not in lacks else None
         except (AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise UsageError(f"{where} is no cut that lhotse can read ({error!r}).") from error
@@ -82,6 +87,8 @@ class LhotseCuts(Speech):
         if isinstance(node, dict):
             for unused in ("custom", "alignment"):
                 node.pop(unused, None)
+            for name in _COUNTS & node.keys():
+                node[name] = _whole(node[name])
             for source in node.get("sources", []):
                 if source["type"] == "file":
                     origins.append(path := find(source["source"]))
@@ -108,11 +115,22 @@ class LhotseCuts(Speech):
 
     def read_audio(self, utterance: Utterance) -> tuple[np.ndarray, int]:
         cut = _cut(utterance.source)
-        return cut.load_audio().mean(0, dtype=np.float32), cut.sampling_rate
+        errors = _lhotse().audio.utils
+        try:
+            return cut.load_audio().mean(0, dtype=np.float32), cut.sampling_rate
+        except (errors.AudioLoadingError, errors.DurationMismatchError, ValueError) as error:
+            raise OSError(f"lhotse says: {str(error).splitlines()[0][:300]}") from error
 
     def read_stored(self, utterance: Utterance) -> torch.Tensor:
         frames = torch.tensor(_cut(utterance.source).load_features(), dtype=torch.float32)
         return frames.mean(0) if frames.dim() == 3 else frames
+
+
+def _whole(value: Any) -> Any:
+    """A manifest that has been through a data frame has 16000.0, where lhotse needs 16000."""
+    if isinstance(value, list):
+        return list(map(_whole, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _stored(cut: Any) -> Features:
