@@ -9,12 +9,19 @@ if TYPE_CHECKING:
     from hvdtrain.cli.library import train
     from hvdtrain.hook import Hook
     from hvdtrain.task import Task
+    from hvdtrain.training.optim.muon import Muon
     from hvdtrain.writer import Writer
 
 __version__ = "0.1.0"
-__all__ = ["Hook", "Task", "UsageError", "Writer", "train"]
+__all__ = ["Hook", "Muon", "Task", "UsageError", "Writer", "train"]
 
-_HOMES = {"Hook": "hook", "Task": "task", "Writer": "writer", "train": "cli.library"}
+_HOMES = {
+    "Hook": "hook",
+    "Muon": "training.optim.muon",
+    "Task": "task",
+    "Writer": "writer",
+    "train": "cli.library",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -25,8 +25,8 @@ class Activity:
     gpu_busy: bool = False
     # For a failure's report: these name the examples in hand, and this step's that went to the
     # GPU, which may fail on them later.
-    examples: Callable[[], str] | None = None
-    examples_in_flight: list[Callable[[], str]] = field(default_factory=list)
+    examples: str = ""
+    examples_in_flight: list[str] = field(default_factory=list)
     # Where the time goes now. `lap` is the clock's, and is called when a timer's turn ends.
     timer: Timer = "other"
     lap: Callable[[Timer], None] | None = None

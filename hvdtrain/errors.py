@@ -26,11 +26,17 @@ class InstallError(UsageError):
 
 
 LESS_MEMORY = (
-    "Halve the microbatch's limit (batch.size, .max_tokens or .max_seconds) and double "
-    "batch.per_step, or try train.precision=bf16."
+    "Set batch.split=auto, or a larger number: it runs each microbatch in pieces, and keeps the "
+    "plan and the learning rate. Or try train.precision=bf16."
+)
+NO_COLLECTIVES = (
+    "A task sees one microbatch at a time, and the engine does all the summing. Return sums from "
+    "loss, self.log and statistics; for more negatives in a loss, raise batch.size."
 )
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    said = any(words in str(error) for words in ("out of memory", "allocate memory"))
+def is_out_of_memory(error: BaseException | str) -> bool:
+    said = any(
+        words in str(error) for words in ("out of memory", "allocate memory", "Memory ran out")
+    )
     return said or isinstance(error, MemoryError)

@@ -17,6 +17,8 @@ class Run:
     step: int = 0
     epoch: int = 0
     stopped: bool = False
+    # The torch optimizer. Its learning rates are the schedule's to set.
+    optimizer: Any = None
 
     def stop(self) -> None:
         """Finish the run after this step."""

@@ -20,6 +20,22 @@ def set_modes(model: Module, evaluating: Collection[str]) -> None:
             module.training = wanted[module]
 
 
+def start_training(model: Module) -> None:
+    """Put a new model in training mode, except the layers that are meant to stay in eval mode.
+
+    Pretrained models arrive in eval mode too. So those layers are the ones that are all frozen, and
+    single ones, such as a BatchNorm, whose parent is in training mode.
+    """
+    arrived, kept = set(in_eval_mode(model)), set()
+    modules = dict(model.named_modules())
+    for name in arrived - {""}:
+        flags = [parameter.requires_grad for parameter in modules[name].parameters()]
+        is_single = not any(True for _ in modules[name].children())
+        if (flags and not any(flags)) or (is_single and name.rpartition(".")[0] not in arrived):
+            kept |= {inner for inner, _ in modules[name].named_modules(prefix=name)} & arrived
+    set_modes(model.train(), kept.union(in_eval_mode(model)))
+
+
 @contextlib.contextmanager
 def eval_mode(model: Module) -> Iterator[None]:
     before = set(in_eval_mode(model))

@@ -21,7 +21,6 @@ from hvdtrain.checkpoint import format as layout
 from hvdtrain.config.schema import TrainConfig
 from hvdtrain.data.transfer import check_fields, to_device
 from hvdtrain.recipes.supervised import Supervised
-from hvdtrain.training.mean_check import is_mean
 from hvdtrain.training.starting_weights import load_starting_weights
 
 EXAMPLES = TESTS.parent / "examples"
@@ -130,26 +129,6 @@ def test_usual_mistakes_are_refused_with_the_remedy(tmp_path, changes, message):
 def test_mean_in_place_of_a_sum_gets_one_warning(tmp_path):
     settings = toy("pictures", "model._target_=toys.Averaging", "train.epochs=2")
     assert train(tmp_path, *settings, ranks=2).result.stderr.count("seems to return a mean") == 1
-
-
-@pytest.mark.parametrize(
-    ("loss", "mean"),
-    [
-        (lambda x, y: functional.cross_entropy(x, y), True),
-        (lambda x, y: functional.cross_entropy(x, y, label_smoothing=0.1), True),
-        (lambda x, y: functional.mse_loss(x, x.detach() + 1) * 0.5 + 0.1 * x.abs().mean(), True),
-        (lambda x, y: x.square().sum() / len(y), True),
-        (lambda x, y: functional.binary_cross_entropy_with_logits(x[:, 0], y.float()), True),
-        (lambda x, y: functional.cross_entropy(x, y, reduction="sum"), False),
-        (lambda x, y: functional.cross_entropy(x, y, reduction="sum", label_smoothing=0.1), False),
-        (lambda x, y: functional.cross_entropy(x, y) * len(y), False),
-        (lambda x, y: (y >= 0).sum() * functional.cross_entropy(x, y), False),
-        (lambda x, y: 0.5 * x.square().sum() + 0.1 * x.mean(), False),
-        (lambda x, y: x.square().mean(1).sum(), False),
-    ],
-)
-def test_means_are_told_from_sums(loss, mean):
-    assert is_mean(loss(torch.randn(8, 3, requires_grad=True), torch.arange(8) % 3), 8) == mean
 
 
 @pytest.mark.slow

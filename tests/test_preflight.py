@@ -144,7 +144,7 @@ def test_torchrun_is_refused_with_the_right_command():
 def test_largest_microbatch_is_tried_before_the_run_starts(tmp_path):
     settings = toy("sentences", "model._target_=toys.Greedy", "batch.size=2")
     result = hvdtrain(*settings, f"run.dir={tmp_path}/run", ranks=2)
-    result.refused("largest microbatch does not fit", "batch.per_step")
+    result.refused("largest microbatch does not fit", "batch.split=auto")
     assert not (tmp_path / "run").exists()
 
 

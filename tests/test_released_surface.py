@@ -44,7 +44,14 @@ def test_every_shipped_config_gives_the_same_values():
 
 
 def test_odd_spellings_and_every_choice_are_read_as_before():
-    assert_composed_as_released(CONFIGS["odd"])
+    # Two wrong results of the release: a name stays as typed, and a warm-up asked for rises.
+    corrected = {"train.init_from=1e3": {"train.init_from": "1e3"}}
+    corrected["schedule.warmup=1"] = {"schedule.warmup_from": 0.001}
+    cases = {
+        case: values | {k: v for word in case.split() for k, v in corrected.get(word, {}).items()}
+        for case, values in CONFIGS["odd"].items()
+    }
+    assert_composed_as_released(cases)
 
 
 def test_hooks_see_the_same_events_in_the_same_order_across_a_resume(tmp_path):

@@ -47,7 +47,11 @@ def test_peak_follows_the_global_batch(overrides, peak):
         (["schedule.shape=step"], {0.49: 4, 0.5: 0.4, 0.75: 0.04}),
         (["schedule.shape=exponential"], {0.1: 4, 0.55: 0.4, 1: 0.04}),
         (["schedule.warmup_epochs=2", "schedule.warmup_from=0"], {0: 0, 0.1: 2, 0.2: 4, 0.6: 2}),
-        (["schedule.warmup_steps=800"], {0.1: 2.5, 0.2: 4, 0.6: 2}),
+        (["schedule.warmup_steps=800", "schedule.warmup_from=null"], {0.1: 2.5, 0.2: 4, 0.6: 2}),
+        (["schedule.warmup_steps=800"], {0: 0.004, 0.1: 2.002, 0.2: 4, 0.6: 2}),
+        (["schedule.warmup=0.1", "optim.scaling=none"], {0: 0.001, 0.1: 1}),
+        (["schedule.shape=linear", "schedule.final=0.5"], {0.1: 4, 0.55: 3, 1: 2}),
+        (["schedule.shape=wsd"], {0.05: 2.5, 0.1: 4, 0.8: 4, 0.9: 2, 1: 0}),
         (["train.max_steps=500", "schedule.warmup=0"], {0: 4, 0.25: 2, 0.5: 0}),
     ],
 )
@@ -67,7 +71,7 @@ def test_norms_and_biases_can_escape_weight_decay():
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)
     lr_schedule = schedule(*overrides)
-    ScheduledOptimizer(model, lr_schedule.optim, lr_schedule, seed=0).step()
+    ScheduledOptimizer(model, load_config(Sources(), overrides), lr_schedule, 1).step()
     for old, new in zip(before, model.parameters(), strict=True):
         torch.testing.assert_close(new, old / 2 if old.dim() > 1 else old)
 

@@ -17,8 +17,8 @@ from hvdtrain.training.optim.loss_scale import LossScale
 
 def test_each_field_of_the_control_comes_back_under_its_name():
     control = Control(2, World(), torch.device("cpu"))
-    control.set_slot("loss", 1, torch.tensor(0.5))
-    control.set_slot("count", 0, 2**40 + 1)
+    control.add_to_slot("loss", 1, torch.tensor(0.5))
+    control.add_to_slot("count", 0, 2**40 + 1)
     control.add_device("flags", [torch.tensor(False), torch.tensor(True)])
     control.add_device("none", [])
     control.add_host("numbers", [3, True])

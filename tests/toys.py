@@ -166,7 +166,7 @@ class Drifting(ConvNet):
     """Changes a weight behind the optimizer's back, on one rank."""
 
     def loss(self, batch):
-        self.layers[0].bias.data += 1e-3 * (RANK == 2)
+        self.layers[0].bias.data += 1e-3 * (RANK == 2 and activity.step > 0)
         return super().loss(batch)
 
 

@@ -18,6 +18,7 @@ optim:
 schedule:
   shape: step
   warmup_epochs: 5
+  warmup_from: null # the unscaled optim.lr
   milestones: [0.3333333333, 0.6666666666, 0.8888888888] # epochs 30, 60 and 80
 train:
   epochs: 90

@@ -24,6 +24,7 @@ optim:
 schedule:
   shape: exponential
   warmup_steps: 10000
+  warmup_from: null # the unscaled optim.lr
   hold_steps: 50000
   half_life_steps: 100000
   final: 0.01

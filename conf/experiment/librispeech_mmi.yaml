@@ -22,6 +22,7 @@ optim:
 schedule:
   shape: step
   warmup: 0.05
+  warmup_from: null # the unscaled optim.lr
   milestones: [0.7, 0.8, 0.9]
   factor: 0.8
 train:

@@ -1,6 +1,8 @@
 """Split nested state into JSON and named tensors, and join it again. Nothing is pickled."""
 
 import math
+from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,10 @@ def encode(value: Any, tensors: dict[str, Tensor], where: str = "state") -> Any:
             items = [encode(item, tensors, f"{where}.{i}") for i, item in enumerate(value)]
             return {kind.__name__: items}
     name = f"{where}#{len(tensors)}"
+    if isinstance(value, Tensor) and value.layout != torch.strided:
+        raise UsageError(
+            f"{where} is a sparse tensor, which a checkpoint cannot hold. Make it dense."
+        )
     if isinstance(value, Tensor):
         tensors[name] = value.detach()
         return {"tensor": name}
@@ -39,6 +45,15 @@ def encode(value: Any, tensors: dict[str, Tensor], where: str = "state") -> Any:
         f"{where} is a {type(value).__name__}, which a checkpoint cannot hold. Use tensors, "
         "arrays, bytes, numbers and text, in lists, tuples, sets and dicts."
     )
+
+
+def flattened(value: Any, where: str) -> Iterator[str]:
+    """Yield a sentence for each container in `value` that `decode` gives back as a plainer one."""
+    if kind := next((k for k in (dict, list, tuple, set) if isinstance(value, k)), None):
+        if type(value) not in (kind, OrderedDict, torch.Size):
+            yield f"{where} is a {type(value).__name__}, but comes back as a plain {kind.__name__}"
+        for key, item in value.items() if kind is dict else enumerate(value):
+            yield from flattened(item, f"{where}.{key}")
 
 
 def decode(value: Any, tensors: dict[str, Tensor]) -> Any:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save, save_file
 from torch import Tensor
 
 from hvdtrain.checkpoint import codec
@@ -45,6 +46,21 @@ class Snapshot:
             structure["dict"].append((ON_DEVICE, codec.encode(on_device, {})))
         weights = {name: value for name, value in model.items() if torch.is_tensor(value)}
         return cls(_copies(weights), structure, _copies(tensors))
+
+    @staticmethod
+    def check(model: Mapping[str, Any], state: dict[str, Any]) -> None:
+        """Refuse what could not be written, without copying anything."""
+        tensors: dict[str, Tensor] = {}
+        for name, part in (("model", dict(model)), *state.items()):
+            codec.encode(part, tensors, name)
+        for dtype, name in {tensor.dtype: name for name, tensor in tensors.items()}.items():
+            try:
+                save({name: torch.empty(1, dtype=dtype)})
+            except (KeyError, SafetensorError) as error:
+                raise UsageError(
+                    f"{name.partition('#')[0]} is of {dtype}, which a checkpoint cannot hold. "
+                    "Keep it in another type, or with torch.view_as_real."
+                ) from error
 
     def unpack(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return what `of` was given."""

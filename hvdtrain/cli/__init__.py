@@ -16,6 +16,7 @@ COMMANDS = {
     "doctor": "check a cluster's hosts and links",
     "bundle": "write what a host with no package index needs to install hvdtrain",
     "selftest": "try each promise on the GPUs at hand",
+    "check": "test your task and data for mistakes that train without an error",
     "launch": "start a job on a cluster, and restart it when it fails",
     "stop": "make a job save and pause",
     "status": "say how a run is doing",

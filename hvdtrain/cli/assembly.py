@@ -8,26 +8,26 @@ import sys
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from hvdtrain.activity import activity
 from hvdtrain.checkpoint.checkpointer import Checkpointer
 from hvdtrain.checkpoint.replicas import broadcast_state
-from hvdtrain.checkpoint.run_folder import PROFILE, STOP, RunFolder
+from hvdtrain.checkpoint.run_folder import PROFILE, STOP, SUMMARY, RunFolder
 from hvdtrain.cli.job import Job
 from hvdtrain.cli.startup import Data, open_data, set_up_rank
 from hvdtrain.config.schema import Config
 from hvdtrain.data.loader import load
-from hvdtrain.data.plan import Position
+from hvdtrain.data.plan import Plan, Position
 from hvdtrain.data.prefetcher import Prefetcher
 from hvdtrain.distributed import compilers, preflight
 from hvdtrain.distributed.watchdog.heartbeat import Failure
-from hvdtrain.errors import LESS_MEMORY, UsageError, is_out_of_memory
 from hvdtrain.hook import Run
 from hvdtrain.monitor import first_screen
 from hvdtrain.monitor.clock import Clock
 from hvdtrain.monitor.profiling import Profiler
-from hvdtrain.monitor.recorder import FolderRecorder, Recorder
+from hvdtrain.monitor.recorder import FolderRecorder, Recorder, Start
 from hvdtrain.task import Task
 from hvdtrain.training.assignment import Balancer
 from hvdtrain.training.evaluation import Evaluator
@@ -37,16 +37,22 @@ from hvdtrain.training.loop import Loop
 from hvdtrain.training.metrics import StepMetrics
 from hvdtrain.training.model import build_task, checkpoint_bytes, describe_task, load_weights
 from hvdtrain.training.objective import Objective
-from hvdtrain.training.optim.ema import Ema
+from hvdtrain.training.optim.ema import Average, Ema
 from hvdtrain.training.optim.loss_scale import LossScale
 from hvdtrain.training.optim.lr_schedule import LrSchedule
 from hvdtrain.training.optim.optimizer import ScheduledOptimizer
+from hvdtrain.training.optim.schedule_free import OptimizersAverage, has_modes
 from hvdtrain.training.parallel import build_parallel
 from hvdtrain.training.parallel.buffers import Buffers
 from hvdtrain.training.progress import Progress
+from hvdtrain.training.rehearsal.memory import MemoryProbe, describe_split, split_after
+from hvdtrain.training.rehearsal.rehearsal import Rehearsal
+from hvdtrain.training.rehearsal.saving import rehearse_save
+from hvdtrain.training.rehearsal.stage import Stage
 from hvdtrain.training.requests import RequestPoller
-from hvdtrain.training.resume import ResumeInfo, resumed_progress, start_or_restore
+from hvdtrain.training.resume import PlanDigest, ResumeInfo, resumed_progress, start_or_restore
 from hvdtrain.training.skipped_steps import SkipReporter
+from hvdtrain.training.source_files import source_digests, warn_of_changed_sources
 from hvdtrain.training.starting_weights import load_starting_weights
 from hvdtrain.training.state import TrainingState
 from hvdtrain.training.step import TrainStep
@@ -82,6 +88,9 @@ class Assembly:
         self.placements, self.loader_options = set_up_rank(self.world, config)
         self.device = self.loader_options.device
         self.on_gpu = self.device.type == "cuda"
+        self._own_folder = self.folder.path if self.world.rank == 0 else None
+        mixed_hardware = len({placement.hardware for placement in self.placements}) > 1
+        self._repairs_replicas = mixed_hardware and not config.train.exact
         if config.train.compile:
             with self.world.fail_together():
                 compilers.check_compile(self.on_gpu)
@@ -91,29 +100,55 @@ class Assembly:
         checkpointer = self._checkpointer()
         saved = checkpointer.open()
         resumed = ResumeInfo.read(saved, world) if saved else None
-        data = open_data(world, config, resumed.metadata if resumed else {})
+        self.data = data = open_data(world, config, resumed.metadata if resumed else {})
         progress = self._progress(data, resumed)
         task = self._task(data, resumed)
         with world.fail_together():
-            loop = self._loop(task, data, progress, checkpointer)
-        start_or_restore(loop.state, loop.hooks, resumed, config.model)
+            train_step = self._train_step(task, data, progress)
+            hooks = self._hooks(task, train_step, progress)
+            state = self._state(task, data, progress, train_step, hooks)
+        if resumed:
+            warn_of_changed_sources(resumed.sources, state.constants["sources"])
+        start_or_restore(state, hooks, resumed, config)
+        self._choose_split(state, train_step, data, progress, resumed)
+        with world.fail_together():
+            loop = self._loop(state, train_step, hooks, data, progress, checkpointer)
+        if not loop.triggers.why_finished(progress):
+            self.warn_after_rehearsal(loop)
         # Where shapes repeat, the search for the fastest kernel pays.
         fixed_shapes = data.plan.sizes is None
         torch.backends.cudnn.benchmark = self.on_gpu and fixed_shapes and not config.train.exact
-        with world.fail_together():
-            self._probe_memory(loop.train_step, data, progress)
         self._begin(loop, data)
         return loop
 
+    def warn_after_rehearsal(self, loop: Loop) -> None:
+        findings: list[str] = []
+        try:
+            self.rehearse(loop, findings)
+        finally:
+            for finding in dict.fromkeys(findings):
+                log.warning(finding)
+
+    def rehearse(self, loop: Loop, findings: list[str]) -> None:
+        """Refuse what would fail later, and add to `findings` what would only be wrong."""
+        stage = Stage(loop.state.task, self.loader_options, self.config.train.precision)
+        findings += rehearse_save(loop.state, self.world)
+        parallel, progress = loop.train_step.parallel, loop.progress
+        rehearsal = Rehearsal(stage, self.world, parallel, not self._repairs_replicas, findings)
+        rehearsal.of_training(self.data.train, next(self.data.plan.steps(progress.position)))
+        rehearsal.of_evaluation(loop.evaluator, self.config.eval, is_first=not progress.val)
+
+    def plan_to_follow(self) -> Plan:
+        return self.data.plan
+
     def _checkpointer(self) -> Checkpointer:
         config, cleanup = self.config, self.job.cleanup
-        mixed_hardware = len({placement.hardware for placement in self.placements}) > 1
         checkpointer = Checkpointer(
             self.world,
             self.folder,
             config.checkpoint,
             config.eval,
-            repair_replicas=mixed_hardware and not config.train.exact,
+            repair_replicas=self._repairs_replicas,
             on_saved=self.recorder.checkpoint,
         )
         # Last in, first out. A failure is recorded before these, while the folder is still ours.
@@ -145,17 +180,23 @@ class Assembly:
             broadcast_state(self.world, task.state_dict())
         return task
 
-    def _loop(self, task: Task, data: Data, progress: Progress, checkpointer: Checkpointer) -> Loop:
+    def _hooks(self, task: Task, train_step: TrainStep, progress: Progress) -> Hooks:
+        config, optimizer = self.config, train_step.optimizer
+        run = Run(task, config.to_dict(), self._own_folder, optimizer=optimizer.optimizer)
+        check = optimizer.check_untouched
+        return Hooks(config.hooks, run, progress, config.seed, self.world, self.device, check)
+
+    def _loop(
+        self,
+        state: TrainingState,
+        train_step: TrainStep,
+        hooks: Hooks,
+        data: Data,
+        progress: Progress,
+        checkpointer: Checkpointer,
+    ) -> Loop:
         world, config, train = self.world, self.config, self.config.train
-        per_step, per_epoch = progress.position.per_step, len(data.plan.epoch(0))
-        schedule = LrSchedule.of(config, per_step, data.train.length, per_epoch)
-        train_step = self._train_step(task, schedule)
-        folder = self.folder.path if world.rank == 0 else None
-        run = Run(task, config.to_dict(), folder)
-        hooks = Hooks(config.hooks, run, progress, config.seed, world, self.device)
-        stream = self._stream(data, progress)
-        sizes = ", ".join(f"{s.where} {s.length:,}" for s in (data.train, *data.val.values()))
-        log.info(f"Examples: {sizes}\n{describe_task(task, train)}\n{schedule.describe()}")
+        task, folder, stream = state.task, self._own_folder, self._stream(data, progress)
         return Loop(
             world=world,
             progress=progress,
@@ -176,14 +217,26 @@ class Assembly:
             evaluator=Evaluator(
                 data.val, world, self.loader_options, config.batch, train.precision
             ),
-            state=self._state(task, data, progress, train_step, hooks),
+            state=state,
             checkpointer=checkpointer,
             recorder=self.recorder,
             profiler=Profiler(config.profile, world, self.on_gpu, folder and folder / PROFILE),
         )
 
-    def _train_step(self, task: Task, schedule: LrSchedule) -> TrainStep:
-        world, config, train = self.world, self.config, self.config.train
+    def _train_step(self, task: Task, data: Data, progress: Progress) -> TrainStep:
+        world, config, train, plan = self.world, self.config, self.config.train, data.plan
+        schedule = LrSchedule.of(
+            config, progress.position.per_step, plan.length, len(plan.epoch(0))
+        )
+        sizes = ", ".join(f"{s.where} {s.length:,}" for s in (data.train, *data.val.values()))
+        log.info(f"Examples: {sizes}\n{describe_task(task, train)}\n{schedule.describe()}")
+        if warning := schedule.accumulation_warning(world.size):
+            log.warning(warning)
+        steps = train.max_steps or progress.step + plan.steps_until(progress.position, train.epochs)
+        optimizer = ScheduledOptimizer(task, config, schedule, steps)
+        average: Average | None = Ema(task, train.ema_decay) if train.ema_decay else None
+        if has_modes(optimizer.optimizer):
+            average = OptimizersAverage(task, optimizer.optimizer, config)
         parallel = build_parallel(task, config.sync, train, world, self.on_gpu)
         buffers = Buffers(task, world, train.exact)
         return TrainStep(
@@ -192,9 +245,9 @@ class Assembly:
             objective=Objective(task, train, config.seed, world, self.device, parallel, buffers),
             parallel=parallel,
             buffers=buffers,
-            optimizer=ScheduledOptimizer(task, config.optim, schedule, config.seed),
+            optimizer=optimizer,
             loss_scale=LossScale(enabled=train.precision == "fp16"),
-            ema=Ema(task, train.ema_decay) if train.ema_decay else None,
+            average=average,
             weight_noise=WeightNoise(task, train, schedule, config.seed),
             clock=Clock(self.device, world),
         )
@@ -205,7 +258,7 @@ class Assembly:
         lookahead = max(each.workers for each in self.placements) * options.prefetch + 2
         skip_unreadable = config.loader.max_unreadable > 0
         return StepStream(
-            data.plan,
+            self.plan_to_follow(),
             config.train.max_steps,
             progress,
             Balancer(world.size, config.batch.deal == "speed", lookahead),
@@ -223,12 +276,15 @@ class Assembly:
                 "config": self.config.to_dict(),
                 "metadata": data.metadata,
                 "fingerprints": data.fingerprints,
+                "sources": source_digests(self.config),
             },
             parts={
                 "progress": progress,
                 # Before the optimizer's state is allocated, there is room to receive its copy.
-                "average": train_step.ema,
+                "average": train_step.average,
                 "optimizer": train_step.optimizer,
+                "scheduler": train_step.optimizer.scheduler,
+                "plan": PlanDigest(data.plan, progress),
                 "loss_scale": train_step.loss_scale,
                 "sync": train_step.parallel,
                 "hooks": hooks,
@@ -238,21 +294,32 @@ class Assembly:
             large=("average", "optimizer", "sync"),
         )
 
-    def _probe_memory(self, train_step: TrainStep, data: Data, progress: Progress) -> None:
-        """Try the largest and the longest microbatch now, not hours into the run."""
-        if data.plan.sizes is None:
-            return  # all are alike, so the first step will tell
-        epoch, options = data.plan.epoch(progress.epoch), replace(self.loader_options, workers=0)
-        hardest = [epoch[number] for number in dict.fromkeys([int(epoch.costs.argmax()), 0])]
-        try:
-            for loaded in load(data.train, hardest, options, skip_unreadable=True):
-                if loaded.batch is not None:
-                    train_step.probe_memory(loaded)
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            message = f"The largest microbatch does not fit in memory. {LESS_MEMORY}"
-            raise UsageError(message) from error
+    def _choose_split(
+        self,
+        state: TrainingState,
+        train_step: TrainStep,
+        data: Data,
+        progress: Progress,
+        resumed: ResumeInfo | None,
+    ) -> None:
+        world, split, plan = self.world, self.config.batch.split, data.plan
+        before, hardest = resumed.split if resumed else None, plan.hardest(progress.epoch)
+        probe = MemoryProbe(state.task, train_step, data.train, hardest, self.loader_options)
+        if split == "auto":
+            with world.fail_together():
+                earlier = split_after(self.folder.read(SUMMARY)) if world.rank == 0 else 1
+            least = max(before or 1, *world.allgather(earlier))
+            with world.fail_together():
+                split = probe.find_split(
+                    least, int(np.diff(plan.epoch(progress.epoch).bounds).max())
+                )
+            split = max(world.allgather(split))
+        elif plan.sizes is not None:  # otherwise all are alike, and the first step will tell
+            with world.fail_together():
+                probe.require_fit(split)
+        describe_split(state.task, split, before, self.config.train.exact)
+        state.constants["split"] = split
+        self.loader_options = replace(self.loader_options, split=split)
 
     def _begin(self, loop: Loop, data: Data) -> None:
         """Write to the run folder, now that every check has passed."""
@@ -261,8 +328,9 @@ class Assembly:
         run_id = loop.checkpointer.begin(loop.stream.total_steps(progress), size, bool(data.val))
         with self.world.fail_together():
             environment = first_screen.environment(self.world, self.placements)
-            per_step, unit = progress.position.per_step, data.train.size_unit(config.batch)
-            self.recorder.begin(config, environment, progress.step, per_step, unit)
+            shape = progress.position.per_step, self.loader_options.split, data.train.length
+            unit = data.train.size_unit(config.batch)
+            self.recorder.begin(config, environment, Start(progress.step, *shape, unit))
             start = f"resumes after step {progress.step:,}" if progress.step else "new"
             log.info(f"Run folder: {self.folder} ({start})")
         self.job.record_failure = functools.partial(self._record_failure, loop.checkpointer, run_id)

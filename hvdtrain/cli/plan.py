@@ -9,8 +9,8 @@ import torch
 from hvdtrain.checkpoint.disk_space import most_kept
 from hvdtrain.checkpoint.run_folder import ENVIRONMENT, SUMMARY, RunFolder
 from hvdtrain.cli.arguments import Parser, load_config, sources_of
+from hvdtrain.cli.startup import open_set
 from hvdtrain.config.schema import Config
-from hvdtrain.data.opening import open_source
 from hvdtrain.data.plan import EpochPlan
 from hvdtrain.distributed.launcher import detect
 from hvdtrain.distributed.world import World
@@ -35,7 +35,7 @@ def main(argv: list[str]) -> int:
     with showing(Console(bar=False, to_stderr=True)):
         config = load_config(sources_of(args), args.overrides)
         measured = _measured(args.measured) if args.measured else None
-        source = open_source(World(), config.data["train"], "data.train", config.seed, {})
+        source = open_set(World(), config, config.data["train"], "data.train", {})
         plan = source.plan(config.batch, config.seed)
         plan.check_fits(source.where)
         task = build_task(config, source.metadata(), torch.device("cpu"))
@@ -49,7 +49,7 @@ def main(argv: list[str]) -> int:
     facts = _shape(config, plan, ranks)
     del facts["load"]
     schedule = _schedule(config, plan, per_step)
-    optimizer = ScheduledOptimizer(task, config.optim, schedule, config.seed)
+    optimizer = ScheduledOptimizer(task, config, schedule, facts["steps"])
     size = checkpoint_bytes(task, optimizer, config)
     kept = most_kept(config.checkpoint, facts["steps"], bool(config.val_nodes()))
     facts |= {"examples": plan.length, "checkpoint_bytes": size, "disk_bytes": size * kept}

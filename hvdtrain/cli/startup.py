@@ -50,12 +50,13 @@ def set_up_rank(world: World, config: Config) -> tuple[list[Placement], LoaderOp
         config.loader.prefetch,
         threads,
         config.batch.keep_on_host,
+        split=1 if config.batch.split == "auto" else config.batch.split,
     )
 
 
 def open_data(world: World, config: Config, saved_metadata: dict[str, Any]) -> Data:
     # A resumed run keeps its tokenizer and classes, whatever would be made of the data today.
-    train = open_source(world, config.data["train"], "data.train", config.seed, saved_metadata)
+    train = open_set(world, config, config.data["train"], "data.train", saved_metadata)
     with world.fail_together():
         metadata = train.metadata()
     val = open_val(world, config, metadata)
@@ -69,8 +70,14 @@ def open_data(world: World, config: Config, saved_metadata: dict[str, Any]) -> D
     return Data(train, val, plan, metadata, fingerprints)
 
 
+def open_set(
+    world: World, config: Config, node: dict[str, Any], where: str, metadata: dict[str, Any]
+) -> Source:
+    return open_source(world, node, where, config.seed, metadata, config.batch.needs_sizes)
+
+
 def open_val(world: World, config: Config, metadata: dict[str, Any]) -> dict[str, Source]:
     return {
-        name: open_source(world, node, f"data.val.{name}".rstrip("."), config.seed, metadata)
+        name: open_set(world, config, node, f"data.val.{name}".rstrip("."), metadata)
         for name, node in config.val_nodes().items()
     }

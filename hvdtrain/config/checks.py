@@ -1,11 +1,19 @@
 """Turn a plain tree into a typed `Config`, collecting every problem on the way."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
 from hvdtrain.config.reference import key_names
-from hvdtrain.config.schema import Config, OptimConfig, Section, flatten
+from hvdtrain.config.schema import (
+    SCHEDULER_KEYS,
+    Config,
+    OptimConfig,
+    ScheduleConfig,
+    Section,
+    flatten,
+)
 from hvdtrain.errors import UsageError
 from hvdtrain.text import plural, suggestion
 
@@ -40,13 +48,18 @@ def _fill(section: Section, tree: dict[str, Any], prefix: str, problems: list[st
     from hvdtrain.config.values import validated
 
     declared = {item.name: item for item in fields(section)}
+    arguments = section.arguments if isinstance(section, OptimConfig) else None
+    if isinstance(section, ScheduleConfig) and tree.get("_target_"):
+        declared, arguments = {name: declared[name] for name in SCHEDULER_KEYS}, section.arguments
     for name, value in tree.items():
         where = f"{prefix}{name}"
         if name not in declared:
-            if isinstance(section, OptimConfig):
-                section.arguments[name] = value
-            else:
+            if arguments is None:
                 problems.extend(_unknown(key) for key in flatten({where: value}))
+            elif _has_nan(value):
+                problems.append(f"{where} is {value!r}, but must be a number.")
+            else:
+                arguments[name] = value
         elif not isinstance(inner := getattr(section, name), Section):
             try:
                 setattr(section, name, validated(value, declared[name]))
@@ -57,6 +70,12 @@ def _fill(section: Section, tree: dict[str, Any], prefix: str, problems: list[st
         else:
             known = ", ".join(item.name for item in fields(inner))
             problems.append(f"{where} is {value!r}, but is a section. Set its keys: {known}.")
+
+
+def _has_nan(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return any(map(_has_nan, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float) and math.isnan(value)
 
 
 def _unknown(key: str) -> str:

@@ -9,8 +9,8 @@ from typing import Any
 from hydra.core.override_parser.types import Override
 
 from hvdtrain.config.interpolation import resolve
-from hvdtrain.config.overrides import split_overrides
-from hvdtrain.config.schema import GLOBAL_BATCH_KEYS, Config
+from hvdtrain.config.overrides import split_overrides, value_of
+from hvdtrain.config.schema import GLOBAL_BATCH_KEYS, NEAR_ZERO, SCHEDULER_KEYS, WARMUP_KEYS, Config
 from hvdtrain.config.sources import Sources, read_files
 from hvdtrain.config.trees import escape, repointed
 from hvdtrain.text import suggestion
@@ -27,9 +27,9 @@ def compose(
     """
     choices, values = split_overrides(sources, overrides, problems)
     files = read_files(sources, choices, problems)
-    for key, value in (given or {}).items():
-        for part in reversed(key.split(".")):
-            value = {part: value}
+    changes = [_nested(key, value) for key, value in (given or {}).items()]
+    _make_way_for_schedule(files, {k: v for c in changes for k, v in _node(c, "schedule").items()})
+    for value in changes:
         if "_target_" in _node(value, "data", "train"):
             files["data"] = {}
         _make_way_for_batch(files, [f"batch.{name}" for name in _node(value, "batch")])
@@ -50,7 +50,7 @@ def override(
         group, _, name = item.key_or_group.partition(".")
         old = tree[group].get(name) if group == "data" and "data" not in named else None
         if isinstance(old, str):
-            tree["data"] = repointed(tree["data"], old, str(item.value()))
+            tree["data"] = repointed(tree["data"], old, str(value_of(item)))
     if "data" in named:
         tree["data"]["train"] = {**_node(tree, "data", "train"), "path": None}
     return _apply(tree, values, problems)
@@ -58,7 +58,9 @@ def override(
 
 def _apply(files: dict[str, Any], values: list[Override], problems: list[str]) -> dict[str, Any]:
     tree = Config().to_dict()
+    _make_way_for_schedule(tree, _node(files, "schedule"))
     _merge(tree, files)
+    _make_way_for_schedule(tree, _schedule_keys(values))
     _make_way_for_batch(tree, [item.key_or_group for item in values if item.value() is not None])
     for item in values:
         _set(tree, item, problems)
@@ -69,6 +71,32 @@ def _make_way_for_batch(tree: dict[str, Any], coming: list[str]) -> None:
     """A global batch among the `coming` keys replaces the tree's, whichever way each is given."""
     if any(f"batch.{name}" in coming for name in GLOBAL_BATCH_KEYS):
         _merge(tree, {"batch": dict.fromkeys(GLOBAL_BATCH_KEYS)})
+
+
+def _make_way_for_schedule(tree: dict[str, Any], coming: dict[str, Any]) -> None:
+    """Apply what the `coming` keys of `schedule` imply for those that they do not name."""
+    schedule = _node(tree, "schedule")
+    if coming.get("_target_", schedule.get("_target_")) != schedule.get("_target_"):
+        # The keys of one kind of schedule mean nothing to another, or something else.
+        tree["schedule"] = {name: schedule[name] for name in SCHEDULER_KEYS if name in schedule}
+        return
+    has_start = schedule.get("_target_") or schedule.get("warmup_from") is not None
+    if any(coming.get(name) for name in WARMUP_KEYS) and not has_start:
+        tree["schedule"] = {**schedule, "warmup_from": NEAR_ZERO}
+
+
+def _schedule_keys(values: list[Override]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for item in values:
+        if item.key_or_group.partition(".")[0] == "schedule":
+            _set(tree, item, [])
+    return _node(tree, "schedule")
+
+
+def _nested(key: str, value: Any) -> dict[str, Any]:
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return value
 
 
 def _node(tree: Any, *path: str) -> dict[str, Any]:
@@ -113,6 +141,6 @@ def _set(tree: dict[str, Any], item: Override, problems: list[str]) -> None:
     elif not isinstance(node, dict):
         problems.append(f"{item.key_or_group} cannot be set: {'.'.join(parents)} has no keys.")
     elif not item.is_delete():
-        _merge(node, {name: item.value()})
+        _merge(node, {name: value_of(item)})
     elif node.pop(name, _ABSENT) is _ABSENT:
         problems.append(f"~{item.key_or_group} removes a key that is not there. Leave it out.")

@@ -1,12 +1,15 @@
 """Read the command line's KEY=VALUE overrides, in Hydra's grammar."""
 
 import itertools
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, ValueType
 from hydra.errors import HydraException
 
 from hvdtrain.config.checks import refuse
+from hvdtrain.config.paths import is_named_as_path
+from hvdtrain.config.reference import is_text_key
 from hvdtrain.config.schema import SYNC_METHODS
 from hvdtrain.config.sources import Sources
 from hvdtrain.text import suggestion
@@ -25,7 +28,7 @@ def expand_sweep(overrides: list[str]) -> list[list[str]]:
         elif item.is_sweep_override():
             options[key] = [f"{key}={value}" for value in item.sweep_string_iterator()]
         else:
-            options[key] = [f"{key}={item.get_value_element_as_str()}"]
+            options[key] = [str(item.input_line)]
     refuse(problems)
     return [list(job) for job in itertools.product(*options.values())]
 
@@ -56,6 +59,14 @@ def split_overrides(
                 f"There are {', '.join(groups[group])}; --config-dir DIR adds your own."
             )
     return choices, values
+
+
+def value_of(item: Override) -> Any:
+    """Return the value; for a name or a path as it was typed, since 1.10 would become 1.1."""
+    key, value = item.key_or_group, item.value()
+    if type(value) in (int, float) and (is_text_key(key) or is_named_as_path(key)):
+        return str(item.input_line).partition("=")[2].strip()
+    return value
 
 
 def _parse(overrides: list[str], problems: list[str], sweeps: bool = False) -> list[Override]:

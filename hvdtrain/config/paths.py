@@ -19,6 +19,11 @@ def is_path(tree: dict[str, Any], key: str, value: Any) -> bool:
     return _looks_like_path(key, value) if declared is None else declared
 
 
+def is_named_as_path(key: str) -> bool:
+    """Is the key a path's, whatever its value? `max_files` and `per_file` may be counts."""
+    return key.rpartition(".")[2] in ("path", "root", "dir", "folder")
+
+
 def paths_in(tree: dict[str, Any]) -> list[str]:
     values = [value for key, value in flatten(tree).items() if is_path(tree, key, value)]
     return [item for value in values for item in _items(value) if item and isinstance(item, str)]

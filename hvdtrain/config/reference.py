@@ -24,5 +24,14 @@ def key_names() -> list[str]:
     return [key for key, _, _ in keys()]
 
 
+def is_text_key(key: str) -> bool:
+    *parents, name = key.split(".")
+    section: Any = Config()
+    for part in parents:
+        section = getattr(section, part, None)
+    declared = fields(section) if isinstance(section, Section) else ()
+    return any(item.name == name and item.type in (str, str | None) for item in declared)
+
+
 def key_lines() -> list[str]:
     return [f"  {key:30}{meaning.replace('`', '')}" for key, _, meaning in keys()]

@@ -119,6 +119,8 @@ def target_problems(config: Config, within: tuple[str, ...] = ("",)) -> list[str
     elif val is not None:
         nodes["data.val"] = val
     nodes["optim"] = {"_target_": config.optim._target_, **config.optim.arguments}
+    if config.schedule._target_:
+        nodes["schedule"] = {"_target_": config.schedule._target_, **config.schedule.arguments}
     for group, named in (("hooks", config.hooks), ("log.writers", config.log.writers)):
         nodes |= {f"{group}.{name}": node for name, node in named.items() if node is not None}
     problems = []

@@ -9,7 +9,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Generator, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -17,16 +17,17 @@ from torch.utils.data import DataLoader, Dataset
 
 from hvdtrain.activity import activity, phase
 from hvdtrain.children import follow_rank, fork_server
-from hvdtrain.data.plan import Microbatch
+from hvdtrain.data.plan import EVALUATION, Microbatch
 from hvdtrain.data.source import Source
 from hvdtrain.data.transfer import check_fields, pinned, to_device
 from hvdtrain.errors import UsageError
 from hvdtrain.seeding import derive, reseed
+from hvdtrain.text import some
 
 
 @dataclass(frozen=True)
 class LoaderOptions:
-    """How one rank loads. `threads` is for each worker; see `batch.keep_on_host`."""
+    """How one rank loads. `threads` is for each worker; the last two are the keys of `batch`."""
 
     device: torch.device
     seed: int
@@ -34,47 +35,68 @@ class LoaderOptions:
     prefetch: int = 2
     threads: int = 1
     keep_on_host: Sequence[str] = ()
+    split: int = 1
+
+    def for_a_sample(self, split: int) -> "LoaderOptions":
+        """Still in a worker: a dataset that opens a file here could not be sent to one later."""
+        return replace(self, workers=min(self.workers, 1), split=split)
 
 
 @dataclass
 class LoadedBatch:
-    """A collated microbatch without its unreadable examples; `batch` is None if none is left."""
+    """A microbatch without its unreadable examples, as a collated batch for each of its pieces."""
 
     microbatch: Microbatch
-    batch: Any = None
+    batches: list[Any] = field(default_factory=list)
+    # The examples of each batch, and what a failure's report calls them all.
+    pieces: list[list[int]] = field(default_factory=list)
+    names: str = ""
     unreadable: dict[int, str] = field(default_factory=dict)
     failure: str = ""
     seconds: float = 0.0
     processor_seconds: float = 0.0
 
     def pin_memory(self) -> "LoadedBatch":
-        self.batch = pinned(self.batch)
+        self.batches = pinned(self.batches)
         return self
 
 
 class _Reader(Dataset[LoadedBatch]):
-    def __init__(self, source: Source, seed: int) -> None:
-        self.source, self.seed = source, seed
+    def __init__(self, source: Source, seed: int, split: int) -> None:
+        self.source, self.seed, self.split = source, seed, split
 
     def __getitem__(self, microbatch: Microbatch) -> LoadedBatch:
-        loaded, examples = LoadedBatch(microbatch), []
+        loaded, examples = LoadedBatch(microbatch), {}
         started, used = time.perf_counter(), time.thread_time()
+        if microbatch.epoch != EVALUATION:
+            self.source.set_epoch(microbatch.epoch, self.seed)
+        # Named here, since the watchdog's thread must not call the dataset while it is in use.
+        with contextlib.suppress(Exception):
+            activity.examples = loaded.names = self.source.names(microbatch.examples)
         for index in microbatch.examples:
             reseed(derive(self.seed, "example", microbatch.epoch, index))
             try:
-                examples.append(self.source.dataset[index])
+                examples[index] = self.source.dataset[index]
             except MemoryError:
                 raise
             except Exception as error:
                 loaded.unreadable[index] = f"{type(error).__name__}: {error}"
                 if not (loaded.failure or isinstance(error, OSError | UsageError)):
                     loaded.failure = traceback.format_exc()
-        if examples:
-            reseed(derive(self.seed, "collate", microbatch.epoch, microbatch.number))
-            loaded.batch = self.source.collate(examples)
+        loaded.pieces, collate = in_pieces(list(examples), self.split), self.source.collate
+        for number, piece in enumerate(loaded.pieces):
+            reseed(derive(self.seed, "collate", *microbatch.place(number)))
+            loaded.batches.append(collate([examples[index] for index in piece]))
         loaded.seconds = time.perf_counter() - started
         loaded.processor_seconds = time.thread_time() - used
         return loaded
+
+
+def in_pieces(examples: list[int], count: int) -> list[list[int]]:
+    """Cut into `count` runs of nearly one length, or into fewer if there are too few examples."""
+    count = min(count, len(examples))
+    edges = [-(-len(examples) * number // count) for number in range(count)]
+    return [examples[start:end] for start, end in itertools.pairwise([*edges, len(examples)])]
 
 
 def load(
@@ -84,21 +106,22 @@ def load(
     skip_unreadable: bool = False,
 ) -> Generator[LoadedBatch, None, None]:
     """Yield the microbatches on the device, in order. Closing the generator ends its workers."""
-    reader = _Reader(source, how.seed)
+    reader = _Reader(source, how.seed, how.split)
     expected, asked = itertools.tee(microbatches)
     stream = _from_workers(reader, asked, how) if how.workers else (reader[each] for each in asked)
     # Evaluation and prediction may have other fields.
     unchecked = source.where == "data.train"
     with contextlib.closing(stream):
         for microbatch in expected:
-            activity.examples = functools.partial(source.names, microbatch.examples)
+            activity.examples = numbers = f"numbers {some(microbatch.examples, 16)}"
             loaded = next(stream)
+            activity.examples = loaded.names or numbers
             if loaded.unreadable and not skip_unreadable:
                 raise _unreadable(source, loaded)
-            if unchecked and loaded.batch is not None:
-                check_fields(loaded.batch, how.keep_on_host)
+            if unchecked and loaded.batches:
+                check_fields(loaded.batches[0], how.keep_on_host)
                 unchecked = False
-            loaded.batch = to_device(loaded.batch, how.device, how.keep_on_host)
+            loaded.batches = [to_device(b, how.device, how.keep_on_host) for b in loaded.batches]
             yield loaded
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,13 +18,20 @@ from hvdtrain.errors import UsageError
 from hvdtrain.files import cache_folder
 from hvdtrain.seeding import derive, reseed
 
+log = logging.getLogger(__name__)
+
 
 def open_source(
-    world: World, node: dict[str, Any], where: str, seed: int, offered: Mapping[str, Any]
+    world: World,
+    node: dict[str, Any],
+    where: str,
+    seed: int,
+    offered: Mapping[str, Any],
+    needs_sizes: bool = False,
 ) -> Source:
     # The constructor may split or subsample at random.
     reseed(derive(seed, "dataset"))
-    return adopt_source(world, lambda: build(node, where, offered), where, node, seed)
+    return adopt_source(world, lambda: build(node, where, offered), where, node, seed, needs_sizes)
 
 
 def adopt_source(
@@ -32,9 +40,13 @@ def adopt_source(
     where: str,
     node: dict[str, Any] | None = None,
     seed: int = 0,
+    needs_sizes: bool = False,
 ) -> Source:
     with world.fail_together(), _as_usage_error(where):
-        source = Source(make(), where)
+        source = Source(make(), where, needs_sizes)
+    for name in () if source.offers("collate") else ("collate_fn", "collater", "collator"):
+        if source.offers(name):
+            log.warning(f"{where} has a method {name}, which is never called. Name it collate.")
     if source.offers("prepare"):
         _prepare(world, source, node or {}, seed)
     with world.fail_together(), _as_usage_error(where):
@@ -54,8 +66,9 @@ def _prepare(world: World, source: Source, node: dict[str, Any], seed: int) -> N
         with world.fail_together(), _as_usage_error(source.where):
             if my_turn:
                 with phase(f"preparing {source.where}", long_running=True), lock:
-                    reseed(derive(seed, "prepare"))
-                    source.dataset.prepare()
+                    for prepare in source.methods("prepare"):
+                        reseed(derive(seed, "prepare"))
+                        prepare()
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ class Prefetcher:
     def __init__(self, batches: Generator[LoadedBatch, None, None], device: torch.device) -> None:
         self._batches = batches
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._ahead: tuple[LoadedBatch | Exception, Any] | None = None
+        self._ahead: tuple[LoadedBatch | Exception, str] | None = None
 
     def prefetch(self) -> None:
         """An error waits until the microbatch is taken, which a pause may prevent."""
@@ -35,7 +35,7 @@ class Prefetcher:
                     result = next(self._batches)
             except Exception as error:
                 result = error
-        self._ahead, activity.examples = (result, activity.examples), None
+        self._ahead, activity.examples = (result, activity.examples), ""
 
     def take(self) -> LoadedBatch:
         with phase("loading data", "data"):
@@ -44,11 +44,11 @@ class Prefetcher:
             (result, activity.examples), self._ahead = self._ahead, None
             if isinstance(result, Exception):
                 raise result
-            activity.examples_in_flight += filter(None, [activity.examples])
+            activity.examples_in_flight += [activity.examples]
             if self._stream:
                 torch.cuda.current_stream().wait_stream(self._stream)
-                map_tensors(_keep_for_current_stream, result.batch)
-                _latest[:] = [result.batch]
+                map_tensors(_keep_for_current_stream, result.batches)
+                _latest[:] = result.batches
         return result
 
     def __enter__(self) -> None:

@@ -2,10 +2,12 @@
 
 import copy
 import dataclasses
+import hashlib
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -50,6 +52,29 @@ def _fields(value: Any) -> Iterable[tuple[Any, Any]] | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
     return None
+
+
+def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield all in a batch that is no container, each with its dotted name."""
+    fields = None if isinstance(value, Tensor) else _fields(value)
+    if fields is None:
+        yield path, value
+    for name, item in fields or ():
+        yield from leaves(item, f"{path}.{name}".lstrip("."))
+
+
+def content_digest(value: Any) -> bytes:
+    """Hash a tensor, an array, a number or text. Of anything else, only the type counts."""
+    if isinstance(value, Tensor):
+        value = value.detach().cpu().to_dense()
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "O":
+        content = repr(value.shape).encode() + value.tobytes()
+    else:
+        content = ascii(
+            value if isinstance(value, int | float | str | bytes) else type(value)
+        ).encode()
+    return hashlib.blake2b(content, digest_size=16).digest()
 
 
 def _below(name: Any, paths: Collection[str]) -> list[str]:

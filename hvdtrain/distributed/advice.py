@@ -4,7 +4,7 @@ import sys
 import traceback
 
 from hvdtrain.activity import activity
-from hvdtrain.errors import LESS_MEMORY, is_out_of_memory
+from hvdtrain.errors import LESS_MEMORY, NO_COLLECTIVES, is_out_of_memory
 
 _BY_PHRASE = {
     "'lengths' argument should be a 1D CPU": (
@@ -23,6 +23,12 @@ _BY_PHRASE = {
     "does not have a deterministic implementation": (
         "train.exact allows only deterministic GPU kernels. Replace that operation, or set "
         "train.exact=false."
+    ),
+    "Default process group has not been initialized": NO_COLLECTIVES,
+    "Horovod has not been initialized": NO_COLLECTIVES,
+    "Expected more than 1 value per channel": (
+        "BatchNorm needs two examples in every microbatch, and in each piece of one. Raise "
+        "batch.size, lower batch.split, or use GroupNorm."
     ),
     "nll_loss2d_forward": "cross_entropy is deterministic on logits of the shape (rows, classes).",
 }
@@ -48,7 +54,7 @@ def with_advice(error: BaseException) -> str:
     if is_out_of_memory(error):
         return f"{text}\nMemory ran out. {LESS_MEMORY}"
     if fault := gpu_fault():
-        examples = "; ".join(names() for names in activity.examples_in_flight[-4:])
+        examples = "; ".join(activity.examples_in_flight[-4:])
         lines = [f"This rank's GPU has failed ({fault})."]
         lines += [f"Its latest examples were {examples}."] * bool(examples)
         lines += [

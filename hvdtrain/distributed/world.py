@@ -65,7 +65,7 @@ class World:
         return name_ranks(ranks, self.hosts)
 
     @contextlib.contextmanager
-    def fail_together(self) -> Iterator[None]:
+    def fail_together(self, kind: type[SharedError] = SharedError) -> Iterator[None]:
         """Run a block, with no collective in it; if any rank fails, all raise one `SharedError`."""
         failure = None
         try:
@@ -86,4 +86,4 @@ class World:
                 message if len(ranks) == self.size else f"On {self.name(*ranks)}: {message}"
                 for (message, _), ranks in failed.items()
             ]
-            raise SharedError("\n".join(messages[:4]), max(status for _, status in failed))
+            raise kind("\n".join(messages[:4]), max(status for _, status in failed))

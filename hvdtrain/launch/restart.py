@@ -77,7 +77,8 @@ class Supervisor:
         if error and summary.get("started") != before.get("summary", {}).get("started"):
             rank = error["rank"] if error["kind"] == "died" else None
             own = error["kind"] != "silent" and (error["step"] or error["kind"] != "died")
-            return (error["step"], error["cause"], rank) if own else None
+            # With batch.split=auto, a job that ran out of memory comes back with smaller pieces.
+            return (error["step"], error["cause"], rank, summary.get("split")) if own else None
         # With nothing in the run folder, only an exception is known to be the job's own fault.
         notice = self.attempts.failure
         raised = notice and notice.kind == "error" and notice.exit_status != UsageError.exit_status

@@ -80,9 +80,10 @@ class _Span:
 
 
 class Meter:
-    """`unit` is what the examples' sizes count, if they have any."""
+    """`unit` is what the examples' sizes count, if they have any, and `examples` their number."""
 
-    def __init__(self, diagnose: Diagnoser, unit: str | None) -> None:
+    def __init__(self, diagnose: Diagnoser, unit: str | None, examples: float = math.inf) -> None:
+        self._examples = examples
         self._diagnose, self._unit, self._ranks = diagnose, unit, len(diagnose.placements)
         self._whole = _Span(Timings(self._ranks))
         # The whole, as it was after the warm-up, at the last verdict, and at the last line.
@@ -138,11 +139,12 @@ class Meter:
         return summary
 
     def summary(self) -> dict[str, Any]:
-        steady, estimate, noise = self._whole.since(self._warm), self._noise.estimate(), None
+        steady, estimate, noise = self._whole.since(self._warm), self._noise.of_whole_run(), None
         if estimate and steady.timings.steps:
             noise = {
                 **asdict(estimate),
-                "text": estimate.advice(steady.examples / steady.timings.steps),
+                "examples": min(estimate.examples, self._examples),
+                "text": estimate.advice(steady.examples / steady.timings.steps, self._examples),
             }
         phases = {name: float(s.mean()) for name, s in steady.timings.phases().items()}
         return {

@@ -20,8 +20,13 @@ class Estimate:
     examples: float
     at_least: bool
 
-    def advice(self, step: float) -> str:
-        """Steps to a given loss go as 1 + scale / step."""
+    def advice(self, step: float, data: float = math.inf) -> str:
+        """Steps to a given loss go as 1 + scale / step. `data` is the training set's size."""
+        if self.examples >= data or 2 * step > data:
+            return (
+                f"A step has {step:,.0f} of the {data:,} training examples. They are too few for "
+                "the gradient noise scale to say whether a larger step pays."
+            )
         saved = 1 - (1 + self.examples / (2 * step)) / (1 + self.examples / step)
         if saved >= 0.35:
             worth = "a larger step still pays"
@@ -40,6 +45,8 @@ class Estimate:
 class NoiseScale:
     def __init__(self) -> None:
         self._samples: deque[tuple[float, float]] = deque(maxlen=_MOST_SAMPLES)
+        # Over all samples: their number, and the sums of the signals, their squares and the noises.
+        self._sums = np.zeros(4)
 
     def add(
         self, parts: list[tuple[float, float]], count: float, norm: float, examples: int
@@ -51,7 +58,9 @@ class NoiseScale:
         per_count = sum(square for _, square in parts) / counted
         signal = (norm**2 * count - per_count) / (count - size)
         if math.isfinite(signal):
-            self._samples.append((signal, (per_count - signal * size) * examples / count))
+            noise = (per_count - signal * size) * examples / count
+            self._samples.append((signal, noise))
+            self._sums += (1, signal, signal * signal, noise)
 
     def estimate(self) -> Estimate | None:
         """Use the later half of the samples: the scale grows as training goes on."""
@@ -59,7 +68,18 @@ class NoiseScale:
             return None
         early = 0 if len(self._samples) == _MOST_SAMPLES else len(self._samples) // 2
         signals, noises = np.array(self._samples)[early:].T
-        signal, error = signals.mean(), signals.std() / math.sqrt(len(signals))
-        unclear = bool(signal < 2 * error)
-        signal = max(signal, 0) + 2 * error if unclear else signal
-        return Estimate(float(max(noises.mean(), 0) / signal), unclear) if signal > 0 else None
+        return _estimate(signals.mean(), signals.var(), noises.mean(), len(signals))
+
+    def of_whole_run(self) -> Estimate | None:
+        """Late samples alone would mislead: once the data is learnt, no signal is left."""
+        if (count := self._sums[0]) < _LEAST_SAMPLES:
+            return None
+        signal, square, noise = self._sums[1:] / count
+        return _estimate(signal, max(square - signal * signal, 0), noise, count)
+
+
+def _estimate(signal: float, variance: float, noise: float, samples: float) -> Estimate | None:
+    error = math.sqrt(variance / samples)
+    unclear = bool(signal < 2 * error)
+    signal = max(signal, 0) + 2 * error if unclear else signal
+    return Estimate(float(max(noise, 0) / signal), unclear) if signal > 0 else None

@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
@@ -31,10 +31,19 @@ _CARRIED = ("total_steps", "val", "best", "diagnosis", "noise_scale", "speed", "
 Facts = dict[str, Any]
 
 
+@dataclass(frozen=True)
+class Start:
+    """Where a job starts, and its steps' shape. `unit` is what the examples' sizes count."""
+
+    step: int
+    per_step: int
+    split: int
+    examples: int
+    unit: str | None
+
+
 class Recorder:
-    def begin(
-        self, config: Config, environment: Facts, step: int, per_step: int, unit: str | None
-    ) -> None:
+    def begin(self, config: Config, environment: Facts, start: Start) -> None:
         """Start writing, once the folder is a run's."""
 
     def step(self, line: Facts, measured: Measured, total: int, write: bool) -> None:
@@ -68,9 +77,8 @@ class FolderRecorder(Recorder):
         self._summary_lock = threading.Lock()
         self._next_summary = 0.0
 
-    def begin(
-        self, config: Config, environment: Facts, step: int, per_step: int, unit: str | None
-    ) -> None:
+    def begin(self, config: Config, environment: Facts, start: Start) -> None:
+        step, per_step = start.step, start.per_step
         folder, tree, ranks = self._folder, config.to_dict(), environment["world_size"]
         run_id = str(folder.run_id)
         self._console.copy_to(folder.path / names.LOG)
@@ -82,7 +90,9 @@ class FolderRecorder(Recorder):
         chosen = (name for name, node in config.log.writers.items() if node is not None)
         self._writers = [WriterProcess(name, folder.path, run_id, tree) for name in chosen]
         self._display = ProgressDisplay(self._console.wants_bar, step)
-        self._meter = Meter(Diagnoser(config, environment["ranks"], per_step), unit)
+        self._meter = Meter(
+            Diagnoser(config, environment["ranks"], per_step), start.unit, start.examples
+        )
         earlier = folder.read(names.SUMMARY)
         self._event("resumed" if step else "started", step, world_size=ranks)
         self._update(
@@ -90,6 +100,7 @@ class FolderRecorder(Recorder):
             step=step,
             world_size=ranks,
             per_step=per_step,
+            split=start.split,
             checkpoint=step or None,
             started=time.time(),
             # What a job with no steps left, or no evaluation yet, would otherwise lose.

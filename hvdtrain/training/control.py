@@ -32,13 +32,11 @@ class Control:
         self._from_device: dict[str, list[Tensor]] = {}
         self._unreduced: dict[str, list[Tensor]] = {}
 
-    def set_slot(self, name: str, slot: int, value: float | Tensor) -> None:
-        """Write one microbatch's value in a field of `PER_MICROBATCH`."""
+    def add_to_slot(self, name: str, slot: int, value: float | Tensor) -> None:
+        """Add to one microbatch's value in a field of `PER_MICROBATCH`."""
         cell = self._table[PER_MICROBATCH.index(name), slot]
-        if torch.is_tensor(value) and value.device == cell.device:
-            cell.copy_(value)
-        else:
-            cell.fill_(float(value))  # a copy from the host would wait for the GPU
+        on_device = torch.is_tensor(value) and value.device == cell.device
+        cell.add_(value if on_device else float(value))  # a copy from the host would wait
 
     def add_host(self, name: str, numbers: Sequence[float] | np.ndarray) -> None:
         """Add a field of numbers that the host knows."""

@@ -1,8 +1,11 @@
 """Exact evaluation: sums over every example once, added in plan order."""
 
 import contextlib
+import copy
 import functools
-from collections.abc import Callable
+import logging
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,15 +17,44 @@ from hvdtrain.data.loader import LoadedBatch, LoaderOptions, load
 from hvdtrain.data.plan import EVALUATION
 from hvdtrain.data.source import Source
 from hvdtrain.data.transfer import map_tensors
-from hvdtrain.distributed.world import World
+from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.errors import UsageError
 from hvdtrain.modes import eval_mode
 from hvdtrain.seeding import derive, reseed
 from hvdtrain.task import Logged, Task, start_logging
+from hvdtrain.text import suggestion
 from hvdtrain.training.logged import as_numbers, ratios
+from hvdtrain.training.metric_objects import merge_metrics, reset_metrics
 from hvdtrain.training.precision import autocast
 
+log = logging.getLogger(__name__)
+
 Scores = dict[str, Any]
+Work = Callable[[Any, list[int]], Any]
+
+
+class ScoringError(SharedError):
+    """The sums were made, but could not be turned into the scores that the run needs."""
+
+
+class NoGrad:
+    """Calls without autograd, until a task turns out to need it, as for a gradient in its loss."""
+
+    def __init__(self) -> None:
+        self._needed = False
+
+    def __call__(self, function: Callable[..., Any], batch: Any, *more: Any) -> Any:
+        if not self._needed:
+            try:
+                with torch.no_grad():
+                    # A copy, since the task may take items out of a dict before it fails.
+                    return function(copy.copy(batch) if type(batch) is dict else batch, *more)
+            except RuntimeError as error:
+                if "does not require grad" not in str(error):
+                    raise
+            self._needed = True
+        with torch.enable_grad():
+            return function(batch, *more)
 
 
 class Evaluator:
@@ -36,21 +68,24 @@ class Evaluator:
     ) -> None:
         self.sources, self._world, self._precision = sources, world, precision
         self._loader_options, self._seed = loader_options, loader_options.seed
-        self._plans = {
+        self._no_grad = NoGrad()
+        self.plans = {
             name: source.plan(batch, self._seed).epoch(EVALUATION)
             for name, source in sources.items()
         }
 
-    def run(self, task: Task) -> tuple[Scores, dict[str, str]]:
+    def run(self, task: Task, sample: bool = False) -> tuple[Scores, dict[str, str]]:
         """Return the scores, the same on every rank, and on rank 0 the task's reports.
 
-        A named set's are called NAME/SCORE and NAME/FILE.
+        A named set's are called NAME/SCORE and NAME/FILE. A `sample` is one microbatch a rank.
         """
         scores: Scores = {}
         reports: dict[str, str] = {}
         for name in self.sources:
-            results = self._each_microbatch(task, name, functools.partial(_statistics, task))
-            with phase("scoring", long_running=True), self._world.fail_together():
+            reset_metrics(task)
+            results = self._each_piece(task, name, functools.partial(_statistics, task), sample)
+            merge_metrics(task, self._world)
+            with phase("scoring", long_running=True), self._world.fail_together(ScoringError):
                 totals = _added([sums for sums, _ in results])
                 logged = ratios([{n: as_numbers(*entry) for n, (_, entry) in enumerate(results)}])
                 own = {**task.scores(totals), **logged, "examples": totals["examples"]}
@@ -59,45 +94,78 @@ class Evaluator:
             scores |= {f"{name}/{key}".lstrip("/"): _plain(value) for key, value in own.items()}
         return self._world.broadcast_object(scores), reports
 
-    def score(self, scores: Scores, metric: str) -> float | None:
+    def score(self, scores: Scores, metric: str) -> float:
         """Find `eval.metric` among the scores. A bare name means the first set's."""
         found = scores.get(metric, scores.get(f"{next(iter(self.sources))}/{metric}"))
-        return found if isinstance(found, int | float) else None
+        if not isinstance(found, int | float):
+            numbers = [name for name, value in scores.items() if isinstance(value, int | float)]
+            raise ScoringError(
+                f"eval.metric={metric} is not among the scores ({', '.join(numbers)})."
+                f"{suggestion(metric, numbers)}",
+                exit_status=2,
+            )
+        return found
 
     def predict(self, task: Task, name: str) -> list[Any]:
         """Return a result for each example of a set, in the set's order."""
-        results = self._each_microbatch(task, name, functools.partial(_predictions, task))
+        results = self._each_piece(task, name, functools.partial(_predictions, task))
         by_example = dict(pair for pairs in results for pair in pairs)
         return [_plain(by_example[index]) for index in range(len(by_example))]
 
-    @torch.no_grad()
-    def _each_microbatch(
-        self, task: Task, name: str, work: Callable[[LoadedBatch], Any]
-    ) -> list[Any]:
-        """Share a set out among the ranks. Returns every microbatch's result, in plan order."""
-        world, device, plan = self._world, self._loader_options.device, self._plans[name]
-        mine = (plan[number] for number in range(world.rank, len(plan), world.size))
-        results = {}
-        batches = load(self.sources[name], mine, self._loader_options)
-        with phase("evaluation"), eval_mode(task), contextlib.closing(batches):
+    def read_examples(self, seconds: float) -> None:
+        """Load this rank's share of each set, for that long at most, to meet an unreadable one."""
+        for name, source in self.sources.items():
+            end, left = time.monotonic() + seconds / len(self.sources), len(self._mine(name))
+            with contextlib.closing(self._load(name, self._mine(name))) as batches:
+                while left and time.monotonic() < end:
+                    with phase(f"reading {source.where}"):
+                        next(batches)
+                    left -= 1
+            if left:
+                share = 1 - left / len(self._mine(name))
+                log.info(f"There was time to try {share:.0%} of {source.where} before step 1.")
+        activity.examples = ""
+
+    def _mine(self, name: str) -> range:
+        return range(self._world.rank, len(self.plans[name]), self._world.size)
+
+    def _load(self, name: str, numbers: range) -> Any:
+        microbatches = (self.plans[name][number] for number in numbers)
+        return load(self.sources[name], microbatches, self._loader_options)
+
+    def _each_piece(self, task: Task, name: str, work: Work, sample: bool = False) -> list[Any]:
+        """Share a set out among the ranks. Returns every piece's result, in plan order."""
+        world, results = self._world, {}
+        batches = self._load(name, self._mine(name)[: 1 if sample else None])
+        # A sample is short, so its ranks can wait for each other and fail with one message.
+        together = world.fail_together() if sample else contextlib.nullcontext()
+        with together, phase("evaluation"), eval_mode(task), contextlib.closing(batches):
             for loaded in batches:
-                reseed(derive(self._seed, "evaluation", loaded.microbatch.number), device)
-                with phase("evaluation"), autocast(self._precision, device):
-                    results[loaded.microbatch.number] = map_tensors(_widened, work(loaded))
-        activity.examples = None
+                results[loaded.microbatch.number] = list(self._results(loaded, work))
+        activity.examples = ""
         for theirs in world.allgather(results):
             results.update(theirs)
-        return [results[number] for number in range(len(plan))]
+        return [result for number in sorted(results) for result in results[number]]
+
+    def _results(self, loaded: LoadedBatch, work: Work) -> Iterator[Any]:
+        device = self._loader_options.device
+        for piece, (batch, examples) in enumerate(zip(loaded.batches, loaded.pieces, strict=True)):
+            reseed(derive(self._seed, "evaluation", *loaded.microbatch.place(piece)[1:]), device)
+            with phase("evaluation"), autocast(self._precision, device):
+                result = map_tensors(widened, self._no_grad(work, batch, examples))
+            yield result
 
 
-def _statistics(task: Task, loaded: LoadedBatch) -> tuple[dict[str, Any], tuple[Logged, Any]]:
-    logged, examples = start_logging(task), len(loaded.microbatch.examples)
-    sums = {**task.statistics(loaded.batch), "examples": examples}
-    return sums, (logged, sums.get("count", examples))
+def _statistics(
+    task: Task, batch: Any, examples: list[int]
+) -> tuple[dict[str, Any], tuple[Logged, Any]]:
+    logged = start_logging(task)
+    sums = {**task.statistics(batch), "examples": len(examples)}
+    return sums, (logged, sums.get("count", len(examples)))
 
 
-def _predictions(task: Task, loaded: LoadedBatch) -> list[tuple[int, Any]]:
-    results, examples = task.predict(loaded.batch), loaded.microbatch.examples
+def _predictions(task: Task, batch: Any, examples: list[int]) -> list[tuple[int, Any]]:
+    results = task.predict(batch)
     if isinstance(results, dict | str) or len(results) != len(examples):
         raise UsageError(f"{type(task).__name__}.predict must return one result for each example.")
     return list(zip(examples, results.cpu() if torch.is_tensor(results) else results, strict=True))
@@ -109,12 +177,21 @@ def _added(parts: list[dict[str, Any]]) -> dict[str, Any]:
         for key, value in part.items():
             if isinstance(value, list):
                 totals.setdefault(key, []).extend(value)
-            else:
-                totals[key] = totals.get(key, 0) + value
+                continue
+            shapes = {getattr(each, "shape", ()) for each in (totals.get(key), value)} - {()}
+            if len(shapes) > 1:
+                raise UsageError(
+                    f"statistics gives {key!r} in the shapes {' and '.join(map(str, shapes))}, "
+                    "which cannot be added. Return a value for each example as a list (.tolist()): "
+                    "lists are joined."
+                )
+            totals[key] = totals.get(key, 0) + value
     return totals
 
 
-def _widened(tensor: torch.Tensor) -> Any:
+def widened(tensor: torch.Tensor) -> Any:
+    """Return a number or an array on the host, wide enough to be summed over a whole set."""
+    tensor = tensor.detach()
     wide = (tensor.double() if tensor.is_floating_point() else tensor.long()).cpu()
     return wide.item() if wide.dim() == 0 else wide.numpy()
 

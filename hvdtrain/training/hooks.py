@@ -1,5 +1,7 @@
 """Build the config's hooks, call them, and carry their state."""
 
+import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +15,8 @@ from hvdtrain.seeding import derive, reseed
 from hvdtrain.text import suggestion
 from hvdtrain.training.progress import Progress
 
+log = logging.getLogger(__name__)
+
 _EVENTS = [name for name in vars(Hook) if name.startswith("on_")]
 
 
@@ -25,11 +29,14 @@ class Hooks:
         seed: int,
         world: World,
         device: torch.device,
+        check: Callable[[str], None],
     ) -> None:
+        """`check` gets a name for each call once it is over, and may refuse what it has done."""
+        self._check = check
         self._run, self._progress = run, progress
         self._seed, self._world, self._device = seed, world, device
         reseed(derive(seed, "hooks"), device)
-        self._hooks = {
+        self.by_name = {
             name: _checked(build(node, f"hooks.{name}"), name)
             for name, node in nodes.items()
             if node is not None
@@ -38,7 +45,7 @@ class Hooks:
     def call(self, event: str, *arguments: Any) -> None:
         listeners = [
             (name, hook)
-            for name, hook in self._hooks.items()
+            for name, hook in self.by_name.items()
             if getattr(type(hook), event) is not getattr(Hook, event)
         ]
         if not listeners:
@@ -48,18 +55,25 @@ class Hooks:
         for name, hook in listeners:
             with phase(f"the hook {name}.{event}", long_running=event != "on_step"):
                 reseed(derive(self._seed, f"hook {name} {event}", progress.step), self._device)
-                run.stopped = False
+                run.stopped, was_training = False, run.task.training
                 getattr(hook, event)(run, *arguments)
+                if event != "on_end":
+                    self._check(f"hooks.{name}.{event}")
+                if was_training and not run.task.training and event != "on_end":
+                    log.warning(
+                        f"hooks.{name}.{event} has left the task in eval mode, so it trains with "
+                        "no dropout and fixed BatchNorm statistics. Call run.task.train() again."
+                    )
             stopper = stopper or (name if run.stopped else None)
         # A hook may decide on rank 0 alone, where it can see the folder.
         for name in filter(None, self._world.allgather(stopper)):
             progress.stopped_by = f"the hook {name}"
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: hook.state_dict() for name, hook in self._hooks.items()}
+        return {name: hook.state_dict() for name, hook in self.by_name.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, hook in self._hooks.items():
+        for name, hook in self.by_name.items():
             if name in state:
                 hook.load_state_dict(state[name])
 

@@ -33,7 +33,7 @@ def as_numbers(logged: Logged, count: Any) -> list[tuple[str, float, float]]:
     return numbers
 
 
-def ratios(by_rank: list[dict[int, list[tuple[str, float, float]]]]) -> dict[str, float]:
+def ratios(by_rank: list[dict[Any, list[tuple[str, float, float]]]]) -> dict[str, float]:
     """Return each name's total over its count, added in the order of the microbatches' numbers."""
     merged = {number: values for theirs in by_rank for number, values in theirs.items()}
     sums: dict[str, list[float]] = {}

@@ -13,11 +13,12 @@ from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.garbage_collection import automatic_collection, collect_after
 from hvdtrain.monitor.profiling import Profiler
 from hvdtrain.monitor.recorder import Recorder
-from hvdtrain.text import suggestion
 from hvdtrain.training.evaluation import Evaluator
 from hvdtrain.training.hooks import Hooks
+from hvdtrain.training.metric_objects import reset_metrics
 from hvdtrain.training.metrics import StepMetrics
 from hvdtrain.training.progress import Progress
+from hvdtrain.training.rehearsal.saving import rehearse_save
 from hvdtrain.training.requests import RequestPoller
 from hvdtrain.training.skipped_steps import SkipReporter
 from hvdtrain.training.state import TrainingState
@@ -46,7 +47,7 @@ class Loop:
     def run(self) -> dict[str, Any]:
         """Train until the run finishes or pauses. Returns its summary."""
         progress, triggers, stream = self.progress, self.triggers, self.stream
-        pause = triggers.why_paused(progress, PauseOrSaveRequests())
+        pause, first = triggers.why_paused(progress, PauseOrSaveRequests()), progress.step + 1
         with self._training():
             while not (pause or triggers.why_finished(progress)):
                 step = stream.next_step()
@@ -61,6 +62,10 @@ class Loop:
                 self.profiler.after(step.number)
                 collect_after(step.number)
 
+                if step.number == first:  # the optimizer and the hooks now have their state
+                    rehearse_save(self.state, self.world)
+                if triggers.why_finished(progress):
+                    self.skips.require_learning(result.decision, progress)
                 pause = triggers.why_paused(progress, result.requests)
                 if triggers.should_evaluate(progress, step.ends_epoch):
                     self._evaluate()
@@ -88,16 +93,17 @@ class Loop:
         metric = self.triggers.eval.metric
         with self._between_steps("evaluation"), self.train_step.evaluation_weights():
             val, reports = self.evaluator.run(self.state.task)
-        if (score := self.evaluator.score(val, metric)) is None:
+        try:
+            score = self.evaluator.score(val, metric)
+        except SharedError:
             self._save(may_evaluate=False)
-            raise SharedError(
-                f"eval.metric={metric} is not among the scores ({', '.join(val)})."
-                f"{suggestion(metric, val)}",
-                exit_status=2,
-            )
+            raise
         self.progress.note_score(val, score)
+        if scheduler := self.train_step.optimizer.scheduler:
+            scheduler.note_score(score, is_first=len(self.progress.scores) == 1)
         self.recorder.evaluation(self.progress.step, val, self._best(), reports)
         self.hooks.call("on_evaluation", dict(val))
+        reset_metrics(self.state.task)
 
     def _save(self, may_evaluate: bool = True) -> None:
         progress, step = self.progress, self.progress.step

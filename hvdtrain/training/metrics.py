@@ -49,7 +49,7 @@ class StepMetrics:
             "step": step.number,
             "epoch": step.epoch,
             "loss": decision.loss,
-            "lr": self.train_step.optimizer.lr,
+            **self.train_step.optimizer.rates(),
             "grad_norm": decision.grad_norm,
             "examples": step.examples - len(result.unreadable),
         }

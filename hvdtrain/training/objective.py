@@ -15,7 +15,6 @@ from hvdtrain.task import Logged, Task, start_logging
 from hvdtrain.training.compiling import compiled
 from hvdtrain.training.control import Control, Totals
 from hvdtrain.training.logged import as_numbers, ratios
-from hvdtrain.training.mean_check import warn_if_loss_is_averaged
 from hvdtrain.training.parallel.buffers import Buffers
 from hvdtrain.training.parallel.interface import Parallel
 from hvdtrain.training.precision import autocast
@@ -36,31 +35,31 @@ class Objective:
         self._world, self._device = world, device
         self._parallel, self._buffers = parallel, buffers
         self._loss = compiled(task.loss, train.exact) if train.compile else task.loss
-        self._loss_was_checked = False
         self.begin()
 
     def begin(self) -> None:
         """Forget the step before."""
-        self._logged: dict[int, tuple[Logged, Any]] = {}
+        self._logged: dict[tuple[int, int], tuple[Logged, Any]] = {}
         self._unreadable: dict[int, str] = {}
 
     def run(self, loaded: LoadedBatch, slot: int, control: Control, record_norm: bool) -> None:
         """Add a microbatch's gradients to the step's, and write its figures in `control`."""
         if loaded.unreadable:
             self._unreadable |= loaded.unreadable
-            control.set_slot("unreadable", slot, 1)
-        if len(loaded.unreadable) < len(loaded.microbatch.examples):
-            if self._logged:  # an earlier microbatch has changed them
-                self._buffers.restore()
+            control.add_to_slot("unreadable", slot, 1)
+        if loaded.batches and self._logged:  # an earlier microbatch has changed them
+            self._buffers.restore()
+        for piece in range(len(loaded.batches)):
+            last = piece == len(loaded.batches) - 1
             with phase("the forward pass", "forward"):
-                loss, count = self._forward(loaded, slot)
+                loss, count = self._forward(loaded, slot, piece)
             with phase("the backward pass", "backward"):
-                if loss.requires_grad:
-                    self._parallel.backward(loss, slot, record_norm)
-                control.set_slot("loss", slot, loss.detach())
-                control.set_slot("count", slot, count)
-                self._buffers.accumulate(slot, control)
-        activity.examples = None
+                self._parallel.backward(loss, slot, record_norm, last)
+                control.add_to_slot("loss", slot, loss.detach())
+                control.add_to_slot("count", slot, count)
+                if last:
+                    self._buffers.accumulate(slot, control)
+        activity.examples = ""
 
     def send(self, control: Control) -> None:
         control.add_host("logged", [any(logged for logged, _ in self._logged.values())])
@@ -69,7 +68,7 @@ class Objective:
         """Return what the task logged in the last step, over all ranks. All must call this."""
         if not any(totals["logged"]):
             return {}
-        mine = {slot: as_numbers(*entry) for slot, entry in self._logged.items()}
+        mine = {place: as_numbers(*entry) for place, entry in self._logged.items()}
         return ratios(self._world.allgather(mine))
 
     def unreadable(self, totals: Totals) -> dict[int, str]:
@@ -77,22 +76,18 @@ class Objective:
         by_rank = self._world.allgather(self._unreadable) if any(totals["unreadable"]) else []
         return {index: reason for theirs in by_rank for index, reason in theirs.items()}
 
-    def _forward(self, loaded: LoadedBatch, slot: int) -> tuple[Tensor, float | Tensor]:
-        microbatch = loaded.microbatch
+    def _forward(self, loaded: LoadedBatch, slot: int, piece: int) -> tuple[Tensor, float | Tensor]:
         # Seeded by its place in the plan, so dropout is the same on whichever rank runs it.
-        reseed(derive(self._seed, "forward", microbatch.epoch, microbatch.number), self._device)
+        reseed(derive(self._seed, "forward", *loaded.microbatch.place(piece)), self._device)
         logged = start_logging(self._task)
         with autocast(self._precision, self._device):
-            loss, count = _checked(self._task, self._loss(loaded.batch))
+            loss, count = checked_loss(self._task, self._loss(loaded.batches[piece]))
         # Activation checkpointing runs parts again in backward, which must not log twice.
-        self._logged[slot] = (logged.copy(), count)
-        if not self._loss_was_checked and len(microbatch.examples) > 1:
-            self._loss_was_checked = True
-            warn_if_loss_is_averaged(self._task, loss, count, len(microbatch.examples))
+        self._logged[slot, piece] = (logged.copy(), count)
         return loss, count
 
 
-def _checked(task: Task, result: Any) -> tuple[Tensor, Any]:
+def checked_loss(task: Task, result: Any) -> tuple[Tensor, Any]:
     if isinstance(result, tuple | list) and len(result) == 2:
         loss, count = result
         if torch.is_tensor(count) and count.numel() == 1:

@@ -16,6 +16,9 @@ class Progress:
     microbatches: int = 0
     skipped: int = 0
     bad_in_a_row: int = 0
+    # Whether any step has had a gradient to follow, and how many since then have had none.
+    has_learnt: bool = False
+    idle_in_a_row: int = 0
     # The hook that has finished the run.
     stopped_by: str | None = None
     # The latest evaluation's scores, and eval.metric by step: None where it was not finite.
@@ -41,4 +44,5 @@ class Progress:
         return asdict(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = {"has_learnt": state["step"] > state["skipped"], **state}
         vars(self).update(state, position=Position(**state["position"]))

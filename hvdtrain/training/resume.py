@@ -4,14 +4,24 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from hvdtrain.checkpoint.sharing import SharedSnapshot
 from hvdtrain.config.checks import to_config
 from hvdtrain.config.paths import is_path
-from hvdtrain.config.schema import GLOBAL_BATCH_KEYS, Config, TrainConfig, flatten, within
+from hvdtrain.config.schema import (
+    GLOBAL_BATCH_KEYS,
+    NEAR_ZERO,
+    Config,
+    TrainConfig,
+    flatten,
+    within,
+)
 from hvdtrain.data.plan import EpochPlan, Position
 from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
 from hvdtrain.training.hooks import Hooks
+from hvdtrain.training.layer_flags import LayerFlags
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.state import TrainingState
 
@@ -20,7 +30,7 @@ log = logging.getLogger(__name__)
 # Keys that change the result. The global batch and the run's length may grow.
 _PLAN_KEYS = (
     *("seed", "data.train", "batch.size", "batch.max_tokens", "batch.max_seconds"),
-    *("batch.bucket_bounds", "batch.bucket_sizes", "batch.shard_window"),
+    *("batch.bucket_bounds", "batch.bucket_sizes", "batch.shard_window", "batch.shuffle"),
 )
 _RESULT_KEYS = (
     *_PLAN_KEYS,
@@ -37,6 +47,10 @@ class ResumeInfo:
     metadata: dict[str, Any]
     fingerprints: dict[str, str]
     progress: Progress
+    # What format 1 may lack: the microbatches' pieces, and digests of the user's code and the plan.
+    split: int
+    sources: dict[str, str]
+    plan: str | None
     # The rest of the checkpoint.
     saved: SharedSnapshot
 
@@ -44,22 +58,51 @@ class ResumeInfo:
     def read(cls, saved: SharedSnapshot, world: World) -> "ResumeInfo":
         tree, metadata, fingerprints = map(saved.take, ("config", "metadata", "fingerprints"))
         (progress := Progress(Position(0))).load_state_dict(saved.take("progress"))
+        split, sources, plan = (
+            saved.take("split") or 1,
+            saved.take("sources") or {},
+            saved.take("plan"),
+        )
         with world.fail_together():
-            return cls(to_config(tree), metadata, fingerprints, progress, saved)
+            config = to_config(tree)
+        return cls(config, metadata, fingerprints, progress, split, sources, plan, saved)
+
+
+@dataclass
+class PlanDigest:
+    """In mid-epoch, a position means the same examples only under the same plan."""
+
+    plan: EpochPlan
+    progress: Progress
+
+    def state_dict(self) -> str | None:
+        position = self.progress.position
+        return self.plan.digest(position) if position.step or position.earlier else None
+
+    def load_state_dict(self, state: str) -> None:
+        """`resumed_progress` has compared it."""
 
 
 def start_or_restore(
-    state: TrainingState, hooks: Hooks, resumed: ResumeInfo | None, model: dict[str, Any]
+    state: TrainingState, hooks: Hooks, resumed: ResumeInfo | None, config: Config
 ) -> None:
     """Call `on_start`, and around it load what a checkpoint holds beyond the weights."""
     if resumed:
         state.load(resumed.saved, ["hooks"])
     hooks.call("on_start")
+    flags = {name: part for name, part in state.parts.items() if isinstance(part, LayerFlags)}
+    state.constants["flags_at_start"] = now = {
+        name: each.state_dict() for name, each in flags.items()
+    }
     if not resumed:
         return
-    # Only hooks change these in mid-run, and they come back over whatever on_start has set.
-    if not any(resumed.config.hooks.values()) or resumed.config.model != model:
-        resumed.saved.discard("frozen", "in_eval_mode")
+    before, at_start = resumed.config, resumed.saved.take("flags_at_start")
+    if not at_start and not any(before.hooks.values()):
+        resumed.saved.discard(*flags)  # an older checkpoint, in whose run nothing changed them
+    elif (before.model, before.hooks) != (config.model, config.hooks):
+        for name, part in flags.items():
+            if (saved := resumed.saved.take(name)) is not None:
+                part.carry_over(saved, (at_start or now)[name])
     # Not the progress: `ResumeInfo.read` has taken that, and it has been fitted to today's config.
     state.load(resumed.saved)
 
@@ -69,13 +112,21 @@ def resumed_progress(
 ) -> Progress:
     """Return the saved progress, fitted to `config`, or refuse with the keys that differ."""
     before, progress = resumed.config, resumed.progress
+    _keep_warmup(before, config)
     changes = _changed_keys(before, config)
+    if config.train.exact and config.batch.split not in ("auto", resumed.split):
+        changes["batch.split"] = (resumed.split, config.batch.split)
     for where, fingerprint in resumed.fingerprints.items():
         if fingerprints.get(where, fingerprint) != fingerprint:
             changes[where] = (fingerprint, fingerprints[where])
     new_plan = any(key in _PLAN_KEYS for key in changes)
 
     old = progress.position
+    if reordered := not new_plan and resumed.plan and resumed.plan != plan.digest(old):
+        log.warning(
+            f"This version of hvdtrain or numpy ({np.__version__}) orders the examples differently "
+            "from the one that wrote the checkpoint. To go on in mid-epoch, install that one."
+        )
     asked, asked_before = (
         [getattr(side.batch, name) for name in GLOBAL_BATCH_KEYS] for side in (config, before)
     )
@@ -83,7 +134,7 @@ def resumed_progress(
     per_step = config.batch.microbatches_per_step(ranks) if resized else old.per_step
     if per_step < old.per_step:
         changes["batch.per_step"] = (old.per_step, per_step)
-    position = Position(per_step, old.epoch) if new_plan else old.resized(per_step)
+    position = Position(per_step, old.epoch) if new_plan or reordered else old.resized(per_step)
     progress = replace(progress, position=position)
     if _length(config.train, progress, plan) < _length(before.train, progress, plan):
         name = "max_steps" if config.train.max_steps or before.train.max_steps else "epochs"
@@ -94,7 +145,7 @@ def resumed_progress(
         log.info(f"sync changes from {vars(before.sync)} to {vars(config.sync)}.")
     if per_step != old.per_step:
         log.info(f"The step goes from {old.per_step} to {per_step} microbatches.")
-    if new_plan:
+    if new_plan or reordered:
         log.warning(f"The plan has changed, so epoch {old.epoch + 1} starts again.")
         progress.examples = old.epoch * plan.length
     if any(key.startswith(("eval.", "data.val")) for key in changes):
@@ -102,6 +153,14 @@ def resumed_progress(
     if any(key.startswith("hooks") for key in changes):
         progress.stopped_by = None
     return progress
+
+
+def _keep_warmup(before: Config, config: Config) -> None:
+    """A run that began its warm-up at the unscaled rate, for want of another start, keeps that."""
+    is_implied = (before.schedule.warmup_from, config.schedule.warmup_from) == (None, NEAR_ZERO)
+    if is_implied and not within("schedule.warmup_from", config.run.allow_changes):
+        config.schedule.warmup_from = None
+        log.info("The run keeps its warm-up, which starts at optim.lr (schedule.warmup_from=null).")
 
 
 def _length(train: TrainConfig, progress: Progress, plan: EpochPlan) -> int:

@@ -15,6 +15,11 @@ from hvdtrain.training.stream import AssignedStep
 
 log = logging.getLogger(__name__)
 
+_ZERO_GRADIENT = (
+    "Check that the loss depends on the weights: .item(), .detach(), torch.tensor(), argmax and "
+    "no_grad cut it off from them."
+)
+
 
 @dataclass
 class SkipReporter:
@@ -29,6 +34,7 @@ class SkipReporter:
         if result.unreadable:
             self._report_unreadable(result.unreadable, progress)
         decision = result.decision
+        self._note_learning(decision, progress)
         if not decision.skipped:
             progress.bad_in_a_row = 0
             return
@@ -43,6 +49,37 @@ class SkipReporter:
                     f"{plural(progress.bad_in_a_row, 'step')} in a row had a "
                     f"{self._fault(decision)}, up to step {step.number} (train.max_bad_steps). "
                     "Check the examples named above, lower optim.lr, or set optim.clip_norm."
+                )
+
+    def require_learning(self, decision: Decision, progress: Progress) -> None:
+        """Fail a run in which no step has changed the weights. `decision` is the latest step's."""
+        if progress.has_learnt:
+            return
+        if decision.skipped == "empty":
+            cause = "its count was zero. Check the labels, and the count that loss returns."
+        elif decision.skipped == "overflow":
+            cause = "its gradient overflowed in fp16. Train for longer, or in bf16."
+        elif decision.skipped:
+            cause = f"it had a {self._fault(decision)}. Check the examples named above."
+        else:
+            cause = f"its gradient was zero. {_ZERO_GRADIENT}"
+        raise SharedError(
+            f"Nothing has been learnt in {plural(progress.step, 'step')}. In the last, {cause}", 2
+        )
+
+    def _note_learning(self, decision: Decision, progress: Progress) -> None:
+        if decision.skipped not in (None, "empty"):
+            return
+        if not decision.skipped and decision.grad_norm:
+            progress.has_learnt, progress.idle_in_a_row = True, 0
+            return
+        progress.idle_in_a_row += 1
+        if progress.idle_in_a_row == self.train.max_bad_steps:
+            self.require_learning(decision, progress)
+            if not decision.skipped:
+                log.warning(
+                    f"The gradient has been zero for {plural(progress.idle_in_a_row, 'step')}, "
+                    f"up to step {progress.step}. {_ZERO_GRADIENT}"
                 )
 
     def _report_unreadable(self, reasons: dict[int, str], progress: Progress) -> None:

@@ -38,8 +38,11 @@ class TrainingState:
         return weights_sha256(self.weights())
 
     def snapshot(self) -> Snapshot:
-        states = {name: part and part.state_dict() for name, part in self.parts.items()}
-        return Snapshot.of(self.weights(), {**self.constants, **states})
+        return Snapshot.of(self.weights(), self.contents())
+
+    def contents(self) -> dict[str, Any]:
+        """Return all but the weights, not copied."""
+        return self.constants | {name: p and p.state_dict() for name, p in self.parts.items()}
 
     def load(self, saved: SharedSnapshot, names: Iterable[str] | None = None) -> None:
         """Load the named parts, or all that are still in `saved`. All ranks must call this."""

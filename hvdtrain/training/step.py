@@ -14,7 +14,7 @@ from hvdtrain.distributed.world import World
 from hvdtrain.monitor.clock import Clock
 from hvdtrain.training.control import Control, Decision, Totals, classify_step
 from hvdtrain.training.objective import Objective
-from hvdtrain.training.optim.ema import Ema
+from hvdtrain.training.optim.ema import Average
 from hvdtrain.training.optim.loss_scale import LossScale
 from hvdtrain.training.optim.optimizer import ScheduledOptimizer
 from hvdtrain.training.parallel.buffers import Buffers
@@ -48,7 +48,7 @@ class TrainStep:
     buffers: Buffers
     optimizer: ScheduledOptimizer
     loss_scale: LossScale
-    ema: Ema | None
+    average: Average | None
     weight_noise: WeightNoise
     clock: Clock
 
@@ -61,7 +61,7 @@ class TrainStep:
     ) -> StepResult:
         parallel, optimizer, loss_scale = self.parallel, self.optimizer, self.loss_scale
         control = self._begin(len(step.microbatches))
-        with self.weight_noise.applied(progress):
+        with optimizer.at_gradient_point(), self.weight_noise.applied(progress):
             for number, slot in enumerate(step.rounds, 1):
                 with parallel.round(last=number == len(step.rounds)):
                     if slot is not None:
@@ -88,24 +88,23 @@ class TrainStep:
             else:
                 self.buffers.apply(totals)
                 parallel.update(optimizer, totals, decision.grad_norm)
-                if self.ema:
-                    self.ema.update(step.number - progress.skipped)
+                if self.average:
+                    self.average.update(step.number - progress.skipped)
         parallel.end()
         return self._gather_result(decision, totals)
 
     def probe_memory(self, loaded: LoadedBatch) -> None:
-        """Run a microbatch with the memory of a real step in use, and leave no trace."""
-        size = self.optimizer.unallocated_bytes()
+        """Run a microbatch with the memory of a real step in use."""
+        control, size = self._begin(1), self.optimizer.unallocated_bytes()
         optimizer_state = torch.zeros(size, dtype=torch.uint8, device=self.device)
-        self.objective.run(loaded, 0, self._begin(1), record_norm=False)
-        self.buffers.restore()
+        self.objective.run(loaded, 0, control, record_norm=False)
         del optimizer_state
 
     @contextlib.contextmanager
     def evaluation_weights(self) -> Iterator[None]:
         # Ranks see different examples, so whatever an evaluation does to buffers is undone.
         self.buffers.snapshot()
-        with self.ema.in_place_of_weights() if self.ema else contextlib.nullcontext():
+        with self.average.in_place_of_weights() if self.average else contextlib.nullcontext():
             yield
         self.buffers.restore()
 

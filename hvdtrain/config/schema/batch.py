@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from hvdtrain.config.schema.keys import Section, key
 
@@ -22,6 +23,8 @@ class BatchConfig(Section):
     per_rank: int | None = key(None, "Global batch, in microbatches per rank; 1 by default", ge=1)
     per_step: int | None = key(None, "Global batch, in microbatches", ge=1)
     total: float | None = key(None, "Global batch, in the unit of the microbatch's limit", gt=0)
+    split: Any = key(1, "Pieces that a microbatch runs in, to save memory: a number, or `auto`")
+    shuffle: bool = key(True, "`false` takes the examples in their own order, in every epoch")
     deal: str = key(
         "even", "`speed` gives slower ranks fewer microbatches", choices=("even", "speed")
     )
@@ -33,6 +36,10 @@ class BatchConfig(Section):
     @property
     def unit(self) -> str:
         return "seconds" if self.max_seconds else "tokens" if self.max_tokens else "examples"
+
+    @property
+    def needs_sizes(self) -> bool:
+        return self.unit != "examples" or bool(self.bucket_bounds)
 
     @property
     def limit(self) -> float:
@@ -52,6 +59,10 @@ class BatchConfig(Section):
             yield f"{' and '.join(ways)} each set the global batch. Keep one."
         if self.max_tokens and self.max_seconds:
             yield "batch.max_tokens and batch.max_seconds are both set. Set one to null."
+        if self.split != "auto" and not (type(self.split) is int and self.split >= 1):
+            yield f"batch.split is {self.split!r}, but must be auto, or a whole number from 1."
+        if self.shard_window and not self.shuffle:
+            yield "batch.shard_window needs batch.shuffle=true. Unset either."
         bounds = self.bucket_bounds
         if len(bounds) != len(self.bucket_sizes) or bounds != sorted(set(bounds)):
             yield (

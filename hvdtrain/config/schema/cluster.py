@@ -9,6 +9,8 @@ from hvdtrain.config.schema.keys import Section, key
 from hvdtrain.text import suggestion
 
 SLURM_CPUS_PER_GPU = 8
+# About 30 years, in seconds. The system's timers overflow not far above.
+_NEVER = 10**9
 
 
 @dataclass
@@ -39,11 +41,11 @@ class ClusterConfig(Section):
     env: dict[str, Any] = key({}, "Environment variables for every rank")
     scheduler: str = key("none", "What `launch` submits to", choices=("none", "slurm"))
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
-    hang_timeout: float = key(300.0, "Seconds without progress that end the job", ge=2)
+    hang_timeout: float = key(300.0, "Seconds without progress that end the job", ge=2, le=_NEVER)
     long_work_timeout: float = key(
-        21600.0, "The same for building, preparing data, scoring and saving", ge=2
+        21600.0, "The same for building, preparing data, scoring and saving", ge=2, le=_NEVER
     )
-    start_timeout: float = key(600.0, "Seconds to wait for all ranks to start", ge=2)
+    start_timeout: float = key(600.0, "Seconds to wait for all ranks to start", ge=2, le=_NEVER)
 
     def slots(self) -> dict[str, int]:
         """Return `hosts` as slots by host name. It may be a list, a mapping, or text as for -H."""

@@ -13,7 +13,7 @@ from hvdtrain.config.schema.loader import LoaderConfig
 from hvdtrain.config.schema.log import LogConfig, ProfileConfig
 from hvdtrain.config.schema.optim import OptimConfig
 from hvdtrain.config.schema.run import CheckpointConfig, RunConfig
-from hvdtrain.config.schema.schedule import ScheduleConfig
+from hvdtrain.config.schema.schedule import SCHEDULER_KEYS, ScheduleConfig
 from hvdtrain.config.schema.sync import SyncConfig
 from hvdtrain.config.schema.train import TrainConfig
 
@@ -41,6 +41,9 @@ class Config(Section):
     def to_dict(self) -> dict[str, Any]:
         tree = asdict(self)
         tree["optim"].update(copy.deepcopy(self.optim.arguments))
+        if self.schedule._target_:
+            own = {name: tree["schedule"][name] for name in SCHEDULER_KEYS}
+            tree["schedule"] = own | copy.deepcopy(self.schedule.arguments)
         return tree
 
     def val_nodes(self) -> dict[str, dict[str, Any]]:
@@ -58,6 +61,8 @@ class Config(Section):
             yield f"train.exact needs sync=ring, not {self.sync.method}. Change either."
         if self.train.ema_decay and self.sync.method == "local":
             yield "train.ema_decay needs one set of weights, which sync=local lacks. Unset it."
+        if self.schedule.shape == "plateau" and not self.data.get("val"):
+            yield "schedule.shape=plateau needs evaluations, but there is no data.val. Add one."
         for name in () if self.data.get("val") else ("patience", "target"):
             if getattr(self.eval, name) is not None:
                 yield (

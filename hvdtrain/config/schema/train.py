@@ -29,8 +29,9 @@ class TrainConfig(Section):
         None, "Standard deviation of the noise added to the weights during each step", gt=0
     )
     weight_noise_from: float = key(0.0, "Steps of the reference batch before it starts", ge=0)
-    max_bad_steps: int = key(10, "Non-finite steps in a row that end the run", ge=1)
+    max_bad_steps: int = key(
+        10, "Non-finite steps in a row that end the run; or first steps with no gradient", ge=1
+    )
 
     def bucket_megabytes(self, on_gpu: bool) -> float:
-        # The gradient's norm is added up by bucket, so an exact run has one size on any device.
         return self.bucket_mb or (25 if on_gpu and not self.exact else 4)

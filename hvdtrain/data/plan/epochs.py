@@ -119,6 +119,13 @@ class EpochPlan:
         in_this = len(self._grouping(position)[1]) - 1 - position.step
         return in_this + whole * (epochs - position.epoch - 1)
 
+    def hardest(self, epoch: int) -> list[Microbatch]:
+        """Return the microbatch with the largest padded size, and that with the longest example."""
+        planned, longest = self.epoch(epoch), 0
+        if self.sizes is not None and not self.batch.shuffle:
+            longest = int(np.searchsorted(planned.bounds, self.sizes[:, 0].argmax(), "right")) - 1
+        return [planned[number] for number in dict.fromkeys([int(planned.costs.argmax()), longest])]
+
     def step_costs(self, per_step: int) -> list[NDArray[np.float64]]:
         """Return the microbatches' padded sizes for each step of the first epoch."""
         order, edges = self._grouping(Position(per_step))
@@ -133,23 +140,24 @@ class EpochPlan:
         # microbatches of like cost, so that its ranks finish together; then the steps are shuffled.
         for part, (per_step, taken) in enumerate((*position.earlier, (position.per_step, 0))):
             random = np.random.default_rng(derive(self.seed, "steps", position.epoch, part))
-            order = random.permutation(order)
-            order = order[np.lexsort((-costs[order], windows[order]))]
-            cuts = _even_cuts(len(order), per_step)
-            counts = np.diff(cuts)
-            # A step that straddles two windows of shards comes between them.
-            places = windows[order[cuts[:-1]]] + windows[order[cuts[1:] - 1]]
-            turn = np.argsort(np.lexsort((random.permutation(len(counts)), places)))
-            order = order[np.argsort(np.repeat(turn, counts), kind="stable")]
-            edges = np.concatenate([[0], np.cumsum(counts[np.argsort(turn)])])
+            edges = cuts = _even_cuts(len(order), per_step)
+            if self.batch.shuffle:
+                order = random.permutation(order)
+                order = order[np.lexsort((-costs[order], windows[order]))]
+                counts = np.diff(cuts)
+                # A step that straddles two windows of shards comes between them.
+                places = windows[order[cuts[:-1]]] + windows[order[cuts[1:] - 1]]
+                turn = np.argsort(np.lexsort((random.permutation(len(counts)), places)))
+                order = order[np.argsort(np.repeat(turn, counts), kind="stable")]
+                edges = np.concatenate([[0], np.cumsum(counts[np.argsort(turn)])])
             order = order[edges[taken] :]
         return order, edges
 
     def _epoch(self, number: int) -> Epoch:
         random = np.random.default_rng(derive(self.seed, "microbatches", number))
-        fixed = number == EVALUATION
+        fixed = number == EVALUATION or not self.batch.shuffle
         order = np.arange(self.length) if fixed else random.permutation(self.length)
-        if self.sizes is not None:
+        if self.sizes is not None and (number == EVALUATION or not fixed):
             order = order[np.argsort(_length_keys(self.sizes, random)[order], kind="stable")]
         if self.sizes is not None and not fixed:
             # Where no two lengths are similar, neighbours still trade places.

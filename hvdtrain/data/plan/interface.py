@@ -10,6 +10,10 @@ class Microbatch(NamedTuple):
     number: int
     examples: list[int]
 
+    def place(self, piece: int) -> tuple[int, ...]:
+        """Return what seeds one of its pieces. The first has the seed of a whole microbatch."""
+        return (self.epoch, self.number, piece) if piece else (self.epoch, self.number)
+
 
 @dataclass(frozen=True)
 class Position:
@@ -33,7 +37,7 @@ class Position:
 
 @dataclass(frozen=True)
 class Step:
-    """A step's microbatches, most costly first, and the position after it.
+    """A step's microbatches, most costly first if they are shuffled, and the position after it.
 
     `size` adds up its examples' sizes, and `cost` does so with their padding.
     """

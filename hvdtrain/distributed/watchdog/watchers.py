@@ -111,9 +111,7 @@ class Watchdog:
             activity.step, activity.phase, self._idle, activity.long_running, activity.waiting
         )
         now.gpu_busy, now.nccl_warnings = activity.gpu_busy, nccl_warnings()
-        if names := activity.examples:
-            with contextlib.suppress(Exception):
-                now.examples = names()
+        now.examples = activity.examples
         if self._idle and (frame := sys._current_frames().get(self._main)):
             now.stack = "".join(traceback.format_stack(frame, limit=12))
         return now

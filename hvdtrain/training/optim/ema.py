@@ -2,12 +2,24 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from hvdtrain.task import Task
+
+
+class Average(Protocol):
+    """Weights that are evaluated and exported in place of those in training."""
+
+    def update(self, updates: int) -> None: ...
+
+    def in_place_of_weights(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def state_dict(self) -> dict[str, Tensor]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 class Ema:

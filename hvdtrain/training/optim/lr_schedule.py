@@ -24,6 +24,16 @@ def _cosine(schedule: ScheduleConfig, run_fraction: float, decay_fraction: float
     return final + (1 - final) * (1 + math.cos(math.pi * decay_fraction)) / 2
 
 
+def _linear(schedule: ScheduleConfig, run_fraction: float, decay_fraction: float) -> float:
+    return 1 - (1 - (schedule.final or 0)) * decay_fraction
+
+
+def _wsd(schedule: ScheduleConfig, run_fraction: float, decay_fraction: float) -> float:
+    """Warm-up, stable, decay: constant, and then linear over the run's last part."""
+    left = min(1.0, max(0.0, 1 - run_fraction) / schedule.decay)
+    return _linear(schedule, run_fraction, min(1 - left, decay_fraction))
+
+
 def _step(schedule: ScheduleConfig, run_fraction: float, decay_fraction: float) -> float:
     return schedule.factor ** sum(run_fraction >= share - 1e-9 for share in schedule.milestones)
 
@@ -37,8 +47,11 @@ def _exponential(schedule: ScheduleConfig, run_fraction: float, decay_fraction: 
 SHAPES: dict[str, Callable[[ScheduleConfig, float, float], float]] = {
     "constant": _constant,
     "cosine": _cosine,
+    "linear": _linear,
+    "wsd": _wsd,
     "step": _step,
     "exponential": _exponential,
+    "plateau": _constant,  # its drops come from a torch scheduler
 }
 
 
@@ -97,11 +110,25 @@ class LrSchedule:
         )
         warmup = min(1, self._warmup_share())
         ramp = f"warm-up over {warmup:.1%} of the run, then " if warmup and self._start < 1 else ""
+        decay = f"{ramp}{self.schedule.shape}"
+        if name := self.schedule._target_:
+            decay = f"{name.rpartition('.')[2]}, whose rates are scaled alike"
         return (
             f"Global batch: {self.global_batch:,.10g} {self.unit} "
             f"({plural(self.per_step, 'microbatch')} of {self.microbatch_size:,.10g} a step)\n"
             f"Learning rate: {optim.lr:g} x {factor:.4g} = {optim.lr * factor:.4g} "
-            f"({scaled}); {ramp}{self.schedule.shape}"
+            f"({scaled}); {decay}"
+        )
+
+    def accumulation_warning(self, ranks: int) -> str | None:
+        """A smaller microbatch at the same global batch would change a rate that seems fixed."""
+        if self.per_step <= ranks or self.optim.reference_batch or self.scaling == "none":
+            return None
+        return (
+            f"The learning rate is {self.peak_factor:.4g} times optim.lr, because a step has "
+            f"{self.per_step} microbatches, and it changes with their size. To fix it, set "
+            "optim.reference_batch to the global batch at which optim.lr was tuned. To save "
+            "memory, use batch.split."
         )
 
     @cached_property
@@ -124,6 +151,8 @@ class LrSchedule:
     def factor(self, steps: int, examples: int, microbatches: int) -> float:
         """Return the multiple for the next step, given what has been done."""
         schedule, progress = self.schedule, self.progress(steps, examples)
+        if schedule._target_:
+            return self.peak_factor
         if schedule.warmup_steps is not None:
             done, length = self.reference_steps(microbatches), schedule.warmup_steps
         elif schedule.warmup_epochs is not None:

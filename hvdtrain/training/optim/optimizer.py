@@ -1,59 +1,160 @@
-"""Build the optimizer, set its learning rate, and move its state in and out."""
+"""Build the optimizer, set its learning rates, and step it."""
 
-from typing import Any
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any, NoReturn
 
 import torch
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import LBFGS, SGD, Adam, AdamW, Optimizer, SparseAdam
 
-from hvdtrain.config.schema import OptimConfig
-from hvdtrain.config.targets import build, locate
+from hvdtrain.config.schema import Config, OptimConfig
+from hvdtrain.config.targets import build, locate, parameters
 from hvdtrain.errors import UsageError
 from hvdtrain.seeding import derive, reseed
 from hvdtrain.task import Task
 from hvdtrain.text import some
+from hvdtrain.training.optim.groups import Group, parameter_groups
 from hvdtrain.training.optim.lr_schedule import LrSchedule
+from hvdtrain.training.optim.muon import Muon, muon_groups
+from hvdtrain.training.optim.optimizer_state import OptimizerState
+from hvdtrain.training.optim.schedule_free import has_modes, restoring
+from hvdtrain.training.optim.scheduler import Scheduler
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.strides import dense_strides
+
+_REFUSED: dict[type, str] = {
+    LBFGS: "takes the gradient several times in one step. Choose another, such as optim=adam.",
+    SparseAdam: "needs sparse gradients, but ranks sum dense ones. optim=adam trains embeddings.",
+}
+
+
+class _PausedError(Exception):
+    """Leaves `optimizer.step(closure)` at the point where it asks for the gradient."""
 
 
 class ScheduledOptimizer:
     """A torch optimizer whose settings always come from the config, never from a checkpoint."""
 
-    def __init__(self, task: Task, optim: OptimConfig, schedule: LrSchedule, seed: int) -> None:
-        self._settings, self._schedule, self._seed = optim, schedule, seed
-        self.skip_norm, self.clip_value, self.lr = optim.skip_norm, optim.clip_value, optim.lr
-        target = locate(optim._target_, "optim")
-        arguments = {k: v for k, v in build(optim.arguments, "optim").items() if v is not None}
-        groups = _groups(task, optim.decay_norms_and_biases)
-        self._optimized = [parameter for group in groups for parameter in group["params"]]
-        self._fused = _can_fuse(target, arguments, self._optimized)
-        if self._fused:
-            arguments["fused"] = True
-        try:
-            self.optimizer: Optimizer = target(groups, lr=optim.lr, **arguments)
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"{optim._target_} refuses the keys under optim: {error}") from error
-        self._base_lrs = [group["lr"] for group in self.optimizer.param_groups]
-        self._parameters = dict(task.named_parameters())
+    def __init__(self, task: Task, config: Config, schedule: LrSchedule, total_steps: int) -> None:
+        optim = self._settings = config.optim
+        self._task, self._schedule, self._seed = task, schedule, config.seed
+        self.skip_norm, self.clip_value = optim.skip_norm, optim.clip_value
+        groups = parameter_groups(task, optim.decay_norms_and_biases, any(config.hooks.values()))
+        self.optimizer, self._fused = _build(task, optim, groups)
+        self._optimized = [p for group in self.optimizer.param_groups for p in group["params"]]
+        self._parameters, optimized = dict(task.named_parameters()), set(self._optimized)
+        self._left_out = {n: p for n, p in self._parameters.items() if p not in optimized}
+        closure = parameters(self.optimizer.step).get("closure")
+        self._needs_closure = closure is not None and closure.default is closure.empty
+        if has_modes(self.optimizer):
+            self.optimizer.train()  # type: ignore[attr-defined]
+        self._base_lrs, self._step_number = self._lrs(), 0
+        # The group whose rate is `lr` in the metrics: the first that goes by optim.lr, if any does.
+        self._main = next((n for n, lr in enumerate(self._base_lrs) if lr == optim.lr), 0)
+        uses_torchs = config.schedule._target_ or config.schedule.shape == "plateau"
+        self.scheduler = Scheduler(self.optimizer, config, total_steps) if uses_torchs else None
+        self._state = OptimizerState(self.optimizer, self._parameters)
+        self._written = self._base_lrs
 
     def set_lr(self, progress: Progress) -> None:
         """Set the learning rates for the step that follows `progress`."""
         factor = self._schedule.factor(progress.step, progress.examples, progress.microbatches)
-        self.lr, self._step_number = self._settings.lr * factor, progress.step + 1
-        for group, base_lr in zip(self.optimizer.param_groups, self._base_lrs, strict=True):
-            group["lr"] = base_lr * factor
+        if self.scheduler:
+            self.scheduler.advance(progress)
+        rates = self.scheduler.rates if self.scheduler else self._base_lrs
+        self._written, self._step_number = [rate * factor for rate in rates], progress.step + 1
+        for group, rate in zip(self.optimizer.param_groups, self._written, strict=True):
+            group["lr"] = rate
+
+    def rates(self) -> dict[str, float]:
+        """Return `lr`, and where the groups differ each one's, by its name or number."""
+        rates, groups = [float(rate) for rate in self._written], self.optimizer.param_groups
+        if len(set(self._base_lrs)) == 1 == len(set(rates)):
+            return {"lr": rates[0]}
+        each = {f"lr/{group.get('name', n)}": rates[n] for n, group in enumerate(groups)}
+        return {"lr": rates[self._main], **each}
+
+    def check_untouched(self, who: str) -> None:
+        """Refuse what a hook may do to the model or the optimizer, and a step would not follow."""
+        known = set(self._parameters.values())
+        if new := [
+            n for n, p in self._task.named_parameters() if p.requires_grad and p not in known
+        ]:
+            raise UsageError(
+                f"{who} has added or replaced {some(new, 4)}, which would never train and could "
+                "not be resumed. Make all layers in the task's constructor, and thaw them later."
+            )
+        if self._lrs() != self._written:
+            raise UsageError(
+                f"{who} has changed the optimizer's learning rates or groups, which the schedule "
+                "would overwrite. Name a torch scheduler in schedule._target_ instead, and give "
+                "groups in parameter_groups()."
+            )
 
     def clip_factor(self, grad_norm: float) -> float:
         """Return what `optim.clip_norm` multiplies the gradient by, as in clip_grad_norm_."""
         limit = self._settings.clip_norm
         return min(1.0, limit / (grad_norm + 1e-6)) if limit else 1.0
 
-    def step(self) -> None:
+    def at_gradient_point(self) -> contextlib.AbstractContextManager[None]:
+        """An optimizer that takes a closure may want the gradient elsewhere than at the weights."""
+        return self._until_closure() if self._needs_closure else contextlib.nullcontext()
+
+    def step(self, loss: float = math.nan) -> None:
+        if thawed := [name for name, p in self._left_out.items() if p.requires_grad]:
+            raise UsageError(
+                f"{some(thawed, 4)} are no longer frozen, but the optimizer does not have them. "
+                f"Let {type(self._task).__name__}.parameter_groups() return frozen parameters too."
+            )
         if not self._fused:  # the fused ones draw no random numbers
-            reseed(derive(self._seed, "optimizer", self._step_number), self._optimized[0].device)
+            self._reseed()
         elif len(self.optimizer.state) < len(self._optimized):
             self._add_missing_momentum()
-        self.optimizer.step()
+        if self._needs_closure:
+            losses = [loss]
+            self.optimizer.step(lambda: losses.pop() if losses else self._refuse_second_gradient())
+        else:
+            self.optimizer.step()
+        self._written = self._lrs()  # some work out their own
+
+    def state_bytes(self) -> int:
+        """Estimate the state's full size: SGD keeps a copy of the weights at most, others two."""
+        first = self.optimizer.param_groups[0]
+        is_sgd = isinstance(self.optimizer, SGD)
+        copies = bool(first["momentum"]) if is_sgd else 2 + bool(first.get("amsgrad"))
+        return copies * sum(p.nbytes for p in self._parameters.values() if p.requires_grad)
+
+    def unallocated_bytes(self) -> int:
+        return 0 if self.optimizer.state else self.state_bytes()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state.state_dict()
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._state.load_state_dict(saved)
+
+    def _lrs(self) -> list[float]:
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    def _reseed(self) -> None:
+        reseed(derive(self._seed, "optimizer", self._step_number), self._optimized[0].device)
+
+    @contextlib.contextmanager
+    def _until_closure(self) -> Iterator[None]:
+        """Begin a step and undo it afterwards. `step` then begins it again, with the gradient."""
+
+        def pause() -> NoReturn:
+            raise _PausedError
+
+        with restoring(self.optimizer):
+            self._reseed()
+            with contextlib.suppress(_PausedError):
+                self.optimizer.step(pause)
+            yield
+
+    def _refuse_second_gradient(self) -> NoReturn:
+        raise UsageError(f"{self._settings._target_} {_REFUSED[LBFGS]}")
 
     def _add_missing_momentum(self) -> None:
         """Fused SGD fails when only some parameters have momentum yet."""
@@ -63,67 +164,28 @@ class ScheduledOptimizer:
                 if parameter.grad is not None and not state[parameter]:
                     state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
-    def state_bytes(self) -> int:
-        """Estimate the state's full size: SGD keeps a copy of the weights at most, others two."""
-        defaults = self.optimizer.defaults
-        is_sgd = isinstance(self.optimizer, SGD)
-        copies = bool(defaults["momentum"]) if is_sgd else 2 + bool(defaults.get("amsgrad"))
-        return copies * sum(p.nbytes for p in self._parameters.values() if p.requires_grad)
 
-    def unallocated_bytes(self) -> int:
-        return 0 if self.optimizer.state else self.state_bytes()
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return the state by parameter name, so that regrouping parameters cannot misplace it."""
-        state = self.optimizer.state
-        known = {"params", *self.optimizer.defaults}
-        return {
-            "class": type(self.optimizer).__name__,
-            "parameters": {name: state[p] for name, p in self._parameters.items() if p in state},
-            # Some optimizers count their steps in the groups.
-            "groups": [
-                {key: value for key, value in group.items() if key not in known or key == "step"}
-                for group in self.optimizer.param_groups
-            ],
-        }
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        if saved["class"] != type(self.optimizer).__name__:
-            return
-        packed = self.optimizer.state_dict()
-        order = [p for group in self.optimizer.param_groups for p in group["params"]]
-        numbers = {parameter: number for number, parameter in enumerate(order)}
-        packed["state"] = {
-            numbers[self._parameters[name]]: state
-            for name, state in saved["parameters"].items()
-            if self._parameters.get(name) in numbers
-        }
-        for group, extra in zip(packed["param_groups"], saved["groups"], strict=False):
-            group.update(extra)
-        self.optimizer.load_state_dict(packed)
-        # Fused kernels walk memory, so state must be laid out like its (channels-last) parameter.
-        for parameter, state in self.optimizer.state.items():
-            for key, value in state.items():
-                alike = torch.is_tensor(value) and value.shape == parameter.shape
-                if alike and value.stride() != dense_strides(parameter):
-                    state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-
-
-def _groups(task: Task, decay_all: bool) -> list[dict[str, Any]]:
-    groups = [{**group, "params": list(group["params"])} for group in task.parameter_groups()]
-    grouped = {parameter for group in groups for parameter in group["params"]}
-    if lost := [n for n, p in task.named_parameters() if p.requires_grad and p not in grouped]:
+def _build(task: Task, optim: OptimConfig, groups: list[Group]) -> tuple[Optimizer, bool]:
+    """Return the optimizer, and whether it is one of torch's fused ones."""
+    target = locate(optim._target_, "optim")
+    bases = getattr(target, "__mro__", ())
+    if reason := next((_REFUSED[base] for base in bases if base in _REFUSED), None):
+        raise UsageError(f"optim._target_={optim._target_} {reason}")
+    arguments = {k: v for k, v in build(optim.arguments, "optim").items() if v is not None}
+    for name in ("momentum", "weight_decay", "eps"):
+        if arguments.get(name) == math.inf:
+            raise UsageError(f"optim.{name} is inf, but must be finite.")
+    if Muon in bases:
+        groups = muon_groups(task, groups)
+    if fused := _can_fuse(target, arguments, [p for group in groups for p in group["params"]]):
+        arguments["fused"] = True
+    try:
+        return target(groups, lr=optim.lr, **arguments), fused
+    except (TypeError, ValueError) as error:
+        mixed = " optim=muon gives the others to AdamW." * ("only supports 2D" in str(error))
         raise UsageError(
-            f"{type(task).__name__}.parameter_groups() leaves out {some(lost)}. "
-            "Add them to a group, or freeze them with requires_grad_(False)."
-        )
-    if not decay_all:
-        groups = [
-            {**group, **settings, "params": [p for p in group["params"] if (p.dim() > 1) == matrix]}
-            for group in groups
-            for matrix, settings in ((True, {}), (False, {"weight_decay": 0.0}))
-        ]
-    return [group for group in groups if group["params"]]
+            f"{optim._target_} refuses the keys under optim: {error}{mixed}"
+        ) from error
 
 
 def _can_fuse(target: Any, arguments: dict[str, Any], parameters: list[Any]) -> bool:

@@ -8,6 +8,9 @@ from hvdtrain.training.parallel.local_sgd import LocalSgd
 from hvdtrain.training.parallel.replicated import Replicated
 from hvdtrain.training.parallel.wire import WIRES, Int64Wire
 
+# Part of an exact run's arithmetic, since clipping multiplies by the norm.
+_EXACT_NORM_MEGABYTES = 4
+
 
 def build_parallel(
     task: Task, sync: SyncConfig, train: TrainConfig, world: World, on_gpu: bool
@@ -15,5 +18,6 @@ def build_parallel(
     megabytes = train.bucket_megabytes(on_gpu)
     if sync.method == "local":
         return LocalSgd(task, sync, world, megabytes, train.overlap)
-    wire = Int64Wire if train.exact else WIRES[sync.method]
-    return Replicated(task, wire(world), megabytes, train.overlap)
+    if train.exact:
+        return Replicated(task, Int64Wire(world), megabytes, train.overlap, _EXACT_NORM_MEGABYTES)
+    return Replicated(task, WIRES[sync.method](world), megabytes, train.overlap)

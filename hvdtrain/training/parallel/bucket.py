@@ -20,10 +20,11 @@ class Bucket:
         lengths = [-(-parameter.numel() // _ALIGN) * _ALIGN for parameter in self.parameters]
         first = self.parameters[0]
         self.flat = torch.zeros(sum(lengths), dtype=_sum_dtype(first), device=first.device)
+        self.parts = self.flat.split(lengths)
         # A view has its parameter's strides, so that channels-last gradients need no reordering.
         self.views = [
             part.as_strided(parameter.shape, dense_strides(parameter))
-            for parameter, part in zip(self.parameters, self.flat.split(lengths), strict=True)
+            for parameter, part in zip(self.parameters, self.parts, strict=True)
         ]
         self.reset()
 
@@ -48,6 +49,12 @@ class Bucket:
 
 
 def make_buckets(named: Iterable[tuple[str, Parameter]], megabytes: float) -> list[Bucket]:
+    return [Bucket(number, group) for number, group in enumerate(partition(named, megabytes))]
+
+
+def partition(
+    named: Iterable[tuple[str, Parameter]], megabytes: float
+) -> list[dict[str, Parameter]]:
     """Backward reaches the last parameters first. The first bucket is small, to leave early."""
     groups: list[dict[str, Parameter]] = []
     filling: dict[torch.dtype, tuple[dict[str, Parameter], int]] = {}
@@ -62,7 +69,7 @@ def make_buckets(named: Iterable[tuple[str, Parameter]], megabytes: float) -> li
             filling[dtype] = (group, size)
     if not groups:
         raise UsageError("The model has no parameter to train. Leave at least one unfrozen.")
-    return [Bucket(number, group) for number, group in enumerate(groups)]
+    return groups
 
 
 def _sum_dtype(parameter: Parameter) -> torch.dtype:

@@ -4,6 +4,8 @@ Each microbatch starts from the step's buffers. A float buffer then becomes
 start + mean over the microbatches of (after - start); any other takes its value after the first.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import Module
@@ -24,6 +26,8 @@ class _Group:
 
     def __init__(self, number: int, locations: list[Location], exact: bool) -> None:
         self.name, self._locations = f"buffers.{number}", locations
+        _, module, key = locations[0]
+        self._complex = getattr(module, key).is_complex()
         live = self._live()
         self._shapes = [tensor.shape for tensor in live]
         self.large = live[0].numel() > _LARGE
@@ -37,7 +41,8 @@ class _Group:
 
     def _live(self) -> list[Tensor]:
         # Looked up each time, since a module may assign a new tensor to a buffer.
-        return [module._buffers[key] for _, module, key in self._locations]  # type: ignore[misc]
+        live: list[Any] = [module._buffers[key] for _, module, key in self._locations]
+        return [torch.view_as_real(each) for each in live] if self._complex else live
 
     def _flat_like(self, live: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         flat = live[0].new_empty(sum(tensor.numel() for tensor in live))
@@ -126,7 +131,7 @@ class Buffers:
         """Note what a microbatch has changed, and in `control` whether that cannot be used."""
         found = (group.accumulate(slot == 0, control.microbatches) for group in self._groups)
         if flags := [flag for flag in found if flag is not None]:
-            control.set_slot("non_finite_buffers", slot, torch.stack(flags).any())
+            control.add_to_slot("non_finite_buffers", slot, torch.stack(flags).any())
 
     def send(self, control: Control) -> None:
         self._handles = [

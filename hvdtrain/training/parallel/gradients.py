@@ -15,8 +15,13 @@ from hvdtrain.training.parallel.wire import Wire
 
 @dataclass
 class BackwardPass:
-    """One microbatch's. The lists gain a scalar for each bucket, where there is one to tell."""
+    """One piece's. The lists gain a scalar for each bucket, where there is one to tell.
 
+    With `send`, each bucket leaves once it is complete. `record_norm` is only right for a rank's
+    first microbatch, while the buckets hold no other.
+    """
+
+    ends_microbatch: bool = False
     send: bool = False
     record_norm: bool = False
     squared_norms: list[Tensor] = field(default_factory=list)
@@ -26,8 +31,12 @@ class BackwardPass:
 class Gradients:
     """`used` tells which of `parameters` have had a gradient in this step, on this rank."""
 
-    def __init__(self, buckets: list[Bucket], wire: Wire) -> None:
+    def __init__(
+        self, buckets: list[Bucket], wire: Wire, norm_groups: Iterable[Iterable[str]] | None = None
+    ) -> None:
         self.buckets, self._wire = buckets, wire
+        parts = {name: part for b in buckets for name, part in zip(b.names, b.parts, strict=True)}
+        self._norm_groups = [[parts[name] for name in group] for group in norm_groups or ()]
         self.parameters = [parameter for bucket in buckets for parameter in bucket.parameters]
         self._views = [view for bucket in buckets for view in bucket.views]
         places = [
@@ -54,18 +63,15 @@ class Gradients:
         for bucket in self.buckets:
             bucket.reset()
 
-    def backward(self, loss: Tensor, send: bool, record_norm: bool) -> BackwardPass:
-        """Add one microbatch's gradients. With `send`, each bucket leaves once it is complete.
-
-        `record_norm` is only right for a rank's first microbatch, while the buckets hold no other.
-        """
-        self._pass = this_pass = BackwardPass(send, record_norm)
-        loss.backward()
-        for bucket in self.buckets:
+    def backward(self, loss: Tensor, this_pass: BackwardPass) -> None:
+        """Add the gradients of one piece of a microbatch."""
+        self._pass = this_pass
+        if loss.requires_grad:
+            loss.backward()
+        for bucket in self.buckets if this_pass.ends_microbatch else ():
             if not bucket.sent:
                 self._end_microbatch(bucket)
         self._pass = BackwardPass()
-        return this_pass
 
     def send_rest(self) -> None:
         """Send the buckets that wait for an unused parameter, or as zeros if there was no work."""
@@ -74,7 +80,12 @@ class Gradients:
                 self._send(bucket)
 
     def squared_norm(self) -> Tensor:
-        squares = [_squared_norm(bucket.flat) for bucket in self.buckets]
+        flats = (
+            map(torch.cat, self._norm_groups)
+            if self._norm_groups
+            else (b.flat for b in self.buckets)
+        )
+        squares = list(map(_squared_norm, flats))
         return torch.stack(squares).sum() if squares[1:] else squares[0]
 
     def set_grads(self, used: Iterable[float]) -> None:

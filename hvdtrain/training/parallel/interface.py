@@ -21,8 +21,8 @@ class Parallel(Protocol):
     def round(self, last: bool) -> AbstractContextManager[None]:
         """All ranks enter, with work or without. After the last, all sums are under way."""
 
-    def backward(self, loss: Tensor, slot: int, record_norm: bool) -> None:
-        """Add a microbatch's gradient. With `record_norm`, the control may get its norm."""
+    def backward(self, loss: Tensor, slot: int, record_norm: bool, last_piece: bool) -> None:
+        """Add a piece's gradient. With `record_norm`, the control may get its microbatch's norm."""
 
     def reduce(self) -> None:
         """Finish the sums. What the host needs of them is added to the control."""
@@ -41,6 +41,9 @@ class Parallel(Protocol):
 
     def equalize_weights(self) -> None:
         """Make all ranks' weights equal now, for an evaluation or a checkpoint."""
+
+    def weights_kept(self) -> AbstractContextManager[None]:
+        """Between steps: undo whatever a block with no backward pass does to the weights."""
 
     def state_dict(self) -> dict[str, Any]: ...
 

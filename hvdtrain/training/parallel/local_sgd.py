@@ -9,7 +9,6 @@ The ranks' mean change is the gradient of an outer step with Nesterov momentum, 
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -44,9 +43,9 @@ class LocalSgd(Replicated):
             for name, parameter, view in self._entries():
                 self._starts[name] = parameter.detach().to(view.dtype, copy=True)
 
-    def backward(self, loss: Tensor, slot: int, record_norm: bool) -> None:
-        self._slots.append(slot)
-        super().backward(loss, slot, record_norm=False)  # the noise scale needs the summed gradient
+    def backward(self, loss: Tensor, slot: int, record_norm: bool, last_piece: bool) -> None:
+        self._slots += [slot] * last_piece
+        super().backward(loss, slot, False, last_piece)  # the noise scale needs the summed gradient
 
     def reduce(self) -> None:
         pass
@@ -86,10 +85,6 @@ class LocalSgd(Replicated):
         by_rank = [torch.zeros_like(own)] * self._world.size
         by_rank[self._world.rank] = own
         control.add_device("rank_squared_norms", by_rank)
-
-    def _entries(self) -> Iterator[tuple[str, Tensor, Tensor]]:
-        for bucket in self._gradients.buckets:
-            yield from bucket.entries()
 
     @torch.no_grad()
     def _average_weights(self) -> None:

@@ -12,25 +12,32 @@ from hvdtrain.activity import phase
 from hvdtrain.task import Task
 from hvdtrain.training.control import Control, Totals
 from hvdtrain.training.optim.optimizer import ScheduledOptimizer
-from hvdtrain.training.parallel.bucket import make_buckets
-from hvdtrain.training.parallel.gradients import Gradients
+from hvdtrain.training.parallel.bucket import make_buckets, partition
+from hvdtrain.training.parallel.gradients import BackwardPass, Gradients
 from hvdtrain.training.parallel.wire import Wire
 
 
 class Replicated:
-    """With `overlap`, each bucket is sent as soon as the last backward pass has filled it."""
+    """With `overlap`, each bucket is sent as soon as the last backward pass has filled it.
 
-    def __init__(self, task: Task, wire: Wire, bucket_megabytes: float, overlap: bool) -> None:
-        self._task, self._wire = task, wire
+    With `norm_megabytes`, the norm is added up as if the buckets had that size, whatever theirs.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        wire: Wire,
+        bucket_megabytes: float,
+        overlap: bool,
+        norm_megabytes: float | None = None,
+    ) -> None:
+        self._task, self._wire, self._norm_megabytes = task, wire, norm_megabytes
         self._bucket_megabytes, self._overlap = bucket_megabytes, overlap
         self._parameters = list(task.parameters())
         self._make_buckets()
 
     def begin(self, control: Control, loss_scale: float) -> None:
-        if self._requires_grad() != self._trainable:  # a hook has frozen or thawed some
-            self.equalize_weights()
-            self._gradients.close()
-            self._make_buckets()
+        self._follow_freezing()
         self._control, self._loss_scale, self._send_early = control, loss_scale, False
         self._gradients.begin()
         self._wire.begin(control.microbatches, loss_scale)
@@ -44,17 +51,16 @@ class Replicated:
                 self._gradients.send_rest()
             self._add_fields(self._control)
 
-    def backward(self, loss: Tensor, slot: int, record_norm: bool) -> None:
+    def backward(self, loss: Tensor, slot: int, record_norm: bool, last_piece: bool) -> None:
         scale = self._loss_scale
-        found = self._gradients.backward(
-            loss * scale if scale != 1 else loss, self._send_early, record_norm
-        )
+        found = BackwardPass(last_piece, last_piece and self._send_early, record_norm)
+        self._gradients.backward(loss * scale if scale != 1 else loss, found)
         if found.squared_norms:
             # |s g|² = s² |g|²
             squared_norm = torch.stack(found.squared_norms).sum() / scale**2
-            self._control.set_slot("squared_norm", slot, squared_norm)
+            self._control.add_to_slot("squared_norm", slot, squared_norm)
         if found.overflowed:
-            self._control.set_slot("overflowed", slot, torch.stack(found.overflowed).any())
+            self._control.add_to_slot("overflowed", slot, torch.stack(found.overflowed).any())
 
     def reduce(self) -> None:
         self._wire.receive(self._control)
@@ -75,6 +81,16 @@ class Replicated:
 
     def equalize_weights(self) -> None:
         """The replicas are always equal."""
+
+    @contextlib.contextmanager
+    def weights_kept(self) -> Iterator[None]:
+        self._follow_freezing()
+        # Between steps the buckets are free, so this copy needs no memory.
+        for _, parameter, view in self._entries():
+            view.copy_(parameter.detach())
+        yield
+        for _, parameter, view in self._entries():
+            parameter.detach().copy_(view)
 
     def state_dict(self) -> dict[str, Any]:
         return self._wire.state_dict()
@@ -97,6 +113,16 @@ class Replicated:
         self._gradients.set_grads(used)
         optimizer.step()
 
+    def _entries(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        for bucket in self._gradients.buckets:
+            yield from bucket.entries()
+
+    def _follow_freezing(self) -> None:
+        if self._requires_grad() != self._trainable:  # a hook has frozen or thawed some
+            self.equalize_weights()
+            self._gradients.close()
+            self._make_buckets()
+
     def _requires_grad(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self._parameters]
 
@@ -104,4 +130,7 @@ class Replicated:
         self._trainable = self._requires_grad()
         buckets = make_buckets(self._task.named_parameters(), self._bucket_megabytes)
         self._wire.attach(buckets)
-        self._gradients = Gradients(buckets, self._wire)
+        norm_groups = None
+        if self._norm_megabytes and self._norm_megabytes != self._bucket_megabytes:
+            norm_groups = partition(self._task.named_parameters(), self._norm_megabytes)
+        self._gradients = Gradients(buckets, self._wire, norm_groups)

@@ -1,0 +1,1 @@
+"""The tests of `hvdtrain check` that cost too much for every run."""

@@ -1,0 +1,65 @@
+"""Validation examples that are training examples too."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from hvdtrain.activity import activity
+from hvdtrain.data.loader import LoaderOptions, load
+from hvdtrain.data.plan import EVALUATION, Microbatch
+from hvdtrain.data.source import Source
+from hvdtrain.data.transfer import content_digest, leaves
+from hvdtrain.seeding import derive
+
+log = logging.getLogger(__name__)
+
+_MOST_EXAMPLES, _SECONDS = 20_000, 4
+
+
+def shared_examples(train: Source, val: list[Source], options: LoaderOptions) -> Iterator[str]:
+    if not val:
+        return
+    options = replace(options, device=torch.device("cpu"), workers=0, split=1, keep_on_host=())
+    read = dict(_sample(train, options, _SECONDS))
+    seen = {content: index for index, content in read.items()}
+    for source in val:
+        theirs = dict(_sample(source, options, _SECONDS / len(val)))
+        log.info(
+            f"Compared {len(theirs):,} of the {source.length:,} examples of {source.where} with "
+            f"{len(read):,} of the {train.length:,} of {train.where}."
+        )
+        if shared := sorted(index for index, content in theirs.items() if content in seen):
+            yield (
+                f"{source.where} has examples that are in {train.where} too, so its scores are too "
+                f"good: {len(shared):,} of the {len(theirs):,} that were read. Its example "
+                f"{source.name(shared[0])} is training example "
+                f"{train.name(seen[theirs[shared[0]]])}. Remove them from one of the sets."
+            )
+
+
+def _sample(source: Source, options: LoaderOptions, seconds: float) -> Iterator[tuple[int, bytes]]:
+    random = np.random.default_rng(derive(options.seed, "check"))
+    indices = random.choice(source.length, min(source.length, _MOST_EXAMPLES), replace=False)
+    alone = (Microbatch(EVALUATION, 0, [index]) for index in indices.tolist())
+    end = time.monotonic() + seconds
+    with contextlib.closing(load(source, alone, options, skip_unreadable=True)) as batches:
+        for loaded in batches:
+            if loaded.batches and (content := _content(loaded.batches[0])):
+                yield loaded.microbatch.examples[0], content
+            if time.monotonic() > end:
+                break
+    activity.examples = ""
+
+
+def _content(batch: Any) -> bytes:
+    """Hash a batch of one by its arrays, or else its text, since ids and names differ by set."""
+    items = [leaf for _, leaf in leaves(batch)]
+    arrays = [each for each in items if np.prod(getattr(each, "shape", ())) > 1]
+    texts = [each for each in items if isinstance(each, str | bytes)]
+    return b"".join(map(content_digest, arrays or texts))

@@ -1,0 +1,131 @@
+"""`hvdtrain check [OVERRIDES]`: test a task and its data, in one process."""
+
+import logging
+import tempfile
+import time
+from dataclasses import dataclass, field
+
+from hvdtrain.activity import activity
+from hvdtrain.check.gradients import unused_parameters
+from hvdtrain.check.neighbours import dependence_on_neighbours
+from hvdtrain.check.overlap import shared_examples
+from hvdtrain.check.repeatability import STEPS, Trace, irreproducible
+from hvdtrain.cli.arguments import Parser, load_config, sources_of
+from hvdtrain.cli.job import Job, import_for_optimizers, joined
+from hvdtrain.cli.trial_runs import TrialAssembly, quietly, trial_run
+from hvdtrain.config.schema import (
+    CheckpointConfig,
+    ClusterConfig,
+    Config,
+    LogConfig,
+    ProfileConfig,
+    RunConfig,
+    SyncConfig,
+)
+from hvdtrain.data.plan import Position
+from hvdtrain.distributed.advice import gpu_fault, with_advice
+from hvdtrain.distributed.launcher import detect
+from hvdtrain.errors import JobError, UsageError
+from hvdtrain.task import Task
+from hvdtrain.text import duration, plural
+from hvdtrain.training.model import build_task, describe_task
+from hvdtrain.training.rehearsal.collectives import watching_collectives
+from hvdtrain.training.rehearsal.stage import Stage
+from hvdtrain.training.rehearsal.sums import MEAN_LOSS
+
+log = logging.getLogger(__name__)
+
+# A GPU's kernels add in an order that varies.
+_TOLERANCE = {"cpu": 1e-9, "cuda": 1e-3}
+
+
+def main(argv: list[str]) -> int:
+    description = (
+        "Test a task and its data for mistakes that train without an error. It writes no run.\n"
+        "The exit status is 0, or 2 with the findings."
+    )
+    parser = Parser("check", description)
+    parser.add_config()
+    args = parser.read(argv)
+    if detect().size > 1:
+        raise UsageError("hvdtrain check needs one process. Run it without a launcher.")
+    started, config = (
+        time.monotonic(),
+        _for_one_process(load_config(sources_of(args), args.overrides)),
+    )
+    with joined(config.cluster) as job, tempfile.TemporaryDirectory(prefix="hvdtrain-") as folder:
+        import_for_optimizers()
+        findings = _Check(job, config, folder).run()
+    for number, finding in enumerate(findings, 1):
+        print(f"\n{number}. {finding}")
+    verdict = plural(len(findings), "finding") if findings else "No findings"
+    print(f"\n{verdict}, in {duration(time.monotonic() - started)}.", flush=True)
+    return 2 if findings else 0
+
+
+def _for_one_process(config: Config) -> Config:
+    cluster, batch, train = config.cluster, config.batch, config.train
+    config.cluster = ClusterConfig(device=cluster.device, threads=cluster.threads, env=cluster.env)
+    config.cluster.hang_timeout = cluster.hang_timeout
+    config.run, config.checkpoint, config.sync = RunConfig(), CheckpointConfig(), SyncConfig()
+    config.log, config.profile = LogConfig(tensorboard=False), ProfileConfig()
+    config.loader.workers = 0
+    # Two gradients have one sum in either order, so the runs can agree bit for bit.
+    batch.per_rank, batch.per_step, batch.total, batch.deal = None, 2, None, "even"
+    config.optim.scaling = "none"
+    train.compile, train.exact, train.max_minutes = False, False, None
+    return config
+
+
+@dataclass
+class _Check:
+    job: Job
+    config: Config
+    folder: str
+    findings: list[str] = field(default_factory=list)
+
+    def run(self) -> list[str]:
+        """An error ends the check, as its last finding."""
+        try:
+            self._test()
+        except JobError as error:
+            self.findings.append(str(error))
+        except Exception as error:
+            if gpu_fault():
+                raise
+            self.findings.append(f"It fails in {activity.phase}:\n{with_advice(error)}")
+        return list(dict.fromkeys(self.findings))
+
+    def _test(self) -> None:
+        config = self.config
+        with quietly(), self.job.cleanup:
+            assembly = TrialAssembly(self.job, config, f"{self.folder}/rehearsed")
+            loop = assembly.build_loop()
+        data, options = assembly.data, assembly.loader_options
+        log.info(f"{describe_task(loop.state.task, config.train)}, on {assembly.device}")
+        assembly.rehearse(loop, self.findings)
+        trained = {name: p.requires_grad for name, p in loop.state.task.named_parameters()}
+        del loop
+
+        # A task of its own, since the engine takes a training task's gradients away.
+        with watching_collectives(self.findings, refuse=False):
+            task = build_task(config, data.metadata, assembly.device)
+        for name, parameter in task.named_parameters():
+            parameter.requires_grad_(trained[name])
+        stage, steps = Stage(task, options, config.train.precision), data.plan.steps(Position(1))
+        self.findings += unused_parameters(
+            stage, data.train, (step.microbatches[0] for step in steps)
+        )
+        self.findings += shared_examples(data.train, list(data.val.values()), options)
+        del task, stage
+
+        unbroken, task = self._trial("unbroken", STEPS, False)
+        # A mean would fail this test too. Weights that have moved hide less than the first ones.
+        if not any(MEAN_LOSS in finding for finding in self.findings):
+            self.findings += dependence_on_neighbours(Stage(task, options, "fp32"), data.train)
+        del task
+        tolerance = _TOLERANCE[assembly.device.type]
+        self.findings += irreproducible(lambda *how: self._trial(*how)[0], unbroken, tolerance)
+
+    def _trial(self, name: str, steps: int, reverse: bool) -> tuple[Trace, Task]:
+        return trial_run(self.job, self.config, f"{self.folder}/{name}", steps, reverse)

@@ -1,0 +1,40 @@
+"""The optimizer's parameter groups."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from hvdtrain.errors import UsageError
+from hvdtrain.task import Task
+from hvdtrain.text import some
+
+Group = dict[str, Any]
+
+
+def parameter_groups(task: Task, decay_all: bool, may_thaw: bool) -> list[Group]:
+    """With `may_thaw`, a task that leaves out frozen parameters is asked as if none were."""
+    with _all_trainable(task) if may_thaw else contextlib.nullcontext():
+        groups = [{**group, "params": list(group["params"])} for group in task.parameter_groups()]
+    grouped = {parameter for group in groups for parameter in group["params"]}
+    if lost := [n for n, p in task.named_parameters() if p.requires_grad and p not in grouped]:
+        raise UsageError(
+            f"{type(task).__name__}.parameter_groups() leaves out {some(lost)}. "
+            "Add them to a group, or freeze them with requires_grad_(False)."
+        )
+    if not decay_all:
+        groups = [
+            {**group, **settings, "params": [p for p in group["params"] if (p.dim() > 1) == matrix]}
+            for group in groups
+            for matrix, settings in ((True, {}), (False, {"weight_decay": 0.0}))
+        ]
+    return [group for group in groups if group["params"]]
+
+
+@contextlib.contextmanager
+def _all_trainable(task: Task) -> Iterator[None]:
+    frozen = [p for p in task.parameters() if p.is_floating_point() and not p.requires_grad]
+    for parameter in frozen:
+        parameter.requires_grad_(True)
+    yield
+    for parameter in frozen:
+        parameter.requires_grad_(False)

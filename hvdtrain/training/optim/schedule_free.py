@@ -1,0 +1,68 @@
+"""Schedule-free optimizers (Defazio et al. 2024) train at one point, and evaluate at another."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from hvdtrain.config.schema import Config
+from hvdtrain.errors import UsageError
+from hvdtrain.task import Task
+
+log = logging.getLogger(__name__)
+
+
+def has_modes(optimizer: Any) -> bool:
+    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+
+
+@contextlib.contextmanager
+def restoring(optimizer: Any) -> Iterator[None]:
+    """Put back the optimizer's parameters after a block, by copying, so that no bit is lost."""
+    weights = [p.detach() for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
+    weights += [p.detach() for p in optimizer.state if torch.is_tensor(p) and not p.requires_grad]
+    originals = [weight.clone() for weight in weights]
+    yield
+    torch._foreach_copy_(weights, originals)
+
+
+class OptimizersAverage:
+    """The weights after `optimizer.eval()`. They take the place of an EMA, in a checkpoint too."""
+
+    def __init__(self, task: Task, optimizer: Any, config: Config) -> None:
+        self._task, self._optimizer, name = task, optimizer, type(optimizer).__name__
+        if config.train.ema_decay:
+            raise UsageError(f"{name} averages the weights itself. Unset train.ema_decay.")
+        if config.sync.method == "local":
+            raise UsageError(f"{name} needs one set of weights, which sync=local lacks. Use ring.")
+        if any(isinstance(layer, _BatchNorm) and layer.training for layer in task.modules()):
+            log.warning(
+                f"{name} evaluates averaged weights, but BatchNorm's statistics are those of the "
+                "weights in training, which can lower the scores. GroupNorm keeps no statistics."
+            )
+
+    def update(self, updates: int) -> None:
+        """The optimizer's own step has done that."""
+
+    @contextlib.contextmanager
+    def in_place_of_weights(self) -> Iterator[None]:
+        with restoring(self._optimizer):
+            self._optimizer.eval()
+            yield
+            self._optimizer.train()
+
+    def state_dict(self) -> dict[str, Tensor]:
+        weights, state = self._task.state_dict(keep_vars=True), self._optimizer.state
+        with self.in_place_of_weights():
+            return {
+                name: weight.detach().to("cpu", copy=True)
+                for name, weight in weights.items()
+                if torch.is_tensor(weight) and weight in state
+            }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """They follow from the weights and the optimizer's state."""

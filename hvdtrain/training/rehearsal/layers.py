@@ -1,0 +1,125 @@
+"""What a task's layers keep, and what a forward pass does to it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from hvdtrain.text import some
+from hvdtrain.training.rehearsal.stage import RefusedError, Stage, untouched
+
+
+def unregistered(task: nn.Module) -> dict[str, Tensor]:
+    """Return the tensors that ask for a gradient, but are hidden from `task.parameters()`."""
+    own, found = set(task.parameters()), {}
+    for prefix, module in task.named_modules():
+        for key, value in vars(module).items():
+            items = value.values() if isinstance(value, dict) else value
+            for item in items if isinstance(value, dict | list | tuple) else [value]:
+                tensors = item.parameters() if isinstance(item, nn.Module) else [item]
+                for tensor in filter(torch.is_tensor, tensors):
+                    if tensor.requires_grad and tensor.is_leaf and tensor not in own:
+                        found[f"{prefix}.{key}".lstrip(".")] = tensor
+    return found
+
+
+def hidden_parameters(task: nn.Module) -> Iterator[str]:
+    if names := unregistered(task):
+        yield (
+            f"{some(names, 4)} of {type(task).__name__} holds weights that ask for a gradient but "
+            "are not among its parameters, so they have no optimizer and are not saved. Use "
+            "nn.ModuleList, nn.ModuleDict or nn.Parameter, or freeze them."
+        )
+
+
+def self_changing_layers(task: nn.Module) -> Iterator[str]:
+    if names := [name for name, layer in task.named_modules() if _has_max_norm(layer)]:
+        yield (
+            f"{some(names, 3)} has max_norm, which changes the rows that a rank happens to look "
+            "up, so the ranks' weights drift apart. Leave it out, and limit the norm of the "
+            "vectors that it returns: torch.renorm."
+        )
+
+
+def check_same_tensors(task: nn.Module, parameters: set[nn.Parameter], saved: set[str]) -> None:
+    """Refuse a forward pass that has made new parameters, or buffers that no resume could load."""
+    if new := [
+        name for name, p in task.named_parameters() if p.requires_grad and p not in parameters
+    ]:
+        raise RefusedError(
+            f"The forward pass makes the parameters {some(new, 4)}, which would have no optimizer. "
+            "Make them in the constructor."
+        )
+    loads_itself = type(task).load_state_dict is not nn.Module.load_state_dict
+    for prefix, module in task.named_modules():
+        plain = type(module)._load_from_state_dict is nn.Module._load_from_state_dict
+        new = sorted(_persistent(prefix, module) - saved)
+        if new and plain and not (loads_itself or module._load_state_dict_pre_hooks):
+            raise RefusedError(
+                f"The forward pass registers the buffer {new[0]}, which a resume could not load. "
+                "Register it in the constructor, as None if need be, or with persistent=False."
+            )
+
+
+def buffer_names(task: nn.Module) -> set[str]:
+    return {name for prefix, module in task.named_modules() for name in _persistent(prefix, module)}
+
+
+def badly_averaged_buffers(stage: Stage, batch: Any, other: Any) -> Iterator[str]:
+    """A step keeps the mean of its microbatches' changes. That suits a running average alone."""
+    with untouched(stage.task):
+        start = _buffers(stage.task)
+        if not start:
+            return
+        stage.loss(batch)
+        once = _buffers(stage.task)
+        stage.loss(batch)
+        twice = _buffers(stage.task)
+    with untouched(stage.task):
+        stage.loss(other)
+        otherwise = _buffers(stage.task)
+    names = [
+        name
+        for name, before in start.items()
+        if {once[name].shape, twice[name].shape, otherwise[name].shape} == {before.shape}
+        and not once[name].equal(otherwise[name])
+        and not _is_running_average(before, once[name], twice[name])
+    ]
+    if names:
+        yield (
+            f"The forward pass changes the buffer {some(names, 4)} as it would a queue, a table or "
+            "a total. But every microbatch of a step starts from the same buffers; floats then get "
+            "the mean of their changes, and integers the first one's. Keep such state with "
+            "batch.per_step=1 only, and sum figures with self.log."
+        )
+
+
+def _is_running_average(start: Tensor, once: Tensor, twice: Tensor) -> bool:
+    """Does the same batch move it the same way again, by less? An overwritten part does not."""
+    first, second = (once - start).flatten(), (twice - once).flatten()
+    if not first.any():
+        return True
+    share = float(first.dot(second) / first.dot(first))
+    is_parallel = (second - share * first).norm() <= 0.3 * first.norm()
+    return bool(is_parallel and share < 1 - 1e-4 and (share > 1e-3 or first.all()))
+
+
+def _buffers(task: nn.Module) -> dict[str, Tensor]:
+    found = {}
+    for prefix, module in task.named_modules():
+        for name in () if isinstance(module, _NormBase) else _persistent(prefix, module):
+            if (tensor := module._buffers[name.rpartition(".")[2]]) is not None:
+                real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+                found[name] = real.detach().to("cpu", torch.float32, copy=True).nan_to_num_(0, 0, 0)
+    return found
+
+
+def _persistent(prefix: str, module: nn.Module) -> set[str]:
+    keys = module._buffers.keys() - module._non_persistent_buffers_set
+    return {f"{prefix}.{key}".lstrip(".") for key in keys}
+
+
+def _has_max_norm(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None

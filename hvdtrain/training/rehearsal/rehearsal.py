@@ -1,0 +1,133 @@
+"""The rehearsal that every run makes. It costs a few forward passes."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from hvdtrain.activity import phase
+from hvdtrain.checkpoint.replicas import diverged_ranks
+from hvdtrain.config.schema import EvalConfig
+from hvdtrain.data.plan import EVALUATION, Step
+from hvdtrain.data.source import Source
+from hvdtrain.distributed.world import SharedError, World
+from hvdtrain.task import Task
+from hvdtrain.text import some
+from hvdtrain.training.evaluation import Evaluator, ScoringError
+from hvdtrain.training.parallel import Parallel
+from hvdtrain.training.rehearsal import layers
+from hvdtrain.training.rehearsal.collectives import synchronized_layers, watching_collectives
+from hvdtrain.training.rehearsal.stage import Stage, tolerating_errors, untouched
+from hvdtrain.training.rehearsal.sums import averaged_values, whole_and_parts
+
+_MOST_EXAMPLES, _MOST_EVALUATED = 32, 4
+_READING_SECONDS = 20
+
+
+@dataclass
+class Rehearsal:
+    """All ranks must make the same calls. Each tests the task on examples of its own."""
+
+    stage: Stage
+    world: World
+    parallel: Parallel
+    # Unlike hardware rounds differently, and the first save repairs that.
+    compares_replicas: bool
+    findings: list[str]
+
+    def of_training(self, source: Source, step: Step) -> None:
+        task, world = self.stage.task, self.world
+        self.findings += [*synchronized_layers(task), *layers.hidden_parameters(task)]
+        drifting = list(layers.self_changing_layers(task))
+        if drifting and world.size > 1:
+            raise SharedError(drifting[0], exit_status=2)
+        self.findings += drifting
+        examples = self._examples(step)
+        groups, batches = whole_and_parts(examples), []
+        with self._weights_kept("a step"):
+            with untouched(task):
+                with world.fail_together(), tolerating_errors():
+                    batches = self.stage.batches(source, step.epoch, groups)
+                    self._forward(batches[0])
+                self._compare_replicas("A training step's")
+            with world.fail_together():
+                if len(step.microbatches) > 1 and len(examples) > 1:
+                    with tolerating_errors():
+                        self.findings += layers.badly_averaged_buffers(self.stage, *batches[:2])
+                with tolerating_errors(), self.stage.evaluating():
+                    method, sizes = f"{self.stage.name}.loss", list(map(len, groups))
+                    self.findings += averaged_values(method, self.stage.loss, batches, sizes)
+
+    def of_evaluation(self, evaluator: Evaluator, settings: EvalConfig, is_first: bool) -> None:
+        if not evaluator.sources:
+            return
+        with self._weights_kept("an evaluation"):
+            with self.world.fail_together():
+                if is_first:
+                    evaluator.read_examples(_READING_SECONDS)
+                with tolerating_errors(), self.stage.evaluating():
+                    self._test_statistics(evaluator)
+            with untouched(self.stage.task):
+                self._evaluate(evaluator, settings.metric)
+                self._compare_replicas("An evaluation's")
+
+    def _examples(self, step: Step) -> list[int]:
+        """Return no more than fit in memory at once, but two if the step has them."""
+        ordered = step.microbatches[self.world.rank % len(step.microbatches) :] + step.microbatches
+        piece = -(-len(ordered[0].examples) // self.stage.loader_options.split)
+        examples = dict.fromkeys(index for each in ordered[:2] for index in each.examples)
+        return list(examples)[: min(max(piece, 2), _MOST_EXAMPLES)]
+
+    def _forward(self, batch: object) -> None:
+        task = self.stage.task
+        parameters, buffers = set(task.parameters()), layers.buffer_names(task)
+        with watching_collectives(self.findings, refuse=self.world.size > 1):
+            self.stage.loss(batch)
+        layers.check_same_tensors(task, parameters, buffers)
+
+    def _test_statistics(self, evaluator: Evaluator) -> None:
+        if type(self.stage.task).statistics is Task.statistics:
+            return
+        name, source = next(iter(evaluator.sources.items()))
+        # The shortest, since an untrained model may decode them slowly.
+        groups = whole_and_parts(evaluator.plans[name].order[-_MOST_EVALUATED:].tolist())
+        batches = self.stage.batches(source, EVALUATION, groups)
+        method, sizes = f"{self.stage.name}.statistics", list(map(len, groups))
+        self.findings += averaged_values(method, self.stage.statistics, batches, sizes)
+
+    def _evaluate(self, evaluator: Evaluator, metric: str) -> None:
+        task = self.stage.task
+        try:
+            evaluator.score(evaluator.run(task, sample=True)[0], metric)
+        except ScoringError:
+            # A score such as AUROC may need more than a sample, or a model that has learnt.
+            try:
+                evaluator.score(evaluator.run(task)[0], metric)
+            except ScoringError as error:
+                last = str(error).splitlines()[-1]
+                if not last.startswith(("ZeroDivisionError", "ValueError")):
+                    raise
+                self.findings.append(
+                    f"{self.stage.name}.scores fails before training ({last}). Unless training "
+                    "cures that, the first evaluation will fail. Handle that case."
+                )
+
+    @contextlib.contextmanager
+    def _weights_kept(self, what: str) -> Iterator[None]:
+        with (
+            phase(f"rehearsing {what}", long_running=True),
+            self.parallel.weights_kept(),
+        ):
+            yield
+
+    def _compare_replicas(self, whose: str) -> None:
+        if not self.compares_replicas:
+            return
+        # Buffers are made equal after every step and evaluation.
+        ranks, names = diverged_ranks(self.world, dict(self.stage.task.named_parameters()))
+        if ranks:
+            raise SharedError(
+                f"{whose} forward pass changes the parameters {some(names, 4)}, and differently on "
+                f"{self.world.name(*ranks)}, so no step could be saved. Keep such state in "
+                "buffers, or change it in a hook.",
+                exit_status=2,
+            )

@@ -1,0 +1,36 @@
+"""Go through a save without writing it."""
+
+import torch
+
+from hvdtrain.activity import phase
+from hvdtrain.checkpoint import codec
+from hvdtrain.checkpoint.format import Snapshot
+from hvdtrain.distributed.world import World
+from hvdtrain.errors import UsageError
+from hvdtrain.text import some
+from hvdtrain.training.state import TrainingState
+
+
+def rehearse_save(state: TrainingState, world: World) -> list[str]:
+    """Refuse state that cannot be saved, and return findings. All ranks must call this."""
+    with phase("rehearsing a save", long_running=True), world.fail_together():
+        return _findings(state) if world.rank == 0 else []
+
+
+def _findings(state: TrainingState) -> list[str]:
+    try:
+        weights, contents = state.weights(), state.contents()
+    except UsageError:
+        raise
+    except Exception as error:
+        # A hook may yet set what it lacks, as in on_checkpoint.
+        return [
+            f"A state_dict() fails at this point ({type(error).__name__}: {error}), and so would "
+            "a save. Set all that it reads in the constructor."
+        ]
+    Snapshot.check(weights, contents)
+    users = {name: contents[name] for name in ("hooks", "metadata")}
+    users["model"] = {name: value for name, value in weights.items() if not torch.is_tensor(value)}
+    if changed := [text for name, part in users.items() for text in codec.flattened(part, name)]:
+        return [f"On a resume, {some(changed, 3)}. Save the plain one, and convert it on loading."]
+    return []

@@ -1,0 +1,141 @@
+"""Run a task on a few examples, and leave no trace in it."""
+
+import contextlib
+import copy
+import sys
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from hvdtrain.activity import activity
+from hvdtrain.data.loader import LoaderOptions, load
+from hvdtrain.data.plan import Microbatch
+from hvdtrain.data.source import Source
+from hvdtrain.data.transfer import map_tensors
+from hvdtrain.distributed.advice import gpu_fault
+from hvdtrain.errors import UsageError
+from hvdtrain.modes import eval_mode
+from hvdtrain.seeding import derive, reseed
+from hvdtrain.task import Task, start_logging
+from hvdtrain.training.evaluation import NoGrad, widened
+from hvdtrain.training.logged import as_numbers
+from hvdtrain.training.metric_objects import reset_metrics
+from hvdtrain.training.objective import checked_loss
+from hvdtrain.training.precision import autocast
+
+
+@dataclass
+class Outcome:
+    """What a task gave for one batch. `logged` has each name's total and count."""
+
+    values: dict[str, Any]
+    logged: dict[str, tuple[float, float]]
+
+
+@dataclass
+class Stage:
+    task: Task
+    loader_options: LoaderOptions
+    precision: str
+    _no_grad: NoGrad = field(default_factory=NoGrad)
+
+    @property
+    def name(self) -> str:
+        return type(self.task).__name__
+
+    def batches(self, source: Source, epoch: int, groups: list[list[int]]) -> list[Any]:
+        """Return a batch for each group of examples, or none at all if any cannot be read."""
+        microbatches = [Microbatch(epoch, number, group) for number, group in enumerate(groups)]
+        options = self.loader_options.for_a_sample(split=1)
+        loaded = list(load(source, microbatches, options, skip_unreadable=True))
+        activity.examples = ""
+        return [] if any(each.unreadable for each in loaded) else [e.batches[0] for e in loaded]
+
+    def loss(self, batch: Any, trial: int = 0) -> Outcome:
+        """Run `loss` in the mode that the task is in. Each `trial` has other random numbers."""
+
+        def loss_and_count(batch: Any) -> dict[str, Any]:
+            loss, count = checked_loss(self.task, self.task.loss(batch))
+            return {"loss": loss, "count": count}
+
+        return self._outcome(loss_and_count, batch, trial)
+
+    def statistics(self, batch: Any, trial: int = 0) -> Outcome:
+        return self._outcome(self.task.statistics, batch, trial)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Without dropout or BatchNorm's batch statistics, an example's loss is its own."""
+        with untouched(self.task), eval_mode(self.task):
+            yield
+
+    def _outcome(self, method: Callable[[Any], Any], batch: Any, trial: int) -> Outcome:
+        device = self.loader_options.device
+        reseed(derive(self.loader_options.seed, "rehearsal", trial), device)
+        logged = start_logging(self.task)
+        batch = map_tensors(lambda x: x.clone() if torch.is_tensor(x) else copy.copy(x), batch)
+        with autocast(self.precision, device):
+            values = map_tensors(widened, dict(self._no_grad(method, batch)))
+        sums: dict[str, tuple[float, float]] = {}
+        for name, total, count in as_numbers(logged, values.get("count", float("nan"))):
+            before = sums.get(name, (0.0, 0.0))
+            sums[name] = (before[0] + total, before[1] + count)
+        return Outcome(values, sums)
+
+
+@contextlib.contextmanager
+def untouched(task: Module) -> Iterator[None]:
+    """Put back the layers' attributes and buffers after a block, even one that fails."""
+    containers: list[Any] = [vars(module) for module in task.modules()]
+    containers += [
+        v for each in containers for v in each.values() if isinstance(v, dict | list | deque)
+    ]
+    contents = list(map(copy.copy, containers))
+    # Larger ones are tables and caches, which a copy might not leave room for.
+    buffers = [b for b in task.buffers() if b.layout == torch.strided and b.nbytes < 2**28]
+    originals = [buffer.detach().clone() for buffer in buffers]
+    # Compiling a layer for these few odd batches could take minutes.
+    compiler = "torch._dynamo" in sys.modules
+    eager = torch.compiler.set_stance("force_eager") if compiler else contextlib.nullcontext()
+    try:
+        with eager, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        if not gpu_fault():
+            for container, content in zip(containers, contents, strict=True):
+                _refill(container, content)
+            for buffer, original in zip(buffers, originals, strict=True):
+                buffer.detach().copy_(original)
+            reset_metrics(task)
+
+
+@contextlib.contextmanager
+def tolerating_errors() -> Iterator[None]:
+    """A task need not take a test's odd batches. If it takes no batch, step 1 will say so."""
+    try:
+        yield
+    except RefusedError:
+        raise
+    except Exception:
+        if gpu_fault():
+            raise
+
+
+class RefusedError(UsageError):
+    """What a test has found is so wrong that the run does not start."""
+
+
+def _refill(container: Any, content: Any) -> None:
+    is_dict = isinstance(container, dict)
+    now, then = (
+        [*each, *each.values()] if is_dict else list(each) for each in (container, content)
+    )
+    if list(map(id, now)) != list(map(id, then)):
+        container.clear()
+        (container.update if is_dict else container.extend)(content)

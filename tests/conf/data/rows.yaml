@@ -1,0 +1,3 @@
+train:
+  _target_: users.Rows
+val: null
