@@ -164,6 +164,8 @@ def test_labels_spelt_as_floats_are_two_classes_and_a_nan_row_is_reported(
         (["ham", "Spam", "spam", "spam "], ["ham", "spam"], [0, 1, 1, 1], "'spam' = 'Spam'"),
         (["TRUE", "false", "N/A", "TRUE"], ["TRUE", "false"], [0, 1, 0], "1 line (4)"),
         (["1", "NA", "0", "None"], ["0", "1"], [1, 0], "2 lines (3, 5)"),
+        (["0", "#DIV/0!", "1"], ["0", "1"], [0, 1], "1 line (3)"),
+        (["no", "no", "yes", "yes", "yes."], ["no", "yes", "yes."], [0, 0, 1, 1, 2], "csv:6"),
         (["none", "some"], ["none", "some"], [0, 1], ""),
         (["11", "23", "35", "47", "59"], ["11", "23", "35", "47", "59"], [0, 1, 2, 3, 4], "scores"),
     ],

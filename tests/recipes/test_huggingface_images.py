@@ -70,10 +70,11 @@ def test_a_vit_on_an_image_folder_scores_and_predicts_as_with_its_own_processor(
         run = train(tmp_path / "run", *settings)
     labels = torch.tensor([CLASSES.index(name) for name in sorted(CLASSES)])
     alone = [
-        model(processed(processor, [f]), n[None]).loss for f, n in zip(files, labels, strict=True)
+        model(processed(processor, [f]), labels=n[None]).loss
+        for f, n in zip(files, labels, strict=True)
     ]
     assert run.summary["val"]["loss"] == pytest.approx(np.mean(alone), rel=1e-5)
-    assert "mean [0.2,0.5,0.7], std [0.5,0.3,1]" in run.result.output
+    assert "mean [0.2,0.5,0.7] and std [0.5,0.3,1]" in run.result.output
 
     assert hvdtrain("export", run.path, tmp_path / "export").status == 0
     photos = write_images(tmp_path / "photos", (70, 110, 3))

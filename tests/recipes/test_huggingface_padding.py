@@ -140,6 +140,7 @@ def test_a_left_padding_tokenizer_gives_one_loss_at_batch_sizes_one_and_eight(tm
         ("causal_lm", "gpt2"),
         ("seq2seq", "bart"),
         ("classification", "bert"),
+        ("AutoModelForNextSentencePrediction", "bert"),
         ("AutoModelForTokenClassification", "bert"),
         ("AutoModelForQuestionAnswering", "bert"),
         ("AutoModelForMultipleChoice", "bert"),
@@ -163,8 +164,10 @@ def test_a_dataset_of_ones_own_may_pad_on_the_left(tmp_path, kind, family):
             other = torch.where(mask == 1, ids - 1, ids)
             choices = {"input_ids": (ids, other), "attention_mask": (mask, mask)}
             return {k: torch.stack(v, 1) for k, v in choices.items()} | {"labels": ids[:, -1] % 2}
-        labels = {"classification": ids[:, -1] % 2, "seq2seq": ids.masked_fill(mask == 0, -100)}
-        return {**batch, "labels": labels.get(kind, ids % 2 if "Token" in kind else ids)}
+        if kind == "classification" or "Next" in kind:
+            return {**batch, "labels": ids[:, -1] % 2}
+        labels = ids.masked_fill(mask == 0, -100) if kind == "seq2seq" else ids
+        return {**batch, "labels": labels % 2 if "Token" in kind else labels}
 
     texts = ["sun fog", "rain day ice wind snow", "dry wet storm"]
     alone = [batch_of([text]) for text in texts]

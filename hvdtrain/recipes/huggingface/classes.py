@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]{1,3})?")
 _DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+")
 # What pandas and spreadsheets write for no value. The second lot may be classes among words.
-_MISSING = {"nan", "n/a", "#n/a", "<na>", "null"}
+_MISSING = {"nan", "n/a", "#n/a", "<na>", "null", "#div/0!", "#value!", "#ref!", "#name?", "#num!"}
 _MISSING_NUMBER = {"na", "none", "-", "?"}
 
 # Names the file and line of a row.
@@ -66,11 +66,7 @@ def find_classes(labels: list[str], place: Place, known: Sequence[str]) -> list[
             f"{place(0)} and all other rows have the label {labels[0]!r}, and a classifier needs "
             "two. Check data.train.target, or list the classes in data.train.classes."
         )
-    if len(spellings) > max(4, len(labels) // 2):
-        log.warning(
-            f"{plural(len(labels), 'example')} have {len(spellings):,} different labels. Check "
-            "data.train.target; if they are scores, set model.kind=regression."
-        )
+    _warn_of_strays(labels, place, spellings)
     names = [_name(value, found) for value, found in spellings.items()]
     numeric = all(isinstance(value, Decimal) for value in spellings)
     return sorted(names, key=meaning if numeric else None)
@@ -110,6 +106,23 @@ def _spellings(labels: list[str]) -> dict[Decimal | str, list[str]]:
     for label, _ in Counter(labels).most_common():
         spellings[meaning(label)].append(label)
     return spellings
+
+
+def _warn_of_strays(
+    labels: list[str], place: Place, spellings: dict[Decimal | str, list[str]]
+) -> None:
+    counts = Counter(labels)
+    lone = [found[0] for found in spellings.values() if len(found) == counts[found[0]] == 1]
+    if len(spellings) > max(4, len(labels) // 2):
+        log.warning(
+            f"{plural(len(labels), 'example')} have {len(spellings):,} different labels. Check "
+            "data.train.target; if they are scores, set model.kind=regression."
+        )
+    elif 0 < len(lone) < len(spellings):
+        log.warning(
+            f"Only one example has each of these labels: {some(map(repr, lone))}. The first is "
+            f"{place(labels.index(lone[0]))}. Correct any that is a slip, or a row of totals."
+        )
 
 
 def _name(value: Decimal | str, spellings: list[str]) -> str:

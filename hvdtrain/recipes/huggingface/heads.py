@@ -81,7 +81,8 @@ def _rows(own: list[str], classes: Sequence[str], name: str) -> list[int | None]
         if numeric and set(values) <= set(range(len(own))):
             rows = [int(value) for value in values]
             pairs = [f"{row} = {own[row]}" for row in map(int, values)]
-            log.info(f"The labels are taken as numbers of {name}'s classes: {some(pairs)}")
+            if _has_names(own):
+                log.info(f"The labels are taken as numbers of {name}'s classes: {some(pairs)}")
         elif len(own) == len(classes) and (numeric or not _has_names(own)):
             rows = list(range(len(own)))
             pairs = [f"{a} = {b}" for a, b in zip(classes, own, strict=True)]
@@ -91,8 +92,9 @@ def _rows(own: list[str], classes: Sequence[str], name: str) -> list[int | None]
             )
     if new := [label for label, row in zip(classes, rows, strict=True) if row is None]:
         hint = " If they are scores, set model.kind=regression." * (len(own) == 1)
+        knows = some(own) if len(own) <= 8 else f"{len(own):,} other classes"
         log.warning(
-            f"{name} knows {some(own, 4)}, so training gives it new outputs for "
+            f"{name} knows {knows}, so training gives it new outputs for "
             f"{plural(len(new), 'class')}: {some(new)}.{hint}"
         )
     elif len(rows) < len(own):

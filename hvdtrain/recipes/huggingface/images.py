@@ -126,7 +126,10 @@ class ImageInputs(nn.Module):
                 )
             return None
         height, width = wanted.shape
-        log.info(f"Images: {height}x{width} pixels, mean {mean}, std {std}, by {name}'s processor")
+        log.info(
+            f"Images: the data set's crops, at {height}x{width} pixels with mean {mean} and "
+            f"std {std}, as {name}'s processor says"
+        )
         if size > SMALL and size not in wanted.shape:
             log.warning(
                 f"Images are cropped at {size} pixels and then resized for {name}. Set "

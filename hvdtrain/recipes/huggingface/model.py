@@ -85,7 +85,10 @@ class HuggingFace(Wrapper):
             model.gradient_checkpointing_enable({"use_reentrant": False})
 
     def loss(self, batch: Any) -> tuple[Tensor, float | Tensor]:
-        parts = [self._run(part)[1:] for _, part in self._groups_of(batch)]
+        groups_of = self._groups_of
+        if torch.compiler.is_compiling():  # it reads lengths, which no graph can hold
+            groups_of = torch.compiler.disable(groups_of)
+        parts = [self._run(part)[1:] for _, part in groups_of(batch)]
         losses, counts = zip(*parts, strict=True)
         return sum(losses[1:], losses[0]), sum(counts[1:], counts[0])
 

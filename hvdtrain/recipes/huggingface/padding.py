@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ from hvdtrain.recipes.huggingface.library import IGNORED
 log = logging.getLogger(__name__)
 
 Batch = dict[str, Any]
-# Some rows of a batch: their numbers, and the batch that they make.
+# Some rows of a batch: their numbers (none for all of them), and the batch that they make.
 Group = tuple[list[int], Batch]
 
 _PER_TOKEN = (
@@ -38,16 +39,17 @@ class Padding:
     def __init__(self, model: Any) -> None:
         self._model, self._config = model, model.config.get_text_config()
         name = type(model).__name__
-        self._pools = name.endswith(("SequenceClassification", "MultipleChoice"))
+        self._pools = name.endswith(
+            ("SequenceClassification", "MultipleChoice", "SentencePrediction")
+        )
         self._per_token: tuple[str, ...] = _PER_TOKEN
         if not (self._pools or model.config.is_encoder_decoder) or "TokenClassification" in name:
             self._per_token += ("labels",)
         # XLNet's classifier reads the last position, and its positions are relative.
         self._on_the_left = model.config.model_type == "xlnet"
         pad = getattr(self._config, "pad_token_id", None)
-        self._pad = (
-            pad if pad is not None and 0 <= pad < (tokens.embedding_rows(model) or 1) else None
-        )
+        rows = tokens.embedding_rows(model) or math.inf
+        self._pad = pad if pad is not None and 0 <= pad < rows else None
         self._is_seen: bool | None = False if _is_causal(model) else None
         self._warned = False
         if self._pools and self._pad is None:  # for batches that have no mask
@@ -55,7 +57,7 @@ class Padding:
 
     def groups(self, batch: Mapping[str, Any], unpadded: bool = False) -> list[Group]:
         """Return the batch as one group if padding does no harm, and otherwise by length."""
-        if not _is_text(batch):
+        if not self._is_text(batch):
             self._warn_if_on_the_left(batch)
             return [([], dict(batch))]
         batch = self._on_the_right(batch)
@@ -66,7 +68,7 @@ class Padding:
 
     def forward(self, batch: Batch) -> Any:
         """Run the model on one of the `groups`."""
-        if not _is_text(batch):
+        if not self._is_text(batch):
             return self._model(**batch)
         if self._pools and self._pad is None:
             # A decoder pools the last token that is not its pad id, so no row may end in that.
@@ -80,6 +82,13 @@ class Padding:
             pad = _first([tokenizer.pad_token_id, tokenizer.eos_token_id])
             ends_every_row = tokenizer("a")["input_ids"][-1:] == [pad]
             self._config.pad_token_id = None if ends_every_row else pad
+
+    def _is_text(self, batch: Mapping[str, Any]) -> bool:
+        """Is it known of every entry whether it moves with the tokens?"""
+        known = {"input_ids", "attention_mask"} <= set(batch) <= _KNOWN
+        if not (known and all(map(torch.is_tensor, batch.values()))):
+            return False
+        return len({batch[key].shape for key in self._per_token if key in batch}) == 1
 
     def _on_the_right(self, batch: Mapping[str, Any]) -> Batch:
         mask = batch["attention_mask"]
@@ -102,10 +111,9 @@ class Padding:
         return self._shifted(batch, lengths - width) if self._on_the_left else batch
 
     def _shifted(self, batch: Mapping[str, Any], steps: Tensor) -> Batch:
-        shape = batch["input_ids"].shape
         return {
             **batch,
-            **{k: _rolled(batch[k].expand(shape), steps) for k in self._per_token if k in batch},
+            **{k: _rolled(batch[k], steps) for k in self._per_token if k in batch},
             **{k: batch[k] - steps.view_as(batch[k]) for k in _SPANS if k in batch},
         }
 
@@ -158,7 +166,7 @@ class Padding:
         if not self._on_the_left and not mask[:, 0].all():
             self._warned = True
             log.warning(
-                f"A batch with {', '.join(sorted(set(batch) - _KNOWN))} is padded on the left, so "
+                f"A batch with {', '.join(batch)} is padded on the left, so "
                 "an example's result may depend on its neighbours. Pad it on the right."
             )
 
@@ -178,13 +186,6 @@ def _is_causal(model: Any) -> bool:
         return False
     flags = {layer.is_causal for layer in model.modules() if hasattr(layer, "is_causal")}
     return model.can_generate() or flags == {True}
-
-
-def _is_text(batch: Mapping[str, Any]) -> bool:
-    if not {"input_ids", "attention_mask"} <= set(batch) <= _KNOWN:
-        return False
-    tensors = all(map(torch.is_tensor, batch.values()))
-    return tensors and batch["input_ids"].shape == batch["attention_mask"].shape
 
 
 def _filled(batch: Batch, pad: int) -> Batch:
