@@ -34,7 +34,7 @@ MISTAKES = {
     "a group left out": (model("Ungrouped"), [r"leaves out encoder.weight.*Add them"]),
     "an unseeded generator": (
         ["data.train._target_=users.Unseeded"],
-        ["outside the seeds.*step 1 has the loss"],
+        ["differs when it is read again", "outside the seeds.*step 1 has the loss"],
     ),
     "a generator of its own": (
         model("OwnGenerator"),

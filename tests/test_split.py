@@ -79,7 +79,7 @@ HUNGRY = [*FIVE, "model._target_=users.Hungry", "cluster.threads=1"]
 
 @pytest.mark.launches
 def test_auto_trains_within_a_memory_limit_that_a_whole_microbatch_exceeds(tmp_path):
-    limited = [*HUNGRY, "model.spare_mb=200"]
+    limited = [*HUNGRY, "model.spare_mb=900"]
     failed = launch(*limited, f"run.dir={tmp_path}/failed")
     assert failed.status == 1 and "Memory ran out. Set batch.split=auto" in failed.stderr
     run = train(tmp_path / "run", *limited, "batch.split=auto", ranks=2, launcher="mpi")
@@ -89,7 +89,7 @@ def test_auto_trains_within_a_memory_limit_that_a_whole_microbatch_exceeds(tmp_p
 
 @pytest.mark.launches
 def test_launch_restarts_with_a_larger_split_when_a_later_step_runs_out(tmp_path):
-    settings = [*HUNGRY, "model.spare_mb=200", "model.grows_at=4", "batch.split=auto"]
+    settings = [*HUNGRY, "model.spare_mb=900", "model.grows_at=4", "batch.split=auto"]
     settings += ["cluster.hosts=[localhost:2]", "launch.backoff=0", "checkpoint.every_steps=2"]
     result = launch("launch", *settings, f"run.dir={tmp_path}/run")
     assert result.status == 0 and result.output.count("Memory ran out") == 1, result.output

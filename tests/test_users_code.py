@@ -200,7 +200,7 @@ def test_a_folder_is_named_as_typed(name):
 @pytest.mark.slow
 def test_advice_on_the_batch_comes_from_the_whole_run_and_knows_the_datas_size(tmp_path):
     noise = train(tmp_path, ranks=2).summary["noise_scale"]
-    assert noise["examples"] < 1437 / 2 and "still pays" not in noise["text"]
+    assert noise["examples"] < 1437 / 2 and "about" in noise["text"]
 
 
 def test_without_shuffling_every_epoch_takes_the_examples_in_their_order(tmp_path):

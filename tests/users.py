@@ -102,7 +102,7 @@ class Growing(torch.optim.Optimizer):
 def wrapped(params, lr, kind):
     import schedulefree
 
-    return getattr(schedulefree, kind)(torch.optim.RMSprop(params, lr))
+    return getattr(schedulefree, kind)(torch.optim.SGD(params, lr))
 
 
 class TwoRates(Net):
@@ -129,7 +129,7 @@ class LessMomentum(hvdtrain.Hook):
 
 
 class Preferring(Net):
-    """DPO's loss against a frozen copy. Only that copy has dropout and BatchNorm that could move."""
+    """DPO's loss against a frozen copy, which alone has dropout and BatchNorm."""
 
     def __init__(self):
         super().__init__()
@@ -329,6 +329,10 @@ class OpensLate(Rows):
 class Physical(Net):
     """Its loss holds a gradient, as a force or a differential equation's residual does."""
 
+    def __init__(self):
+        super().__init__()
+        self.head.bias.requires_grad_(False)
+
     def loss(self, batch):
         x = batch[0].requires_grad_()
         (slope,) = torch.autograd.grad(self(x).sum(), x, create_graph=True)
@@ -424,9 +428,8 @@ class Pooling(hvdtrain.Task):
 
 class WrongAxis(Net):
     def loss(self, batch):
-        return functional.nll_loss(self(batch[0]).log_softmax(0), batch[1], reduction="sum"), len(
-            batch[1]
-        )
+        scores = self(batch[0]).log_softmax(0)
+        return functional.nll_loss(scores, batch[1], reduction="sum"), len(scores)
 
 
 class Unused(Net):
@@ -488,7 +491,7 @@ class Noisy(Net):
 
 
 class Hungry(Net):
-    """Needs 25 MB an example, and more from step `grows_at`. The process gets `spare_mb` more."""
+    """Needs 100 MB an example, and more from step `grows_at`. The process gets `spare_mb` more."""
 
     def __init__(self, spare_mb=None, grows_at=None):
         super().__init__()
@@ -499,7 +502,7 @@ class Hungry(Net):
             limit = psutil.Process().memory_info().data + self.spare_mb * 10**6
             resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
         growth = 2 if self.grows_at and activity.step >= self.grows_at else 1
-        scratch = torch.empty(len(x), growth * 25 * 10**6, dtype=torch.uint8)
+        scratch = torch.empty(len(x), growth * 10**8, dtype=torch.uint8)
         logits = super().forward(x)
         del scratch
         return logits

@@ -83,11 +83,8 @@ def _reporting_failure() -> Iterator[None]:
 @contextlib.contextmanager
 def _full_precision() -> Iterator[None]:
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before, matmul.allow_tf32, cudnn.allow_tf32 = (
-        (matmul.allow_tf32, cudnn.allow_tf32),
-        False,
-        False,
-    )
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    matmul.allow_tf32 = cudnn.allow_tf32 = False
     try:
         yield
     finally:

@@ -28,11 +28,8 @@ def irreproducible(trial: Trial, unbroken: Trace, tolerance: float) -> Iterator[
         for step, loss in other.losses.items():
             if not _close(loss, unbroken.losses.get(step, loss), tolerance):
                 return f"step {step} has the loss {loss:.9g}, and not {unbroken.losses[step]:.9g}"
-        names = [
-            n
-            for n, w in other.weights.items()
-            if not _close(w, unbroken.weights.get(n, w), tolerance)
-        ]
+        due = other.weights | unbroken.weights
+        names = [name for name, w in other.weights.items() if not _close(w, due[name], tolerance)]
         return f"{some(names, 3)} end with other values" if names and at_end else None
 
     half = trial("resumed", STEPS // 2, False)

@@ -45,12 +45,14 @@ from hvdtrain.training.optim.schedule_free import OptimizersAverage, has_modes
 from hvdtrain.training.parallel import build_parallel
 from hvdtrain.training.parallel.buffers import Buffers
 from hvdtrain.training.progress import Progress
+from hvdtrain.training.rehearsal.examples import read_sample
+from hvdtrain.training.rehearsal.habits import coarse_weights
 from hvdtrain.training.rehearsal.memory import MemoryProbe, describe_split, split_after
 from hvdtrain.training.rehearsal.rehearsal import Rehearsal
 from hvdtrain.training.rehearsal.saving import rehearse_save
 from hvdtrain.training.rehearsal.stage import Stage
 from hvdtrain.training.requests import RequestPoller
-from hvdtrain.training.resume import PlanDigest, ResumeInfo, resumed_progress, start_or_restore
+from hvdtrain.training.resume import PlanDigest, ResumeInfo, check_labels, resumed_progress, start_or_restore
 from hvdtrain.training.skipped_steps import SkipReporter
 from hvdtrain.training.source_files import source_digests, warn_of_changed_sources
 from hvdtrain.training.starting_weights import load_starting_weights
@@ -101,6 +103,7 @@ class Assembly:
         saved = checkpointer.open()
         resumed = ResumeInfo.read(saved, world) if saved else None
         self.data = data = open_data(world, config, resumed.metadata if resumed else {})
+        self._sample = read_sample(data.train, self.loader_options, world)
         progress = self._progress(data, resumed)
         task = self._task(data, resumed)
         with world.fail_together():
@@ -132,7 +135,8 @@ class Assembly:
     def rehearse(self, loop: Loop, findings: list[str]) -> None:
         """Refuse what would fail later, and add to `findings` what would only be wrong."""
         stage = Stage(loop.state.task, self.loader_options, self.config.train.precision)
-        findings += rehearse_save(loop.state, self.world)
+        findings += [*self._sample.findings, *rehearse_save(loop.state, self.world)]
+        findings += coarse_weights(stage.task, loop.train_step.optimizer.optimizer)
         parallel, progress = loop.train_step.parallel, loop.progress
         rehearsal = Rehearsal(stage, self.world, parallel, not self._repairs_replicas, findings)
         rehearsal.of_training(self.data.train, next(self.data.plan.steps(progress.position)))
@@ -161,6 +165,7 @@ class Assembly:
         with world.fail_together():
             if resumed:
                 progress = resumed_progress(resumed, config, data.fingerprints, plan, world.size)
+                check_labels(resumed, self._sample, config)
             else:
                 progress = Progress(Position(config.batch.microbatches_per_step(world.size)))
             per_step = progress.position.per_step
@@ -276,6 +281,7 @@ class Assembly:
                 "config": self.config.to_dict(),
                 "metadata": data.metadata,
                 "fingerprints": data.fingerprints,
+                "labels": self._sample.labels,
                 "sources": source_digests(self.config),
             },
             parts={
@@ -310,9 +316,8 @@ class Assembly:
                 earlier = split_after(self.folder.read(SUMMARY)) if world.rank == 0 else 1
             least = max(before or 1, *world.allgather(earlier))
             with world.fail_together():
-                split = probe.find_split(
-                    least, int(np.diff(plan.epoch(progress.epoch).bounds).max())
-                )
+                most = int(np.diff(plan.epoch(progress.epoch).bounds).max())
+                split = probe.find_split(least, most)
             split = max(world.allgather(split))
         elif plan.sizes is not None:  # otherwise all are alike, and the first step will tell
             with world.fail_together():

@@ -49,10 +49,8 @@ def main(argv: list[str]) -> int:
     args = parser.read(argv)
     if detect().size > 1:
         raise UsageError("hvdtrain check needs one process. Run it without a launcher.")
-    started, config = (
-        time.monotonic(),
-        _for_one_process(load_config(sources_of(args), args.overrides)),
-    )
+    started = time.monotonic()
+    config = _for_one_process(load_config(sources_of(args), args.overrides))
     with joined(config.cluster) as job, tempfile.TemporaryDirectory(prefix="hvdtrain-") as folder:
         import_for_optimizers()
         findings = _Check(job, config, folder).run()

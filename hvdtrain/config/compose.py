@@ -27,7 +27,9 @@ def compose(
     """
     choices, values = split_overrides(sources, overrides, problems)
     files = read_files(sources, choices, problems)
-    changes = [_nested(key, value) for key, value in (given or {}).items()]
+    # A dotted _target_ goes first, or it would replace the keys beside it.
+    ordered = sorted((given or {}).items(), key=lambda item: not item[0].endswith("._target_"))
+    changes = [_nested(key, value) for key, value in ordered]
     _make_way_for_schedule(files, {k: v for c in changes for k, v in _node(c, "schedule").items()})
     for value in changes:
         if "_target_" in _node(value, "data", "train"):

@@ -1,6 +1,8 @@
 """The training loop. Every rank runs it alike; only the recorder differs."""
 
 import contextlib
+import logging
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +27,8 @@ from hvdtrain.training.state import TrainingState
 from hvdtrain.training.step import TrainStep
 from hvdtrain.training.stream import StepStream
 from hvdtrain.training.triggers import PauseOrSaveRequests, Triggers
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -98,6 +102,11 @@ class Loop:
         except SharedError:
             self._save(may_evaluate=False)
             raise
+        if not math.isfinite(score) and None not in self.progress.scores.values():
+            log.warning(
+                f"eval.metric ({metric}) is {score}, so this step cannot be the best, and "
+                "eval.patience counts it as no better. Look for a division by 0 in the scores."
+            )
         self.progress.note_score(val, score)
         if scheduler := self.train_step.optimizer.scheduler:
             scheduler.note_score(score, is_first=len(self.progress.scores) == 1)

@@ -23,6 +23,7 @@ from hvdtrain.errors import UsageError
 from hvdtrain.training.hooks import Hooks
 from hvdtrain.training.layer_flags import LayerFlags
 from hvdtrain.training.progress import Progress
+from hvdtrain.training.rehearsal.examples import UNSTABLE_NUMBERS, Sample
 from hvdtrain.training.state import TrainingState
 
 log = logging.getLogger(__name__)
@@ -47,9 +48,10 @@ class ResumeInfo:
     metadata: dict[str, Any]
     fingerprints: dict[str, str]
     progress: Progress
-    # What format 1 may lack: the microbatches' pieces, and digests of the user's code and the plan.
+    # What format 1 may lack: the microbatches' pieces, and digests of code, examples and the plan.
     split: int
     sources: dict[str, str]
+    labels: dict[int, str]
     plan: str | None
     # The rest of the checkpoint.
     saved: SharedSnapshot
@@ -58,14 +60,11 @@ class ResumeInfo:
     def read(cls, saved: SharedSnapshot, world: World) -> "ResumeInfo":
         tree, metadata, fingerprints = map(saved.take, ("config", "metadata", "fingerprints"))
         (progress := Progress(Position(0))).load_state_dict(saved.take("progress"))
-        split, sources, plan = (
-            saved.take("split") or 1,
-            saved.take("sources") or {},
-            saved.take("plan"),
-        )
+        split, plan = saved.take("split") or 1, saved.take("plan")
+        sources, labels = saved.take("sources") or {}, saved.take("labels") or {}
         with world.fail_together():
             config = to_config(tree)
-        return cls(config, metadata, fingerprints, progress, split, sources, plan, saved)
+        return cls(config, metadata, fingerprints, progress, split, sources, labels, plan, saved)
 
 
 @dataclass
@@ -153,6 +152,19 @@ def resumed_progress(
     if any(key.startswith("hooks") for key in changes):
         progress.stopped_by = None
     return progress
+
+
+def check_labels(resumed: ResumeInfo, sample: Sample, config: Config) -> None:
+    """A fingerprint cannot see inside a user's dataset, but a few of its examples can."""
+    allowed = config.run.allow_changes
+    if any(within(key, ("seed", "data")) for key in allowed):
+        return
+    if (index := sample.differs_from(resumed.labels)) is not None:
+        raise UsageError(
+            f"Example {index} of data.train has other labels or tokens than when the run in "
+            f"{config.run.dir} was saved. {UNSTABLE_NUMBERS} If the change is meant, add "
+            f"'run.allow_changes=[{','.join([*allowed, 'data.train'])}]'."
+        )
 
 
 def _keep_warmup(before: Config, config: Config) -> None:

@@ -93,9 +93,9 @@ class TrainStep:
         parallel.end()
         return self._gather_result(decision, totals)
 
-    def probe_memory(self, loaded: LoadedBatch) -> None:
-        """Run a microbatch with the memory of a real step in use."""
-        control, size = self._begin(1), self.optimizer.unallocated_bytes()
+    def probe_memory(self, loaded: LoadedBatch, spare_bytes: int) -> None:
+        """Run a microbatch with the memory of a real step in use, and `spare_bytes` more."""
+        control, size = self._begin(1), self.optimizer.unallocated_bytes() + spare_bytes
         optimizer_state = torch.zeros(size, dtype=torch.uint8, device=self.device)
         self.objective.run(loaded, 0, control, record_norm=False)
         del optimizer_state

@@ -5,9 +5,13 @@ from dataclasses import dataclass
 
 from hvdtrain.config.schema.keys import Section, key
 
-_LOWER_IS_BETTER = ("loss", "wer", "cer", "error", "perplexity", "ppl", "mse", "mae", "rmse")
+_LOWER_IS_BETTER = (
+    *("loss", "wer", "cer", "error", "errors", "err"),
+    *("perplexity", "ppl", "mse", "mae", "rmse"),
+)
 _HIGHER_IS_BETTER = ("acc", "accuracy", "top1", "top5", "bleu", "f1", "auc", "precision", "recall")
 _DIRECTIONS = dict.fromkeys(_LOWER_IS_BETTER, "min") | dict.fromkeys(_HIGHER_IS_BETTER, "max")
+_MAY_REVERSE = {"neg", "negative", "minus", "inv", "inverse", "drop", "gap", "gain", "reduction"}
 
 
 @dataclass
@@ -23,9 +27,18 @@ class EvalConfig(Section):
     @property
     def direction(self) -> str | None:
         """`mode`, or else the "min" or "max" that the metric's name implies."""
-        words = self.metric.lower().replace("/", "_").split("_")
-        implied = (_DIRECTIONS[word] for word in reversed(words) if word in _DIRECTIONS)
+        implied = (_DIRECTIONS[word] for word in reversed(self._words()) if word in _DIRECTIONS)
         return self.mode or next(implied, None)
+
+    def doubts(self) -> Iterator[str]:
+        if not self.mode and _MAY_REVERSE.intersection(self._words()):
+            yield (
+                f"eval.metric={self.metric} is taken to be best at its {self.direction}imum, but "
+                "its name may mean the opposite. Set eval.mode=max or eval.mode=min."
+            )
+
+    def _words(self) -> list[str]:
+        return self.metric.lower().replace("/", "_").split("_")
 
     def conflicts(self) -> Iterator[str]:
         if self.direction is None:

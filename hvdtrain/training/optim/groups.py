@@ -21,6 +21,12 @@ def parameter_groups(task: Task, decay_all: bool, may_thaw: bool) -> list[Group]
             f"{type(task).__name__}.parameter_groups() leaves out {some(lost)}. "
             "Add them to a group, or freeze them with requires_grad_(False)."
         )
+    if strangers := [p for p in grouped - set(task.parameters()) if p.requires_grad]:
+        raise UsageError(
+            f"{type(task).__name__}.parameter_groups() has a tensor of the shape "
+            f"{min(list(p.shape) for p in strangers)} that is not among the task's parameters, so "
+            "it would be neither trained nor saved. Make it an nn.Parameter or a layer of the task."
+        )
     if not decay_all:
         groups = [
             {**group, **settings, "params": [p for p in group["params"] if (p.dim() > 1) == matrix]}

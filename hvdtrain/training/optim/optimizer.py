@@ -1,6 +1,7 @@
 """Build the optimizer, set its learning rates, and step it."""
 
 import contextlib
+import logging
 import math
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -22,6 +23,8 @@ from hvdtrain.training.optim.schedule_free import has_modes, restoring
 from hvdtrain.training.optim.scheduler import Scheduler
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.strides import dense_strides
+
+log = logging.getLogger(__name__)
 
 _REFUSED: dict[type, str] = {
     LBFGS: "takes the gradient several times in one step. Choose another, such as optim=adam.",
@@ -55,7 +58,7 @@ class ScheduledOptimizer:
         uses_torchs = config.schedule._target_ or config.schedule.shape == "plateau"
         self.scheduler = Scheduler(self.optimizer, config, total_steps) if uses_torchs else None
         self._state = OptimizerState(self.optimizer, self._parameters)
-        self._written = self._base_lrs
+        self._written, self._has_warned = self._base_lrs, False
 
     def set_lr(self, progress: Progress) -> None:
         """Set the learning rates for the step that follows `progress`."""
@@ -77,13 +80,18 @@ class ScheduledOptimizer:
 
     def check_untouched(self, who: str) -> None:
         """Refuse what a hook may do to the model or the optimizer, and a step would not follow."""
-        known = set(self._parameters.values())
-        if new := [
-            n for n, p in self._task.named_parameters() if p.requires_grad and p not in known
-        ]:
+        known, now = set(self._parameters.values()), dict(self._task.named_parameters())
+        if new := [name for name, p in now.items() if p.requires_grad and p not in known]:
             raise UsageError(
                 f"{who} has added or replaced {some(new, 4)}, which would never train and could "
                 "not be resumed. Make all layers in the task's constructor, and thaw them later."
+            )
+        if (renamed := sorted(self._parameters.keys() - now.keys())) and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"{who} has renamed or removed {some(renamed, 4)}, so checkpoints from here on do "
+                "not fit the task that a resume or an export builds. Prune or parametrize layers "
+                "in the constructor (prune.identity), and change only their masks in a hook."
             )
         if self._lrs() != self._written:
             raise UsageError(

@@ -39,14 +39,10 @@ class Gradients:
         self._norm_groups = [[parts[name] for name in group] for group in norm_groups or ()]
         self.parameters = [parameter for bucket in buckets for parameter in bucket.parameters]
         self._views = [view for bucket in buckets for view in bucket.views]
-        places = [
-            (bucket, in_bucket) for bucket in buckets for in_bucket in range(len(bucket.views))
-        ]
+        self._places = [(bucket, n) for bucket in buckets for n in range(len(bucket.views))]
         self._hooks = [
-            bucket.parameters[in_bucket].register_post_accumulate_grad_hook(
-                functools.partial(self._on_gradient, bucket, in_bucket, index)
-            )
-            for index, (bucket, in_bucket) in enumerate(places)
+            each.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, index))
+            for index, each in enumerate(self.parameters)
         ]
         self.begin()
 
@@ -57,21 +53,31 @@ class Gradients:
         self.begin()
 
     def begin(self) -> None:
-        self._pass, self.used = BackwardPass(), [False] * len(self.parameters)
+        self._pass: BackwardPass | None = None
+        self.used = [False] * len(self.parameters)
+        self._left_by_task: set[int] = set()
         for parameter in self.parameters:
             parameter.grad = None
         for bucket in self.buckets:
             bucket.reset()
 
-    def backward(self, loss: Tensor, this_pass: BackwardPass) -> None:
-        """Add the gradients of one piece of a microbatch."""
-        self._pass = this_pass
+    def backward(self, loss: Tensor, scale: float, this_pass: BackwardPass) -> None:
+        """Add the gradients of one piece of a microbatch, times `scale`.
+
+        As in a plain loop, those of a task's own backward() count too, unless it has zeroed them.
+        """
+        self._pass, left, self._left_by_task = this_pass, sorted(self._left_by_task), set()
+        for index in left:
+            if (gradient := self.parameters[index].grad) is not None:
+                gradient.detach().mul_(scale)
         if loss.requires_grad:
-            loss.backward()
+            (loss * scale if scale != 1 else loss).backward()
+        for index in left:
+            self._on_gradient(index, self.parameters[index])
         for bucket in self.buckets if this_pass.ends_microbatch else ():
             if not bucket.sent:
-                self._end_microbatch(bucket)
-        self._pass = BackwardPass()
+                self._end_microbatch(bucket, this_pass)
+        self._pass = None
 
     def send_rest(self) -> None:
         """Send the buckets that wait for an unused parameter, or as zeros if there was no work."""
@@ -94,10 +100,11 @@ class Gradients:
             if uses:
                 parameter.grad = view if view.dtype == parameter.dtype else view.to(parameter.dtype)
 
-    def _on_gradient(
-        self, bucket: Bucket, in_bucket: int, index: int, parameter: Parameter
-    ) -> None:
-        gradient, view = parameter.grad, bucket.views[in_bucket]
+    def _on_gradient(self, index: int, parameter: Parameter) -> None:
+        if self._pass is None:
+            self._left_by_task.add(index)
+            return
+        (bucket, in_bucket), view, gradient = self._places[index], self._views[index], parameter.grad
         if gradient is None:
             return
         if bucket.sent:
@@ -117,16 +124,16 @@ class Gradients:
         if self._pass.send:
             bucket.waiting_for.discard(in_bucket)
             if not bucket.waiting_for:
-                self._end_microbatch(bucket)
+                self._end_microbatch(bucket, self._pass)
                 self._send(bucket)
 
-    def _end_microbatch(self, bucket: Bucket) -> None:
+    def _end_microbatch(self, bucket: Bucket, this_pass: BackwardPass) -> None:
         if not any(bucket.filled):
             return
-        if self._pass.record_norm:
-            self._pass.squared_norms.append(_squared_norm(bucket.gradients()))
+        if this_pass.record_norm:
+            this_pass.squared_norms.append(_squared_norm(bucket.gradients()))
         if (overflowed := self._wire.end_microbatch(bucket)) is not None:
-            self._pass.overflowed.append(overflowed)
+            this_pass.overflowed.append(overflowed)
 
     def _send(self, bucket: Bucket) -> None:
         bucket.sent = True

@@ -54,7 +54,7 @@ class Replicated:
     def backward(self, loss: Tensor, slot: int, record_norm: bool, last_piece: bool) -> None:
         scale = self._loss_scale
         found = BackwardPass(last_piece, last_piece and self._send_early, record_norm)
-        self._gradients.backward(loss * scale if scale != 1 else loss, found)
+        self._gradients.backward(loss, scale, found)
         if found.squared_norms:
             # |s g|² = s² |g|²
             squared_norm = torch.stack(found.squared_norms).sum() / scale**2

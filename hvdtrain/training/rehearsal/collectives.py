@@ -31,11 +31,7 @@ def watching_collectives(findings: list[str], refuse: bool) -> Iterator[None]:
         caller, name = frame.f_back, frame.f_code.co_name
         while caller and _module(caller) == "torch.distributed.c10d_logger":
             caller = caller.f_back
-        if (
-            not caller
-            or _module(caller).partition(".")[0] in _HARMLESS
-            or name.startswith(("<", "_"))
-        ):
+        if not caller or _module(caller).partition(".")[0] in _HARMLESS or name[0] in "<_":
             return
         place = f"{os.path.relpath(caller.f_code.co_filename)}, line {caller.f_lineno}"
         is_horovod = _module(frame).startswith("horovod")

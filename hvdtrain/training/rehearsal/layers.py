@@ -1,5 +1,6 @@
 """What a task's layers keep, and what a forward pass does to it."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from hvdtrain.data.transfer import content_digest
 from hvdtrain.text import some
 from hvdtrain.training.rehearsal.stage import RefusedError, Stage, untouched
 
@@ -82,7 +84,7 @@ def badly_averaged_buffers(stage: Stage, batch: Any, other: Any) -> Iterator[str
         otherwise = _buffers(stage.task)
     names = [
         name
-        for name, before in start.items()
+        for name, before in sorted(start.items())
         if {once[name].shape, twice[name].shape, otherwise[name].shape} == {before.shape}
         and not once[name].equal(otherwise[name])
         and not _is_running_average(before, once[name], twice[name])
@@ -94,6 +96,53 @@ def badly_averaged_buffers(stage: Stage, batch: Any, other: Any) -> Iterator[str
             "the mean of their changes, and integers the first one's. Keep such state with "
             "batch.per_step=1 only, and sum figures with self.log."
         )
+
+
+def drifting_parameters(stage: Stage, batch: Any) -> Iterator[str]:
+    """Find parameters that each forward pass moves on, unlike those that it clamps or sets once."""
+    task = stage.task
+    plain = {n: p for n, p in task.named_parameters() if _is_plain(p) and p.numel()}
+
+    def first_rows() -> dict[str, Tensor]:
+        return {name: _first_row(p).to("cpu", copy=True) for name, p in plain.items()}
+
+    with untouched(task), _twins_parted(plain, first_rows()):
+        start = first_rows()
+        stage.loss(batch)
+        once = first_rows()
+        if not (moved := [name for name in plain if not once[name].equal(start[name])]):
+            return
+        stage.loss(batch)
+        twice = first_rows()
+    if names := [n for n in moved if twice[n].dist(once[n]) > 0.1 * once[n].dist(start[n]) > 1e-9]:
+        yield (
+            f"Each forward pass moves the parameters {some(names, 3)}, so how far they move in a "
+            "step depends on how many microbatches a rank runs. Update a momentum teacher in a "
+            "hook's on_step, and keep running averages of the data in buffers."
+        )
+
+
+@contextlib.contextmanager
+def _twins_parted(parameters: dict[str, Tensor], rows: dict[str, Tensor]) -> Iterator[None]:
+    """A teacher that still equals its student would not be seen to follow it."""
+    last = {content_digest(row): name for name, row in rows.items()}
+    varied = [name for name, row in rows.items() if row.min() < row.max()]
+    twins = [name for name in varied if last[content_digest(rows[name])] != name]
+    for name in twins:
+        _first_row(parameters[name]).mul_(0.5)
+    try:
+        yield
+    finally:
+        for name in twins:
+            _first_row(parameters[name]).copy_(rows[name])
+
+
+def _first_row(parameter: Tensor) -> Tensor:
+    return parameter.detach()[0] if parameter.dim() > 1 else parameter.detach()
+
+
+def _is_plain(parameter: Tensor) -> bool:
+    return type(parameter) is nn.Parameter and parameter.is_floating_point() and parameter.itemsize > 1
 
 
 def _is_running_average(start: Tensor, once: Tensor, twice: Tensor) -> bool:

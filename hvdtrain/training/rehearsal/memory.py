@@ -19,6 +19,9 @@ from hvdtrain.training.step import TrainStep
 
 log = logging.getLogger(__name__)
 
+# The share of a GPU's memory that `auto` leaves for fragmentation and for the optimizer's step.
+_HEADROOM = 0.05
+
 
 @dataclass
 class MemoryProbe:
@@ -38,7 +41,7 @@ class MemoryProbe:
     def find_split(self, least: int, most: int) -> int:
         """Double from `least` until this rank has room. `most` leaves one example in a piece."""
         split = min(least, most)
-        while not self._fits(split):
+        while not self._fits(split, with_headroom=split < most):
             if split == most:
                 raise UsageError(
                     "Even one example at a time does not fit in memory (batch.split=auto). Try "
@@ -47,14 +50,17 @@ class MemoryProbe:
             split = min(2 * split, most)
         return split
 
-    def _fits(self, split: int) -> bool:
+    def _fits(self, split: int, with_headroom: bool = False) -> bool:
         options = self.loader_options.for_a_sample(split)
+        spare = 0
+        if with_headroom and options.device.type == "cuda":
+            spare = int(_HEADROOM * torch.cuda.mem_get_info(options.device)[1])
         try:
             with phase("trying the largest microbatch", long_running=True):
                 for loaded in list(load(self.source, self.hardest, options, skip_unreadable=True)):
                     activity.examples = loaded.names
                     with untouched(self.task):
-                        self.train_step.probe_memory(loaded)
+                        self.train_step.probe_memory(loaded, spare)
             return True
         except Exception as error:
             if not is_out_of_memory(error):

@@ -14,7 +14,7 @@ from hvdtrain.task import Task
 from hvdtrain.text import some
 from hvdtrain.training.evaluation import Evaluator, ScoringError
 from hvdtrain.training.parallel import Parallel
-from hvdtrain.training.rehearsal import layers
+from hvdtrain.training.rehearsal import habits, layers
 from hvdtrain.training.rehearsal.collectives import synchronized_layers, watching_collectives
 from hvdtrain.training.rehearsal.stage import Stage, tolerating_errors, untouched
 from hvdtrain.training.rehearsal.sums import averaged_values, whole_and_parts
@@ -37,6 +37,7 @@ class Rehearsal:
     def of_training(self, source: Source, step: Step) -> None:
         task, world = self.stage.task, self.world
         self.findings += [*synchronized_layers(task), *layers.hidden_parameters(task)]
+        self.findings += habits.uncalled_methods(task)
         drifting = list(layers.self_changing_layers(task))
         if drifting and world.size > 1:
             raise SharedError(drifting[0], exit_status=2)
@@ -50,6 +51,10 @@ class Rehearsal:
                     self._forward(batches[0])
                 self._compare_replicas("A training step's")
             with world.fail_together():
+                with tolerating_errors():
+                    self.findings += layers.drifting_parameters(self.stage, batches[0])
+                with tolerating_errors(), untouched(task):
+                    self.findings += habits.clipping_hooks(task)
                 if len(step.microbatches) > 1 and len(examples) > 1:
                     with tolerating_errors():
                         self.findings += layers.badly_averaged_buffers(self.stage, *batches[:2])
@@ -60,6 +65,7 @@ class Rehearsal:
     def of_evaluation(self, evaluator: Evaluator, settings: EvalConfig, is_first: bool) -> None:
         if not evaluator.sources:
             return
+        self.findings += settings.doubts()
         with self._weights_kept("an evaluation"):
             with self.world.fail_together():
                 if is_first:

@@ -28,6 +28,8 @@ from hvdtrain.training.metric_objects import reset_metrics
 from hvdtrain.training.objective import checked_loss
 from hvdtrain.training.precision import autocast
 
+_MOST_BYTES = 2**28
+
 
 @dataclass
 class Outcome:
@@ -90,15 +92,16 @@ class Stage:
 
 @contextlib.contextmanager
 def untouched(task: Module) -> Iterator[None]:
-    """Put back the layers' attributes and buffers after a block, even one that fails."""
+    """Put back the layers' attributes, buffers and teachers after a block, even one that fails."""
     containers: list[Any] = [vars(module) for module in task.modules()]
     containers += [
         v for each in containers for v in each.values() if isinstance(v, dict | list | deque)
     ]
     contents = list(map(copy.copy, containers))
     # Larger ones are tables and caches, which a copy might not leave room for.
-    buffers = [b for b in task.buffers() if b.layout == torch.strided and b.nbytes < 2**28]
-    originals = [buffer.detach().clone() for buffer in buffers]
+    buffers = [b for b in task.buffers() if b.layout == torch.strided and b.nbytes < _MOST_BYTES]
+    originals = [(buffer, buffer.detach().clone()) for buffer in buffers]
+    originals += [(p, p.detach().to("cpu", copy=True)) for p in _possible_teachers(task)]
     # Compiling a layer for these few odd batches could take minutes.
     compiler = "torch._dynamo" in sys.modules
     eager = torch.compiler.set_stance("force_eager") if compiler else contextlib.nullcontext()
@@ -110,8 +113,8 @@ def untouched(task: Module) -> Iterator[None]:
         if not gpu_fault():
             for container, content in zip(containers, contents, strict=True):
                 _refill(container, content)
-            for buffer, original in zip(buffers, originals, strict=True):
-                buffer.detach().copy_(original)
+            for tensor, original in originals:
+                tensor.detach().copy_(original)
             reset_metrics(task)
 
 
@@ -129,6 +132,15 @@ def tolerating_errors() -> Iterator[None]:
 
 class RefusedError(UsageError):
     """What a test has found is so wrong that the run does not start."""
+
+
+def _possible_teachers(task: Module) -> Iterator[torch.Tensor]:
+    """Yield frozen parameters that are shaped like trained ones, while there is room for copies."""
+    shapes, room = {p.shape for p in task.parameters() if p.requires_grad}, _MOST_BYTES
+    for parameter in task.parameters():
+        if not parameter.requires_grad and parameter.shape in shapes and parameter.nbytes < room:
+            room -= parameter.nbytes
+            yield parameter
 
 
 def _refill(container: Any, content: Any) -> None:

@@ -12,8 +12,8 @@ from hvdtrain.training.rehearsal.stage import Outcome
 
 MEAN_LOSS = "seems to return a mean, where a sum is due"
 _PARTS = 4
-# A loss may draw random numbers, so it must look like a mean this many times.
-_TRIALS = 3
+# A loss may draw random numbers, so it must look like a mean in nearly all of several trials.
+_TRIALS, _MOST_MISSES = 10, 2
 
 
 def whole_and_parts(examples: list[int]) -> list[list[int]]:
@@ -23,12 +23,9 @@ def whole_and_parts(examples: list[int]) -> list[list[int]]:
 def looks_averaged(whole: float, *parts: float) -> bool:
     """Is `whole` much nearer to the mean of the parts than to their sum? Zeros cannot tell."""
     total = sum(parts)
-    if (
-        len(parts) < 2
-        or not math.isfinite(whole + total)
-        or not total
-        or min(parts) * max(parts) < 0
-    ):
+    if len(parts) < 2 or not total or not math.isfinite(whole + total):
+        return False
+    if min(parts) < 0 < max(parts):
         return False
     return abs(whole - total / len(parts)) < abs(whole - total) / 3
 
@@ -40,12 +37,8 @@ def averaged_values(
     outcomes = functools.cache(lambda trial: [run(batch, trial) for batch in batches])
 
     def evidence(read: Callable[[Outcome], Any]) -> str | None:
-        for trial in range(_TRIALS):
-            numbers = list(map(read, outcomes(trial)))
-            if not all(isinstance(each, int | float) for each in numbers):
-                return None
-            if not looks_averaged(*numbers):
-                return None
+        if not (numbers := _as_a_mean(list(map(read, outcomes(n))) for n in range(_TRIALS))):
+            return None
         return (
             f"{sizes[0]} examples give {numbers[0]:.4g} together, but {sum(numbers[1:]):.4g} as "
             f"{len(numbers) - 1} batches"
@@ -83,6 +76,26 @@ def averaged_values(
                 f"self.log({name!r}, ...) seems to get a mean, which is then divided again: "
                 f"{found}. Give it the batch's sum, or a count of 1 for a value that is no sum."
             )
+
+
+def _as_a_mean(trials: Iterator[list[Any]]) -> list[float] | None:
+    """Return a trial's whole and parts, if they are means. Stop as soon as that is clear."""
+    found, before, misses = None, None, 0
+    for numbers in trials:
+        if not all(isinstance(each, int | float) for each in numbers):
+            return None
+        if numbers == before:
+            break
+        if looks_averaged(*numbers):
+            found = numbers
+        elif (misses := misses + 1) > _MOST_MISSES or _adds_up(*numbers):
+            return None
+        before = numbers
+    return found
+
+
+def _adds_up(whole: float, *parts: float) -> bool:
+    return math.isclose(whole, sum(parts), rel_tol=1e-2)
 
 
 def _logged(name: str, part: int, outcome: Outcome) -> float | None:
