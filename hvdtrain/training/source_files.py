@@ -19,17 +19,11 @@ def source_digests(config: Config) -> dict[str, str]:
     Libraries are left out, except for the very module that a `_target_` names.
     """
     targets = [str(v) for k, v in flatten(config.to_dict()).items() if k.endswith("._target_")]
-    files, libraries = (
-        _module_files(),
-        (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1])),
-    )
-    named = {
-        name.rpartition(".")[0] for name in targets if not name.startswith(("torch.", "hvdtrain."))
-    }
+    named = {t.rpartition(".")[0] for t in targets if not t.startswith(("torch.", "hvdtrain."))}
+    files = _module_files()
     roots = [os.getcwd(), *(os.path.dirname(files[name]) for name in named & files.keys())]
-    inside, outside = (
-        tuple(os.path.join(path, "") for path in each) for each in (roots, libraries)
-    )
+    inside = _as_prefixes(*roots)
+    outside = _as_prefixes(sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]))
     digests = {}
     for name, file in files.items():
         is_library = file.startswith(outside) or "-packages/" in file
@@ -46,6 +40,10 @@ def warn_of_changed_sources(before: dict[str, str], now: dict[str, str]) -> None
             f"{some(sorted(changed), 4)} changed since the checkpoint, so the rest of the run may "
             "not train what its start did. To keep them apart, use another run.dir."
         )
+
+
+def _as_prefixes(*folders: str) -> tuple[str, ...]:
+    return tuple(os.path.join(folder, "") for folder in folders)
 
 
 def _module_files() -> dict[str, str]:

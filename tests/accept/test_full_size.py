@@ -7,11 +7,12 @@ import shutil
 import pytest
 import shard_writers as write
 import torch
-from harness import train
+from harness import hvdtrain, train
 
 from hvdtrain.config.schema import TrainConfig
 from hvdtrain.recipes.image import ResNet
 from hvdtrain.recipes.image.pixels import Pixels
+from hvdtrain.selftest import workloads
 from hvdtrain.training.starting_weights import load_starting_weights
 
 pytestmark = [pytest.mark.accept, pytest.mark.timeout(1800), pytest.mark.usefixtures("cache")]
@@ -120,3 +121,10 @@ def test_speech_recipe_takes_steps_on_two_ranks(shared, tmp_path, experiment, pa
     took_steps(run, parameters)
     assert run.summary["val"]["words"] > 10
     shutil.rmtree(run.path)
+
+
+@pytest.mark.parametrize("name", workloads.FULL_SIZE)
+def test_check_raises_no_false_alarm(name):
+    overrides = workloads.full_size(name, ranks=1, on_gpu=False, steps=4).overrides
+    result = hvdtrain("check", *overrides, timeout=1500)
+    assert result.status == 0 and "No findings" in result.stdout, result.output

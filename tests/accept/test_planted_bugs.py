@@ -10,8 +10,8 @@ pytestmark = [pytest.mark.accept, pytest.mark.timeout(900)]
 BUGS = {
     "dropout is seeded by the rank": (
         "training/objective.py",
-        "microbatch.epoch, microbatch.number",
-        "microbatch.epoch, self._world.rank",
+        "*loaded.microbatch.place(piece)",
+        "loaded.microbatch.epoch, self._world.rank",
     ),
     "the gradient is divided by the microbatches": (
         "training/parallel/replicated.py",
@@ -55,7 +55,7 @@ BUGS = {
     ),
     "the EMA is left out of a checkpoint": (
         "cli/assembly.py",
-        '"average": train_step.ema',
+        '"average": train_step.average',
         '"average": None',
     ),
 }

@@ -27,7 +27,7 @@ def test_step_waits_for_the_device_once(tmp_path):
     settings += ["train.ema_decay=0.9", "train.weight_noise=0.01", "loader.workers=0"]
     train(tmp_path / "a", "-m", *settings, "train.exact=false,true", "train.precision=fp32,bf16")
     train(tmp_path / "b", "-m", *settings, "sync=ring,fp16", "train.precision=fp32,fp16", ranks=2)
-    # The fourth step measures the noise scale too, and the first checks the loss.
+    # The fourth step measures the noise scale too, and the first ends with a rehearsed save.
     found = [waits_in_step(run, step) for run in tmp_path.glob("?/?") for step in (2, 3, 4)]
     assert found == [["control.py"]] * 24
 

@@ -54,7 +54,7 @@ class MemoryProbe:
         options = self.loader_options.for_a_sample(split)
         spare = 0
         if with_headroom and options.device.type == "cuda":
-            spare = int(_HEADROOM * torch.cuda.mem_get_info(options.device)[1])
+            spare = int(_HEADROOM * torch.cuda.get_device_properties(options.device).total_memory)
         try:
             with phase("trying the largest microbatch", long_running=True):
                 for loaded in list(load(self.source, self.hardest, options, skip_unreadable=True)):

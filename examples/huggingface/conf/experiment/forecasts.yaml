@@ -1,4 +1,4 @@
-# Fine-tune a small GPT-2 on a text file. docs/your-model.md walks through this.
+# Fine-tune a small GPT-2 on a text file. docs/huggingface.md walks through this.
 defaults:
   - override /model: huggingface
   - override /data: text
