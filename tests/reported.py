@@ -29,7 +29,10 @@ class OwnBackward(Net):
 class MomentumTeacher(Net):
     def __init__(self, in_forward=True):
         super().__init__()
-        self.teacher, self.in_forward = copy.deepcopy(self.encoder).requires_grad_(False), in_forward
+        self.teacher, self.in_forward = (
+            copy.deepcopy(self.encoder).requires_grad_(False),
+            in_forward,
+        )
 
     def follow(self):
         for theirs, own in zip(self.teacher.parameters(), self.encoder.parameters(), strict=True):

@@ -52,7 +52,13 @@ from hvdtrain.training.rehearsal.rehearsal import Rehearsal
 from hvdtrain.training.rehearsal.saving import rehearse_save
 from hvdtrain.training.rehearsal.stage import Stage
 from hvdtrain.training.requests import RequestPoller
-from hvdtrain.training.resume import PlanDigest, ResumeInfo, check_labels, resumed_progress, start_or_restore
+from hvdtrain.training.resume import (
+    PlanDigest,
+    ResumeInfo,
+    check_labels,
+    resumed_progress,
+    start_or_restore,
+)
 from hvdtrain.training.skipped_steps import SkipReporter
 from hvdtrain.training.source_files import source_digests, warn_of_changed_sources
 from hvdtrain.training.starting_weights import load_starting_weights

@@ -65,7 +65,11 @@ def _read_twice(source: Source, options: LoaderOptions) -> Sample:
             batches = next(reads).batches
             arrays, integers = _digest(batches, "f"), _digest(batches, "i")
             again = next(reads).batches
-            if batches and again and (arrays, integers) != (_digest(again, "f"), _digest(again, "i")):
+            if (
+                batches
+                and again
+                and (arrays, integers) != (_digest(again, "f"), _digest(again, "i"))
+            ):
                 return Sample(findings=[_unsteady(source, index)])
             if batches:
                 sample.labels[index] = integers

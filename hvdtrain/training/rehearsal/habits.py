@@ -42,9 +42,9 @@ def coarse_weights(task: Task, optimizer: Optimizer) -> Iterator[str]:
 
 
 def clipping_hooks(task: Task) -> Iterator[str]:
-    hooked = [(n, p) for n, p in task.named_parameters() if p.requires_grad and p._backward_hooks]
-    for name, parameter in hooked[:_MOST_HOOKED]:
-        if not all(_is_linear(hook, parameter) for hook in parameter._backward_hooks.values()):
+    hooked = [(n, p, p._backward_hooks) for n, p in task.named_parameters() if p._backward_hooks]
+    for name, parameter, hooks in hooked[:_MOST_HOOKED]:
+        if not all(_is_linear(hook, parameter) for hook in hooks.values()):
             yield (
                 f"A hook on {name} clips or normalizes its gradient, but sees one microbatch's "
                 "sum, and not the step's mean. Use optim.clip_value or optim.clip_norm."

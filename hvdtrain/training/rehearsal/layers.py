@@ -123,7 +123,7 @@ def drifting_parameters(stage: Stage, batch: Any) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def _twins_parted(parameters: dict[str, Tensor], rows: dict[str, Tensor]) -> Iterator[None]:
+def _twins_parted(parameters: dict[str, nn.Parameter], rows: dict[str, Tensor]) -> Iterator[None]:
     """A teacher that still equals its student would not be seen to follow it."""
     last = {content_digest(row): name for name, row in rows.items()}
     varied = [name for name, row in rows.items() if row.min() < row.max()]
@@ -142,7 +142,9 @@ def _first_row(parameter: Tensor) -> Tensor:
 
 
 def _is_plain(parameter: Tensor) -> bool:
-    return type(parameter) is nn.Parameter and parameter.is_floating_point() and parameter.itemsize > 1
+    return (
+        type(parameter) is nn.Parameter and parameter.is_floating_point() and parameter.itemsize > 1
+    )
 
 
 def _is_running_average(start: Tensor, once: Tensor, twice: Tensor) -> bool:
