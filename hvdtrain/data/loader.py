@@ -83,7 +83,8 @@ class _Reader(Dataset[LoadedBatch]):
                 loaded.unreadable[index] = f"{type(error).__name__}: {error}"
                 if not (loaded.failure or isinstance(error, OSError | UsageError)):
                     loaded.failure = traceback.format_exc()
-        loaded.pieces, collate = in_pieces(list(examples), self.split), self.source.collate
+        readable = [index for index in microbatch.examples if index in examples]
+        loaded.pieces, collate = in_pieces(readable, self.split), self.source.collate
         for number, piece in enumerate(loaded.pieces):
             reseed(derive(self.seed, "collate", *microbatch.place(number)))
             loaded.batches.append(collate([examples[index] for index in piece]))

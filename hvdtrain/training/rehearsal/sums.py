@@ -12,21 +12,17 @@ from hvdtrain.training.rehearsal.stage import Outcome
 
 MEAN_LOSS = "seems to return a mean, where a sum is due"
 _PARTS = 4
-# A loss may draw random numbers, so it must look like a mean in nearly all of several trials.
-_TRIALS, _MOST_MISSES = 10, 2
+# A loss may draw random numbers, so trials add up evidence until it reaches one of two bounds.
+_TRIALS, _FOR_A_SUM, _FOR_A_MEAN = 40, -1.5, 6
 
 
 def whole_and_parts(examples: list[int]) -> list[list[int]]:
     return [examples, *in_pieces(examples, _PARTS)]
 
 
-def looks_averaged(whole: float, *parts: float) -> bool:
-    """Is `whole` much nearer to the mean of the parts than to their sum? Zeros cannot tell."""
+def _looks_averaged(whole: float, *parts: float) -> bool:
+    """Is `whole` much nearer to the mean of the parts than to their sum?"""
     total = sum(parts)
-    if len(parts) < 2 or not total or not math.isfinite(whole + total):
-        return False
-    if min(parts) < 0 < max(parts):
-        return False
     return abs(whole - total / len(parts)) < abs(whole - total) / 3
 
 
@@ -34,7 +30,10 @@ def averaged_values(
     method: str, run: Callable[[Any, int], Outcome], batches: list[Any], sizes: list[int]
 ) -> Iterator[str]:
     """Test what `method`, the task's `loss` or `statistics`, gives for `whole_and_parts`."""
-    outcomes = functools.cache(lambda trial: [run(batch, trial) for batch in batches])
+
+    @functools.cache
+    def outcomes(trial: int) -> list[Outcome]:
+        return [run(batch, n) for n, batch in enumerate(batches, trial * len(batches))]
 
     def evidence(read: Callable[[Outcome], Any]) -> str | None:
         if not (numbers := _as_a_mean(list(map(read, outcomes(n))) for n in range(_TRIALS))):
@@ -80,22 +79,28 @@ def averaged_values(
 
 def _as_a_mean(trials: Iterator[list[Any]]) -> list[float] | None:
     """Return a trial's whole and parts, if they are means. Stop as soon as that is clear."""
-    found, before, misses = None, None, 0
+    found, before, evidence = None, None, 0.0
     for numbers in trials:
         if not all(isinstance(each, int | float) for each in numbers):
             return None
-        if numbers == before:
-            break
-        if looks_averaged(*numbers):
-            found = numbers
-        elif (misses := misses + 1) > _MOST_MISSES or _adds_up(*numbers):
+        if numbers == before:  # nothing is random
+            return found
+        if (position := _between_sum_and_mean(*numbers)) is None:
             return None
-        before = numbers
-    return found
+        found, before = numbers if _looks_averaged(*numbers) else found, numbers
+        evidence += min(max(position - 0.5, -1), 1)
+        # With fewer parts, a sum and a mean lie closer together.
+        if not _FOR_A_SUM < evidence < _FOR_A_MEAN * _PARTS / (len(numbers) - 1):
+            return found if evidence > 0 else None
+    return None
 
 
-def _adds_up(whole: float, *parts: float) -> bool:
-    return math.isclose(whole, sum(parts), rel_tol=1e-2)
+def _between_sum_and_mean(whole: float, *parts: float) -> float | None:
+    """Return 0 at the parts' sum and 1 at their mean, on a log scale; None if it is no mean."""
+    total = sum(parts)
+    if len(parts) < 2 or not 0 < whole * total < math.inf or min(parts) < 0 < max(parts):
+        return None
+    return None if math.isclose(whole, total, rel_tol=1e-3) else math.log(total / whole, len(parts))
 
 
 def _logged(name: str, part: int, outcome: Outcome) -> float | None:
