@@ -10,6 +10,11 @@ def in_eval_mode(model: Module) -> list[str]:
     return [name for name, module in model.named_modules() if not module.training]
 
 
+def is_frozen(layer: Module) -> bool:
+    flags = [parameter.requires_grad for parameter in layer.parameters()]
+    return bool(flags) and not any(flags)
+
+
 def set_modes(model: Module, evaluating: Collection[str]) -> None:
     """Put the named layers in evaluation mode, and all others in training mode."""
     wanted = {module: name not in evaluating for name, module in model.named_modules()}
@@ -29,9 +34,8 @@ def start_training(model: Module) -> None:
     arrived, kept = set(in_eval_mode(model)), set()
     modules = dict(model.named_modules())
     for name in arrived - {""}:
-        flags = [parameter.requires_grad for parameter in modules[name].parameters()]
         is_single = not any(True for _ in modules[name].children())
-        if (flags and not any(flags)) or (is_single and name.rpartition(".")[0] not in arrived):
+        if is_frozen(modules[name]) or (is_single and name.rpartition(".")[0] not in arrived):
             kept |= {inner for inner, _ in modules[name].named_modules(prefix=name)} & arrived
     set_modes(model.train(), kept.union(in_eval_mode(model)))
 

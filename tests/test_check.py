@@ -63,6 +63,19 @@ RIGHT = {
     "a frozen teacher": toy("rows", *model("Preferring")),
     "a gradient in the loss": toy("rows", *model("Physical"), "~data.val"),
     "a hook that thaws": toy("rows", *model("Filtered"), "hooks.thaw._target_=users.Thaw"),
+    "examples that are drawn": toy(
+        "rows", "data.train._target_=habits.Drawn", "data.val._target_=habits.Drawn"
+    ),
+    "texts with a row of tags": toy(
+        "rows",
+        "model._target_=habits.Reading",
+        "data.train._target_=habits.Tagged",
+        "data.val={_target_:habits.Tagged,count:20}",
+    ),
+    "BatchNorm in pieces": toy("rows", "model._target_=reported.Normalized", "batch.split=8"),
+    "a scheduler with the run's length": toy(
+        "rows", "schedule={_target_:torch.optim.lr_scheduler.OneCycleLR,max_lr:0.1,total_steps:60}"
+    ),
     "BatchNorm, dropout and augmentation": toy("pictures"),
 }
 QUICK = ("a mean loss", "padding in a mean", "a generator of its own", "plain")

@@ -19,8 +19,8 @@ def test_links_and_keys_are_real(page):
         if anchor:
             titles = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8").lower())
             assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], anchor
-    known = [key for key, _, _ in keys()]
+    known = [*(key for key, _, _ in keys()), "run.optimizer"]  # that one is a hook's
     sections = {key.partition(".")[0] for key in known if "." in key} - {"optim"}
-    for name in re.findall(rf"[`']((?:{'|'.join(sections)})\.[a-z_.]*[a-z])", text):
+    for name in re.findall(rf"[`']((?:{'|'.join(sections)})\.[a-z_.]*[a-z_])", text):
         is_file = name.endswith((".json", ".log", ".gz", ".md", ".py"))
         assert is_file or any(f"{name}.".startswith(f"{key}.") for key in known), name

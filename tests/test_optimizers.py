@@ -248,3 +248,38 @@ def test_optimizers_and_schedulers_resume_on_a_gpu(tmp_path, standin_gpus, choic
     runs = train(tmp_path, "-m", *settings, "train.stop_after=null,3").path
     unbroken = json.loads((runs / "0/summary.json").read_text())
     assert train(runs / "1", *settings, ranks=2).sha == unbroken["weights_sha256"]
+
+
+def test_a_setting_that_a_hook_has_put_back_stays_so_on_a_resume(tmp_path):
+    hook = "hooks.momentum._target_=habits.MomentumAndBack"
+    resumed_elsewhere(tmp_path, *CONSTANT, "optim.momentum=0.9", hook)  # ranks=3 and 2
+
+
+def test_a_scheduler_whose_length_or_part_has_changed_gives_the_new_ones_rates(tmp_path):
+    def last_rates(folder, *settings):
+        return [line["lr"] for line in train(tmp_path / folder, *IN_ORDER, *settings).steps[4:]]
+
+    cosine = f"schedule={{{TORCH}.CosineAnnealingLR}}"
+    last_rates("longer", cosine, "train.max_steps=4")
+    assert last_rates("longer", cosine) == pytest.approx(last_rates("long", cosine))
+    before = SCHEDULERS["SequentialLR"][0]
+    after = before.replace("[2,4]", "[2,4],gamma:0.5")
+    last_rates("changed", before, "train.stop_after=3")
+    assert last_rates("changed", after, "run.allow_changes=[schedule]") == last_rates("new", after)
+
+
+def test_a_scheduler_keeps_its_length_on_a_resume_where_epochs_differ(tmp_path):
+    settings = toy("sentences", "batch.max_tokens=45", "train.epochs=4", "data.train.count=200")
+    settings += [f"schedule={{{TORCH}.CosineAnnealingLR}}", "log.every_steps=1", "data.val=null"]
+    unbroken = train(tmp_path / "unbroken", *settings)
+    epochs = [line["epoch"] for line in unbroken.steps]
+    assert len(epochs) != 4 * epochs.count(0)
+    train(tmp_path / "run", *settings, f"train.stop_after={len(epochs) - 9}")
+    assert train(tmp_path / "run", *settings).sha == unbroken.sha
+
+
+def test_muon_takes_a_normalized_weight_and_not_its_gain():
+    layers = [torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(4, 4)) for _ in range(3)]
+    model = torch.nn.Sequential(*layers)
+    (hidden,) = muon_groups(model, [{"params": list(model.parameters())}])[1]["params"]
+    assert hidden is layers[1].parametrizations.weight.original1

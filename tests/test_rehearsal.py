@@ -1,5 +1,6 @@
 """What would fail or be wrong later is found before step 1, and the rehearsal leaves no trace."""
 
+import habits
 import pytest
 import torch
 import users
@@ -40,6 +41,8 @@ def findings(loss, seed=0):
         (lambda x, y: functional.cross_entropy(x, y, label_smoothing=0.1), True),
         (lambda x, y: functional.mse_loss(x, x.detach() + 1) * 0.5 + 0.1 * x.abs().mean(), True),
         (lambda x, y: x.square().sum() / len(y), True),
+        (lambda x, y: x[:, 0].mean(), True),
+        (lambda x, y: x[:, 0].sum(), False),
         (lambda x, y: functional.binary_cross_entropy_with_logits(x[:, 0], y.float()), True),
         (lambda x, y: functional.cross_entropy(x, y, reduction="sum"), False),
         (lambda x, y: functional.cross_entropy(x, y, reduction="sum", label_smoothing=0.1), False),
@@ -81,6 +84,8 @@ def test_noise_in_a_loss_raises_no_false_alarm_and_seldom_hides_a_mean():
         (model("Keeping", kind="ring"), ["buffer end, kept"]),
         (model("Keeping", kind="queue"), ["buffer kept as it would a queue"]),
         (model("Keeping", kind="total"), ["buffer kept as it would a queue"]),
+        (model("Keeping", kind="unset"), ["buffer kept starts as None"]),
+        (["model._target_=habits.Detector"], ["seems to return a mean"]),
         (model("Listed"), ["blocks of Listed", "nn.ModuleList"]),
         (
             remembering("Counter"),
@@ -121,6 +126,8 @@ def test_what_would_fail_later_is_refused_before_the_first_step(tmp_path, overri
 @pytest.mark.parametrize(
     ("overrides", "phrases"),
     [
+        (model("Keeping", kind="unset"), ["buffer kept starts as None"]),
+        (["model._target_=habits.SummingByHorovod", users.VAL], ["calls hvd.allreduce"]),
         (model("Renormalizing"), ["bias has max_norm"]),
         (model("Clustering"), ["changes the parameters encoder.weight", "rank 1"]),
         (model("GatheringByHorovod"), ["calls hvd.allgather (users.py, line", "Return sums"]),
@@ -182,3 +189,26 @@ def test_a_dataset_that_opens_its_file_late_still_reaches_the_workers(tmp_path, 
         tmp_path, *SHORT, *sets, "loader.workers=1", "batch.split=auto", "eval.every_steps=2"
     )
     assert run.summary["val"]["examples"] == 20
+
+
+def test_the_rehearsal_leaves_no_trace_in_helpers_tensors_generators_or_optimizers(tmp_path):
+    settings = [*SHORT, "batch.per_step=1", "batch.shuffle=false", users.VAL, "optim.lr=0"]
+    run = train(tmp_path, *settings, "model._target_=habits.Stateful", "batch.split=auto")
+    data, plain = users.Rows(), habits.Stateful()
+    batches = list(zip(data.x.split(8), data.y.split(8), strict=True))[:3]
+    expected = [plain.loss(batch)[0].item() / 8 for batch in batches]
+    assert [line["loss"] for line in run.steps] == pytest.approx(expected)
+
+
+def test_a_codebook_of_moving_averages_is_no_queue(tmp_path):
+    assert not train(tmp_path, *SHORT, "model._target_=habits.Codebook").result.stderr
+
+
+def test_an_evaluation_that_needs_training_can_be_left_out_of_the_rehearsal(tmp_path):
+    settings = [*SHORT, users.VAL, "model._target_=habits.Bank"]
+    assert train(tmp_path / "one", *settings, "model.needs=1").summary["val"]
+    result = hvdtrain(*settings, "model.needs=3", f"run.dir={tmp_path}/three")
+    assert (
+        result.status == 2 and "IndexError" in result.stderr and "eval.rehearse=" in result.stderr
+    )
+    assert train(tmp_path / "three", *settings, "model.needs=3", "eval.rehearse=false").sha

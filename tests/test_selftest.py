@@ -21,8 +21,8 @@ FAULTS = {
         2,
         "ranks",
         "training/objective.py",
-        '"forward", microbatch.epoch, microbatch.number',
-        '"forward", microbatch.epoch, self._world.rank',
+        '"forward", *loaded.microbatch.place(piece)',
+        '"forward", loaded.microbatch.epoch, self._world.rank',
     ),
     "a dead rank is not reported": (
         3,
@@ -34,8 +34,8 @@ FAULTS = {
     "a resume drops the optimizer's state": (
         4,
         "resume",
-        "training/optim/optimizer.py",
-        "self.optimizer.load_state_dict(packed)",
+        "training/optim/optimizer_state.py",
+        "self._optimizer.load_state_dict(packed)",
         "pass",
     ),
 }

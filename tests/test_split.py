@@ -95,3 +95,13 @@ def test_launch_restarts_with_a_larger_split_when_a_later_step_runs_out(tmp_path
     assert result.status == 0 and result.output.count("Memory ran out") == 1, result.output
     assert Run(tmp_path / "run").summary["split"] == 4
     assert_same_training(Run(tmp_path / "run"), train(tmp_path / "whole", *HUNGRY))
+
+
+@pytest.mark.parametrize("kind", ["average", "ring"])
+def test_running_averages_and_counters_move_once_a_step(tmp_path, kind):
+    settings = [*FIVE, "model._target_=users.Keeping", f"model.kind={kind}"]
+    whole, run = (train(tmp_path / n, *settings, f"batch.split={n}") for n in "15")
+    if kind == "average":
+        assert_same_training(run, whole)
+    else:
+        assert run.weights["end"] == 5 * 3 and "no batch.split" in run.result.stderr

@@ -209,3 +209,18 @@ def test_without_shuffling_every_epoch_takes_the_examples_in_their_order(tmp_pat
     train(tmp_path / "run", *settings, "train.stop_after=3")
     train(tmp_path / "run", *settings, "batch.per_step=3")
     assert [i for entry in traced(tmp_path / "trace") for i in entry["ids"]] == [*range(50)] * 2
+
+
+def test_a_hook_that_wakes_a_frozen_teacher_is_named(tmp_path):
+    hook = "hooks.sample._target_=habits.SamplingAndBack"
+    run = train(tmp_path, *SHORT, "model._target_=users.Preferring", hook)
+    assert run.result.stderr.count("on_step has put the frozen teacher in training mode") == 1
+
+
+@pytest.mark.slow
+def test_a_best_score_so_far_is_kept_and_a_metric_in_a_plain_dict_is_merged(tmp_path):
+    settings = [*SHORT, "model._target_=habits.WorstSoFar", users.VAL, "eval.every_steps=1"]
+    scores = [line["val"] for line in train(tmp_path, *settings, ranks=2).lines if "val" in line]
+    losses = [each["loss"] for each in scores]
+    assert scores[-1]["worst"] == pytest.approx(max(losses)) and losses[-1] < max(losses)
+    assert {each["seen"] for each in scores} == {20}

@@ -133,7 +133,7 @@ class Preferring(Net):
 
     def __init__(self):
         super().__init__()
-        self.teacher = nn.Sequential(nn.BatchNorm1d(6, eps=0.0), nn.Dropout(0.5), Net())
+        self.teacher = nn.Sequential(nn.BatchNorm1d(6, eps=1e-12), nn.Dropout(0.5), Net())
         self.teacher.requires_grad_(False).eval()
 
     def loss(self, batch):
@@ -227,6 +227,7 @@ class Keeping(Net):
             "expanded": torch.ones(6).expand(3, 6),
             "sparse": torch.eye(6).to_sparse(),
             "late": None,
+            "unset": None,
             "lazy": nn.UninitializedBuffer(),
             "double complex": torch.zeros(6, dtype=torch.complex128),
         }
@@ -246,6 +247,8 @@ class Keeping(Net):
             self.kept.lerp_(x.mean(0).expand(64, 6), 0.01)
         if self.training and self.kind == "complex":
             self.kept = 0.5 * self.kept + 0.5j * x.mean(0)
+        if self.training and self.kind == "unset":
+            self.kept = x.mean(0)
         if self.kind in ("late", "unregistered") and getattr(self, "kept", None) is None:
             self.register_buffer("kept", torch.ones(6))
         return super().forward(x)

@@ -14,7 +14,8 @@ from hvdtrain.seeding import derive, reseed
 from hvdtrain.text import plural, some
 from hvdtrain.training.objective import checked_loss
 from hvdtrain.training.precision import autocast
-from hvdtrain.training.rehearsal.stage import Stage, untouched
+from hvdtrain.training.rehearsal.stage import Stage
+from hvdtrain.training.rehearsal.traces import untouched
 
 # A layer may be used for some examples only.
 _MOST_MICROBATCHES, _SECONDS = 64, 5

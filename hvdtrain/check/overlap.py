@@ -20,6 +20,10 @@ from hvdtrain.seeding import derive
 log = logging.getLogger(__name__)
 
 _MOST_EXAMPLES, _SECONDS = 20_000, 4
+_DISTINCT = 0.9
+
+# Digests of an example's arrays, and of all of it.
+Content = tuple[bytes, bytes]
 
 
 def shared_examples(train: Source, val: list[Source], options: LoaderOptions) -> Iterator[str]:
@@ -27,9 +31,13 @@ def shared_examples(train: Source, val: list[Source], options: LoaderOptions) ->
         return
     options = replace(options, device=torch.device("cpu"), workers=0, split=1, keep_on_host=())
     read = dict(_sample(train, options, _SECONDS))
-    seen = {content: index for index, content in read.items()}
+    # Ids and names differ by set, so they count only where the arrays are mere labels.
+    part = int(len({arrays for arrays, _ in read.values()}) < _DISTINCT * len(read))
+    seen = {content[part]: index for index, content in read.items()}
+    # Or two sets that draw their examples at random would draw the same.
+    options = replace(options, seed=derive(options.seed, "validation"))
     for source in val:
-        theirs = dict(_sample(source, options, _SECONDS / len(val)))
+        theirs = {n: each[part] for n, each in _sample(source, options, _SECONDS / len(val))}
         log.info(
             f"Compared {len(theirs):,} of the {source.length:,} examples of {source.where} with "
             f"{len(read):,} of the {train.length:,} of {train.where}."
@@ -43,7 +51,9 @@ def shared_examples(train: Source, val: list[Source], options: LoaderOptions) ->
             )
 
 
-def _sample(source: Source, options: LoaderOptions, seconds: float) -> Iterator[tuple[int, bytes]]:
+def _sample(
+    source: Source, options: LoaderOptions, seconds: float
+) -> Iterator[tuple[int, Content]]:
     random = np.random.default_rng(derive(options.seed, "check"))
     indices = random.choice(source.length, min(source.length, _MOST_EXAMPLES), replace=False)
     alone = (Microbatch(EVALUATION, 0, [index]) for index in indices.tolist())
@@ -57,9 +67,11 @@ def _sample(source: Source, options: LoaderOptions, seconds: float) -> Iterator[
     activity.examples = ""
 
 
-def _content(batch: Any) -> bytes:
-    """Hash a batch of one by its arrays, or else its text, since ids and names differ by set."""
+def _content(batch: Any) -> Content | None:
+    """Return None for a batch of one that has nothing to know it by."""
     items = [leaf for _, leaf in leaves(batch)]
     arrays = [each for each in items if np.prod(getattr(each, "shape", ())) > 1]
     texts = [each for each in items if isinstance(each, str | bytes)]
-    return b"".join(map(content_digest, arrays or texts))
+    if not (arrays or texts):
+        return None
+    return b"".join(map(content_digest, arrays or texts)), b"".join(map(content_digest, items))

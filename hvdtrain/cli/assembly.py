@@ -55,6 +55,7 @@ from hvdtrain.training.requests import RequestPoller
 from hvdtrain.training.resume import (
     PlanDigest,
     ResumeInfo,
+    RunLength,
     check_labels,
     resumed_progress,
     start_or_restore,
@@ -111,6 +112,7 @@ class Assembly:
         self.data = data = open_data(world, config, resumed.metadata if resumed else {})
         self._sample = read_sample(data.train, self.loader_options, world)
         progress = self._progress(data, resumed)
+        self._length = RunLength.of(config.train.epochs, data.plan, progress, resumed)
         task = self._task(data, resumed)
         with world.fail_together():
             train_step = self._train_step(task, data, progress)
@@ -243,7 +245,7 @@ class Assembly:
         log.info(f"Examples: {sizes}\n{describe_task(task, train)}\n{schedule.describe()}")
         if warning := schedule.accumulation_warning(world.size):
             log.warning(warning)
-        steps = train.max_steps or progress.step + plan.steps_until(progress.position, train.epochs)
+        steps = train.max_steps or self._length.steps
         optimizer = ScheduledOptimizer(task, config, schedule, steps)
         average: Average | None = Ema(task, train.ema_decay) if train.ema_decay else None
         if has_modes(optimizer.optimizer):
@@ -288,6 +290,7 @@ class Assembly:
                 "metadata": data.metadata,
                 "fingerprints": data.fingerprints,
                 "labels": self._sample.labels,
+                "length": vars(self._length),
                 "sources": source_digests(self.config),
             },
             parts={

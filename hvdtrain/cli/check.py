@@ -71,6 +71,10 @@ def _for_one_process(config: Config) -> Config:
     # Two gradients have one sum in either order, so the runs can agree bit for bit.
     batch.per_rank, batch.per_step, batch.total, batch.deal = None, 2, None, "even"
     config.optim.scaling = "none"
+    # These fit the real run's number of steps.
+    if str(config.schedule._target_).endswith("OneCycleLR"):
+        for name in ("total_steps", "steps_per_epoch", "epochs"):
+            config.schedule.arguments.pop(name, None)
     train.compile, train.exact, train.max_minutes = False, False, None
     return config
 
@@ -102,6 +106,9 @@ class _Check:
         data, options = assembly.data, assembly.loader_options
         log.info(f"{describe_task(loop.state.task, config.train)}, on {assembly.device}")
         assembly.rehearse(loop, self.findings)
+        # The sum over pieces does depend on their order, unless it is in integers.
+        config.batch.split = options.split
+        config.train.exact = options.split > 1 and assembly.device.type == "cpu"
         trained = {name: p.requires_grad for name, p in loop.state.task.named_parameters()}
         del loop
 

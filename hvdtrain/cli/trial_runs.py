@@ -29,7 +29,9 @@ def trial_run(
     config, trace = copy.deepcopy(config), Trace()
     config.train.stop_after = steps
     config.train.max_steps = config.train.max_steps and max(config.train.max_steps, STEPS)
-    config.batch.size = min(config.batch.size or _MOST_EXAMPLES, _MOST_EXAMPLES)
+    # BatchNorm needs several examples in each piece.
+    most = max(_MOST_EXAMPLES, 4 * config.batch.split)
+    config.batch.size = min(config.batch.size or most, most)
     with quietly(), job.cleanup:
         loop = TrialAssembly(job, config, folder, reverse).build_loop()
         loop.triggers = replace(loop.triggers, has_val=False)

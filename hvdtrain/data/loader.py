@@ -24,6 +24,10 @@ from hvdtrain.errors import UsageError
 from hvdtrain.seeding import derive, reseed
 from hvdtrain.text import some
 
+_ENDED_AT_ONCE = (
+    "A loader worker ended as it started. Mend what it says above, or set loader.workers=0."
+)
+
 
 @dataclass(frozen=True)
 class LoaderOptions:
@@ -40,6 +44,10 @@ class LoaderOptions:
     def for_a_sample(self, split: int) -> "LoaderOptions":
         """Still in a worker: a dataset that opens a file here could not be sent to one later."""
         return replace(self, workers=min(self.workers, 1), split=split)
+
+
+class WorkerError(UsageError):
+    """Loader workers cannot start."""
 
 
 @dataclass
@@ -155,17 +163,19 @@ def _from_workers(
         try:
             stream: Any = iter(loader)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise UsageError(
+            raise WorkerError(
                 f"{reader.source.where} cannot be sent to loader workers: {error}. Open files in "
                 "__getitem__ and keep no lambdas on the dataset, or set loader.workers=0."
             ) from error
         except BrokenPipeError as error:
-            raise UsageError(
-                "A loader worker ended as it started. Mend what it says above, or set "
-                "loader.workers=0."
-            ) from error
+            raise WorkerError(_ENDED_AT_ONCE) from error
     try:
         yield from stream
+    except RuntimeError as error:
+        # A small dataset fits in the pipe, which then does not break.
+        if any(worker.exitcode == 2 for worker in stream._workers):
+            raise WorkerError(_ENDED_AT_ONCE) from error
+        raise
     finally:
         stream._shutdown_workers()
         for worker in stream._workers:

@@ -23,8 +23,8 @@ from hvdtrain.modes import eval_mode
 from hvdtrain.seeding import derive, reseed
 from hvdtrain.task import Logged, Task, start_logging
 from hvdtrain.text import suggestion
+from hvdtrain.training import metric_objects
 from hvdtrain.training.logged import as_numbers, ratios
-from hvdtrain.training.metric_objects import merge_metrics, reset_metrics
 from hvdtrain.training.precision import autocast
 
 log = logging.getLogger(__name__)
@@ -69,6 +69,7 @@ class Evaluator:
         self.sources, self._world, self._precision = sources, world, precision
         self._loader_options, self._seed = loader_options, loader_options.seed
         self._no_grad = NoGrad()
+        self._measured: list[Any] = []
         self.plans = {
             name: source.plan(batch, self._seed).epoch(EVALUATION)
             for name, source in sources.items()
@@ -81,10 +82,11 @@ class Evaluator:
         """
         scores: Scores = {}
         reports: dict[str, str] = {}
+        self._measured = []
         for name in self.sources:
-            reset_metrics(task)
-            results = self._each_piece(task, name, functools.partial(_statistics, task), sample)
-            merge_metrics(task, self._world)
+            with metric_objects.measuring(task, self._world) as measured:
+                results = self._each_piece(task, name, functools.partial(_statistics, task), sample)
+            self._measured += measured
             with phase("scoring", long_running=True), self._world.fail_together(ScoringError):
                 totals = _added([sums for sums, _ in results])
                 logged = ratios([{n: as_numbers(*entry) for n, (_, entry) in enumerate(results)}])
@@ -93,6 +95,10 @@ class Evaluator:
             reports |= {f"{name}/{file}".lstrip("/"): text for file, text in texts.items()}
             scores |= {f"{name}/{key}".lstrip("/"): _plain(value) for key, value in own.items()}
         return self._world.broadcast_object(scores), reports
+
+    def reset_metrics(self) -> None:
+        """Clear the torchmetrics objects that the last `run` filled."""
+        metric_objects.reset(self._measured)
 
     def score(self, scores: Scores, metric: str) -> float:
         """Find `eval.metric` among the scores. A bare name means the first set's."""

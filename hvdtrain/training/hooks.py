@@ -11,8 +11,9 @@ from hvdtrain.config.targets import build
 from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
 from hvdtrain.hook import Hook, Run
+from hvdtrain.modes import in_eval_mode, is_frozen
 from hvdtrain.seeding import derive, reseed
-from hvdtrain.text import suggestion
+from hvdtrain.text import some, suggestion
 from hvdtrain.training.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -55,15 +56,12 @@ class Hooks:
         for name, hook in listeners:
             with phase(f"the hook {name}.{event}", long_running=event != "on_step"):
                 reseed(derive(self._seed, f"hook {name} {event}", progress.step), self._device)
-                run.stopped, was_training = False, run.task.training
+                run.stopped = False
+                evaluating = in_eval_mode(run.task)
                 getattr(hook, event)(run, *arguments)
                 if event != "on_end":
                     self._check(f"hooks.{name}.{event}")
-                if was_training and not run.task.training and event != "on_end":
-                    log.warning(
-                        f"hooks.{name}.{event} has left the task in eval mode, so it trains with "
-                        "no dropout and fixed BatchNorm statistics. Call run.task.train() again."
-                    )
+                    _warn_of_modes(f"hooks.{name}.{event}", run.task, evaluating)
             stopper = stopper or (name if run.stopped else None)
         # A hook may decide on rank 0 alone, where it can see the folder.
         for name in filter(None, self._world.allgather(stopper)):
@@ -76,6 +74,23 @@ class Hooks:
         for name, hook in self.by_name.items():
             if name in state:
                 hook.load_state_dict(state[name])
+
+
+def _warn_of_modes(who: str, task: torch.nn.Module, evaluating: list[str]) -> None:
+    """`evaluating` names the layers that were in eval mode before the hook's call."""
+    if not task.training and "" not in evaluating:
+        log.warning(
+            f"{who} has left the task in eval mode, so it trains with no dropout and fixed "
+            "BatchNorm statistics. Put each layer back in the mode that it had."
+        )
+    layers = dict(task.named_modules()) if evaluating else {}
+    woken = [n for n in evaluating if n in layers and layers[n].training and is_frozen(layers[n])]
+    if "" not in evaluating and (outer := [n for n in woken if n.rpartition(".")[0] not in woken]):
+        log.warning(
+            f"{who} has put the frozen {some(outer, 3)} in training mode, as run.task.train() does "
+            "with every layer, so its dropout is on and its BatchNorm moves. Unless that is meant, "
+            "call .eval() on it again."
+        )
 
 
 def _checked(hook: Any, name: str) -> Hook:

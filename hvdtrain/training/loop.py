@@ -17,7 +17,6 @@ from hvdtrain.monitor.profiling import Profiler
 from hvdtrain.monitor.recorder import Recorder
 from hvdtrain.training.evaluation import Evaluator
 from hvdtrain.training.hooks import Hooks
-from hvdtrain.training.metric_objects import reset_metrics
 from hvdtrain.training.metrics import StepMetrics
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.rehearsal.saving import rehearse_save
@@ -112,7 +111,7 @@ class Loop:
             scheduler.note_score(score, is_first=len(self.progress.scores) == 1)
         self.recorder.evaluation(self.progress.step, val, self._best(), reports)
         self.hooks.call("on_evaluation", dict(val))
-        reset_metrics(self.state.task)
+        self.evaluator.reset_metrics()
 
     def _save(self, may_evaluate: bool = True) -> None:
         progress, step = self.progress, self.progress.step

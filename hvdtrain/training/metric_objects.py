@@ -1,6 +1,9 @@
 """A task's torchmetrics objects, which would otherwise see one rank's share of a set."""
 
+import contextlib
+import copy
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,20 +13,59 @@ from hvdtrain.data.transfer import map_tensors
 from hvdtrain.distributed.world import World
 
 
-def metrics_of(task: Module) -> list[Any]:
-    kind = getattr(sys.modules.get("torchmetrics"), "Metric", None)
-    return [module for module in task.modules() if isinstance(module, kind)] if kind else []
+@contextlib.contextmanager
+def measuring(task: Module, world: World) -> Iterator[list[Any]]:
+    """Give the metrics that the block updates a fresh start, and then the state of all ranks.
+
+    The list gets those. Others, such as a best score so far, keep their state. All ranks must call.
+    """
+    families = _families(task)
+    before = [[_state(metric) for metric in family] for family in families]
+    reset([metric for family in families for metric in family])
+    used: list[Any] = []
+    yield used
+    mine = [any(metric.update_called for metric in family) for family in families]
+    updated = world.allgather(mine) if families else []
+    for family, states, *by_rank in zip(families, before, *updated, strict=True):
+        if any(by_rank):
+            used += family
+            continue
+        for metric, state in zip(family, states, strict=True):
+            vars(metric).update(state)
+    if used and world.size > 1:
+        _merge(used, world)
 
 
-def reset_metrics(task: Module) -> None:
-    for metric in metrics_of(task):
+def reset(metrics: list[Any]) -> None:
+    for metric in metrics:
         metric.reset()
 
 
-def merge_metrics(task: Module, world: World) -> None:
-    """Give each metric the state of all ranks, reduced as it asks. All ranks must call this."""
-    if world.size == 1 or not (metrics := metrics_of(task)):
-        return
+def _families(task: Module) -> list[list[Any]]:
+    """Return the metrics of each outermost metric or collection, whose members may share state."""
+    if not (library := sys.modules.get("torchmetrics")):
+        return []
+    candidates = list(task.modules())
+    for value in [value for module in candidates for value in vars(module).values()]:
+        if isinstance(value, dict | list | tuple):
+            candidates += value.values() if isinstance(value, dict) else value
+    families: list[list[Any]] = []
+    seen: set[int] = set()
+    for each in candidates:
+        if isinstance(each, library.Metric | library.MetricCollection) and id(each) not in seen:
+            inner = [module for module in each.modules() if id(module) not in seen]
+            seen.update(map(id, inner))
+            families.append([module for module in inner if isinstance(module, library.Metric)])
+    return families
+
+
+def _state(metric: Any) -> dict[str, Any]:
+    # A reset empties lists in place.
+    kept = {k: copy.copy(v) if isinstance(v, list) else v for k, v in metric.metric_state.items()}
+    return {**kept, "_update_count": metric._update_count}
+
+
+def _merge(metrics: list[Any], world: World) -> None:
     mine = [m.metric_state if m.update_called else None for m in metrics]
     by_rank = world.allgather(map_tensors(lambda tensor: tensor.cpu(), mine))
     for metric, *states in zip(metrics, *by_rank, strict=True):

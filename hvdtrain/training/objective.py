@@ -47,9 +47,9 @@ class Objective:
         if loaded.unreadable:
             self._unreadable |= loaded.unreadable
             control.add_to_slot("unreadable", slot, 1)
-        if loaded.batches and self._logged:  # an earlier microbatch has changed them
-            self._buffers.restore()
-        for piece in range(len(loaded.batches)):
+        for piece, examples in enumerate(loaded.pieces):
+            if self._logged:  # an earlier forward pass has changed them
+                self._buffers.restore()
             last = piece == len(loaded.batches) - 1
             with phase("the forward pass", "forward"):
                 loss, count = self._forward(loaded, slot, piece)
@@ -57,8 +57,8 @@ class Objective:
                 self._parallel.backward(loss, slot, record_norm, last)
                 control.add_to_slot("loss", slot, loss.detach())
                 control.add_to_slot("count", slot, count)
-                if last:
-                    self._buffers.accumulate(slot, control)
+                share = len(examples) / sum(map(len, loaded.pieces))
+                self._buffers.accumulate(slot, piece, share, control)
         activity.examples = ""
 
     def send(self, control: Control) -> None:

@@ -68,6 +68,23 @@ class ResumeInfo:
 
 
 @dataclass
+class RunLength:
+    """Epochs may differ in their steps. A resume keeps the estimate, since schedulers use it."""
+
+    basis: list[int]
+    steps: int
+
+    @classmethod
+    def of(
+        cls, epochs: int, plan: EpochPlan, progress: Progress, resumed: ResumeInfo | None
+    ) -> "RunLength":
+        basis = [epochs, progress.position.per_step, len(plan.epoch(0))]
+        if resumed and (saved := resumed.saved.take("length")) and saved["basis"] == basis:
+            return cls(**saved)
+        return cls(basis, progress.step + plan.steps_until(progress.position, epochs))
+
+
+@dataclass
 class PlanDigest:
     """In mid-epoch, a position means the same examples only under the same plan."""
 

@@ -23,6 +23,7 @@ class EvalConfig(Section):
     )
     patience: int | None = key(None, "Stop after this many evaluations with no new best", ge=1)
     target: float | None = key(None, "Stop when the metric reaches this")
+    rehearse: bool = key(True, "Try an evaluation before the first step, to fail early")
 
     @property
     def direction(self) -> str | None:

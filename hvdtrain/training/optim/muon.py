@@ -1,6 +1,7 @@
 """optim=muon: torch's Muon for the hidden matrices, and AdamW for everything else."""
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,6 +16,8 @@ from hvdtrain.text import plural, some
 log = logging.getLogger(__name__)
 
 Group = dict[str, Any]
+# A parametrized layer's is `original`. Weight norm's gain is `weight_g` or `original0`.
+_WEIGHT = re.compile(r"weight(?!_g$)|^original1?$")
 
 
 class Muon(Optimizer):
@@ -94,10 +97,11 @@ def muon_groups(model: nn.Module, groups: list[Group]) -> list[Group]:
 
 def _hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
     """Return the layers' weights, except those that face the input and the output."""
-    weights, embeddings = [], set()
+    weights: list[nn.Parameter] = []
+    embeddings: set[nn.Parameter] = set()
     for module in model.modules():
-        own = [p for name, p in module.named_parameters(recurse=False) if "weight" in name]
-        weights += [p for p in own if p.dim() > 1]
+        own = module.named_parameters(recurse=False)
+        weights += [p for name, p in own if p.dim() > 1 and _WEIGHT.search(name)]
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-            embeddings.update(own)
+            embeddings.update(module.parameters())
     return set(weights) - (embeddings or set(weights[:1])) - set(weights[-1:])

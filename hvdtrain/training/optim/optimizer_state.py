@@ -20,15 +20,22 @@ class OptimizerState:
         # torch numbers the parameters in the order of the groups.
         self._names = [name for group in self._groups for name in group]
         self._built = [as_built(_settings(group)) for group in optimizer.param_groups]
+        # Once changed, a setting is always saved: on_start may change it again on a resume.
+        self._running: list[set[str]] = [set() for _ in self._built]
 
     def state_dict(self) -> dict[str, Any]:
         packed = dict(self._optimizer.state_dict())
         state, groups = dict(packed.pop("state", {})), packed.pop("param_groups", self._built)
+        for keys, group, built in zip(self._running, groups, self._built, strict=False):
+            keys.update(changed(_settings(group), built))
         by_name = {name: state.pop(n) for n, name in enumerate(self._names) if n in state}
         return {
             "class": type(self._optimizer).__name__,
             "parameters": by_name,
-            "groups": list(map(changed, map(_settings, groups), self._built)),
+            "groups": [
+                {key: group[key] for key in sorted(keys) if key in group}
+                for group, keys in zip(groups, self._running, strict=False)
+            ],
             "group_members": self._groups,
             # State under a key that is no parameter, and what a subclass adds to the whole.
             "shared": state,
@@ -47,6 +54,8 @@ class OptimizerState:
         running = {name: values for names, values in members for name in names}
         for group, names in zip(packed.get("param_groups", ()), self._groups, strict=False):
             group.update(running.get(names[0], {}))
+        for keys, names in zip(self._running, self._groups, strict=True):
+            keys.update(running.get(names[0], {}))
         self._optimizer.load_state_dict(packed)
         order = [p for group in self._optimizer.param_groups for p in group["params"]]
         for number, state in by_number.items():

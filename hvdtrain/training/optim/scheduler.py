@@ -32,6 +32,7 @@ class Scheduler:
             self._scheduler = self._build(optimizer, config)
         self._built = as_built(self._scheduler.state_dict())
         self._follows_score = isinstance(self._scheduler, ReduceLROnPlateau)
+        self._settings = {**config.schedule.arguments, "interval": config.schedule.interval}
         self._check(config)
 
     def advance(self, progress: Progress) -> None:
@@ -56,16 +57,19 @@ class Scheduler:
             "class": type(self._scheduler).__name__,
             "state": changed(self._scheduler.state_dict(), self._built),
             "steps": self._steps,
+            "settings": self._settings,
+            "length": self._length,
             "rates": self.rates,
             "bases": self._bases,
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        if (saved["class"], len(saved["rates"])) != (
-            type(self._scheduler).__name__,
-            len(self.rates),
-        ):
+        is_alike = saved["class"] == type(self._scheduler).__name__
+        is_same = (saved["settings"], saved["length"]) == (self._settings, self._length)
+        if not (is_alike and len(saved["rates"]) == len(self.rates)):
             return  # an allowed change: the new one catches up by stepping
+        if not (is_same or self._follows_score):
+            return  # so does this, since torch's work each rate out from the one before
         self._scheduler.load_state_dict({**self._scheduler.state_dict(), **saved["state"]})
         triples = zip(saved["rates"], saved["bases"], self._bases, strict=True)
         self.rates = [rate * (new / old) if old else new for rate, old, new in triples]

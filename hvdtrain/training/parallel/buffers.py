@@ -2,6 +2,7 @@
 
 Each microbatch starts from the step's buffers. A float buffer then becomes
 start + mean over the microbatches of (after - start); any other takes its value after the first.
+The same holds for the pieces of a microbatch.
 """
 
 from typing import Any
@@ -59,8 +60,8 @@ class _Group:
         torch._foreach_copy_(self._live(), self._start_views)
 
     @torch.no_grad()
-    def accumulate(self, first: bool, microbatches: int) -> Tensor | None:
-        """Add what a microbatch changed. Returns whether that was not finite, if it can be."""
+    def accumulate(self, first: bool, microbatches: int, share: float) -> Tensor | None:
+        """Add what a piece changed. Returns whether that was not finite, if it can be."""
         live = self._live()
         for (name, _, _), tensor, shape in zip(self._locations, live, self._shapes, strict=True):
             if tensor is None or tensor.shape != shape:
@@ -76,6 +77,8 @@ class _Group:
         change = self._now.to(self._sum_dtype) - self._base()
         # A mask may hold infinities, which have no difference.
         change.masked_fill_(self._now == self._start, 0)
+        if share != 1:
+            change.mul_(share)
         if not self._fixed:
             self.change.add_(change)
             return ~change.isfinite().all()
@@ -127,9 +130,13 @@ class Buffers:
         for group in self._groups:
             group.restore()
 
-    def accumulate(self, slot: int, control: Control) -> None:
-        """Note what a microbatch has changed, and in `control` whether that cannot be used."""
-        found = (group.accumulate(slot == 0, control.microbatches) for group in self._groups)
+    def accumulate(self, slot: int, piece: int, share: float, control: Control) -> None:
+        """Note what a piece has changed, and in `control` whether that cannot be used.
+
+        `share` is that of its microbatch's examples.
+        """
+        first = slot == piece == 0
+        found = (group.accumulate(first, control.microbatches, share) for group in self._groups)
         if flags := [flag for flag in found if flag is not None]:
             control.add_to_slot("non_finite_buffers", slot, torch.stack(flags).any())
 

@@ -16,6 +16,8 @@ from hvdtrain.training.rehearsal.stage import RefusedError
 _WATCHED = ("torch.distributed.distributed_c10d", "torch.distributed.nn.functional", "horovod.")
 # These ask for reasons of their own, such as who may log, and compute the same either way.
 _HARMLESS = {"torch", "horovod", "hvdtrain", "transformers", "torchmetrics", "accelerate", "peft"}
+# Horovod does run, so a task may ask it who should print.
+_HARMLESS_QUESTIONS = ("is_initialized", "rank", "local_rank")
 _HOROVOD_COLLECTIVES = ("allreduce", "allgather", "broadcast", "alltoall", "reducescatter", "join")
 
 
@@ -35,6 +37,8 @@ def watching_collectives(findings: list[str], refuse: bool) -> Iterator[None]:
             return
         place = f"{os.path.relpath(caller.f_code.co_filename)}, line {caller.f_lineno}"
         is_horovod = _module(frame).startswith("horovod")
+        if is_horovod and name in _HARMLESS_QUESTIONS:
+            return
         calls.setdefault(place, f"hvd.{name}" if is_horovod else f"torch.distributed.{name}")
         if refuse and is_horovod and any(word in name for word in _HOROVOD_COLLECTIVES):
             raise RefusedError(
@@ -55,7 +59,8 @@ def watching_collectives(findings: list[str], refuse: bool) -> Iterator[None]:
             listed = some((f"{name} ({place})" for place, name in calls.items()), 3)
             findings.append(
                 f"The task calls {listed}. torch.distributed never runs here, and ranks need not "
-                f"be at the same microbatch, so nothing may depend on other ranks. {NO_COLLECTIVES}"
+                "be at the same microbatch, so no result may depend on the rank or on other ranks. "
+                f"{NO_COLLECTIVES}"
             )
 
 

@@ -10,7 +10,8 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from hvdtrain.data.transfer import content_digest
 from hvdtrain.text import some
-from hvdtrain.training.rehearsal.stage import RefusedError, Stage, untouched
+from hvdtrain.training.rehearsal.stage import RefusedError, Stage
+from hvdtrain.training.rehearsal.traces import untouched
 
 
 def unregistered(task: nn.Module) -> dict[str, Tensor]:
@@ -61,7 +62,7 @@ def check_same_tensors(task: nn.Module, parameters: set[nn.Parameter], saved: se
         if new and plain and not (loads_itself or module._load_state_dict_pre_hooks):
             raise RefusedError(
                 f"The forward pass registers the buffer {new[0]}, which a resume could not load. "
-                "Register it in the constructor, as None if need be, or with persistent=False."
+                "Register it in the constructor, or with persistent=False if it is a cache."
             )
 
 
@@ -82,19 +83,42 @@ def badly_averaged_buffers(stage: Stage, batch: Any, other: Any) -> Iterator[str
     with untouched(stage.task):
         stage.loss(other)
         otherwise = _buffers(stage.task)
-    names = [
-        name
+    is_average = {
+        name: _is_running_average(before, once[name], twice[name])
         for name, before in sorted(start.items())
         if {once[name].shape, twice[name].shape, otherwise[name].shape} == {before.shape}
         and not once[name].equal(otherwise[name])
-        and not _is_running_average(before, once[name], twice[name])
-    ]
-    if names:
+    }
+
+    def kind(name: str) -> tuple[str, torch.Size]:
+        return name.rpartition(".")[0], start[name].shape[:1]
+
+    # A codebook is worked out from the running averages beside it, with a row for each of theirs.
+    averages = {kind(name) for name in is_average if is_average[name] and start[name].dim()}
+    if names := [
+        name for name in is_average if not is_average[name] and kind(name) not in averages
+    ]:
         yield (
             f"The forward pass changes the buffer {some(names, 4)} as it would a queue, a table or "
             "a total. But every microbatch of a step starts from the same buffers; floats then get "
             "the mean of their changes, and integers the first one's. Keep such state with "
-            "batch.per_step=1 only, and sum figures with self.log."
+            "batch.per_step=1 and no batch.split only, and sum figures with self.log."
+        )
+
+
+def late_buffers(stage: Stage, batch: Any, other: Any) -> Iterator[str]:
+    """Ranks agree only on the buffers that have a shape at the start."""
+    unset, values = buffer_names(stage.task) - dict(stage.task.named_buffers()).keys(), []
+    for each in (batch, other) if unset else ():
+        with untouched(stage.task):
+            stage.loss(each)
+            values.append(
+                {n: content_digest(b) for n, b in stage.task.named_buffers() if n in unset}
+            )
+    if names := sorted(name for name in unset if values[0].get(name) != values[1].get(name)):
+        yield (
+            f"The buffer {some(names, 4)} starts as None and is then set from the data, so ranks "
+            "and resumes would not agree on it. Register it with its shape, as with torch.zeros."
         )
 
 

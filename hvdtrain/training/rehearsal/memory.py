@@ -14,7 +14,7 @@ from hvdtrain.data.plan import Microbatch
 from hvdtrain.data.source import Source
 from hvdtrain.errors import LESS_MEMORY, UsageError, is_out_of_memory
 from hvdtrain.task import Task
-from hvdtrain.training.rehearsal.stage import untouched
+from hvdtrain.training.rehearsal.traces import untouched
 from hvdtrain.training.step import TrainStep
 
 log = logging.getLogger(__name__)

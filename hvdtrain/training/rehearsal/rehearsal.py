@@ -1,6 +1,7 @@
 """The rehearsal that every run makes. It costs a few forward passes."""
 
 import contextlib
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -16,11 +17,16 @@ from hvdtrain.training.evaluation import Evaluator, ScoringError
 from hvdtrain.training.parallel import Parallel
 from hvdtrain.training.rehearsal import habits, layers
 from hvdtrain.training.rehearsal.collectives import synchronized_layers, watching_collectives
-from hvdtrain.training.rehearsal.stage import Stage, tolerating_errors, untouched
+from hvdtrain.training.rehearsal.stage import RefusedError, Stage, tolerating_errors
 from hvdtrain.training.rehearsal.sums import averaged_values, whole_and_parts
+from hvdtrain.training.rehearsal.traces import untouched
 
 _MOST_EXAMPLES, _MOST_EVALUATED = 32, 4
 _READING_SECONDS = 20
+_UNTRAINED = (
+    "That is from a trial evaluation before the first step. If it fails only for want of "
+    "training, set eval.rehearse=false."
+)
 
 
 @dataclass
@@ -33,6 +39,7 @@ class Rehearsal:
     # Unlike hardware rounds differently, and the first save repairs that.
     compares_replicas: bool
     findings: list[str]
+    _batch: object = None
 
     def of_training(self, source: Source, step: Step) -> None:
         task, world = self.stage.task, self.world
@@ -48,17 +55,18 @@ class Rehearsal:
             with untouched(task):
                 with world.fail_together(), tolerating_errors():
                     batches = self.stage.batches(source, step.epoch, groups)
-                    self._forward(batches[0])
+                    self._batch = batches[0]
+                    self._forward(self._batch)
                 self._compare_replicas("A training step's")
             with world.fail_together():
                 with tolerating_errors():
                     self.findings += layers.drifting_parameters(self.stage, batches[0])
                 with tolerating_errors(), untouched(task):
                     self.findings += habits.clipping_hooks(task)
-                if len(step.microbatches) > 1 and len(examples) > 1:
+                if len(step.microbatches) * self.stage.loader_options.split > 1:
                     with tolerating_errors():
-                        self.findings += layers.badly_averaged_buffers(self.stage, *batches[:2])
-                with tolerating_errors(), self.stage.evaluating():
+                        self._test_buffers(batches[0], batches[1])
+                with tolerating_errors(), self.stage.training_steadily():
                     method, sizes = f"{self.stage.name}.loss", list(map(len, groups))
                     self.findings += averaged_values(method, self.stage.loss, batches, sizes)
 
@@ -66,15 +74,24 @@ class Rehearsal:
         if not evaluator.sources:
             return
         self.findings += settings.doubts()
-        with self._weights_kept("an evaluation"):
+        if not settings.rehearse:
+            return
+        with self._weights_kept("an evaluation"), untouched(self.stage.task):
             with self.world.fail_together():
                 if is_first:
                     evaluator.read_examples(_READING_SECONDS)
+                # An evaluation may count on what a training pass leaves, such as a bank of keys.
+                with tolerating_errors():
+                    self.stage.loss(self._batch)
                 with tolerating_errors(), self.stage.evaluating():
                     self._test_statistics(evaluator)
-            with untouched(self.stage.task):
+            try:
                 self._evaluate(evaluator, settings.metric)
-                self._compare_replicas("An evaluation's")
+            except SharedError as error:
+                if error.exit_status == 2:
+                    raise
+                raise SharedError(f"{str(error).rstrip()}\n{_UNTRAINED}", 2) from None
+            self._compare_replicas("An evaluation's")
 
     def _examples(self, step: Step) -> list[int]:
         """Return no more than fit in memory at once, but two if the step has them."""
@@ -90,6 +107,13 @@ class Rehearsal:
             self.stage.loss(batch)
         layers.check_same_tensors(task, parameters, buffers)
 
+    def _test_buffers(self, batch: object, other: object) -> None:
+        self.findings += layers.badly_averaged_buffers(self.stage, batch, other)
+        for finding in layers.late_buffers(self.stage, batch, other):
+            if self.world.size > 1:
+                raise RefusedError(finding)
+            self.findings.append(finding)
+
     def _test_statistics(self, evaluator: Evaluator) -> None:
         if type(self.stage.task).statistics is Task.statistics:
             return
@@ -97,6 +121,8 @@ class Rehearsal:
         # The shortest, since an untrained model may decode them slowly.
         groups = whole_and_parts(evaluator.plans[name].order[-_MOST_EVALUATED:].tolist())
         batches = self.stage.batches(source, EVALUATION, groups)
+        with watching_collectives(self.findings, refuse=self.world.size > 1):
+            self.stage.statistics(batches[-1])
         method, sizes = f"{self.stage.name}.statistics", list(map(len, groups))
         self.findings += averaged_values(method, self.stage.statistics, batches, sizes)
 
@@ -110,7 +136,7 @@ class Rehearsal:
                 evaluator.score(evaluator.run(task)[0], metric)
             except ScoringError as error:
                 last = str(error).splitlines()[-1]
-                if not last.startswith(("ZeroDivisionError", "ValueError")):
+                if not re.match(r"[\w.]*(ZeroDivision|Value|Statistics|Index)Error", last):
                     raise
                 self.findings.append(
                     f"{self.stage.name}.scores fails before training ({last}). Unless training "

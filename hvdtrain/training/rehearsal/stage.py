@@ -1,19 +1,15 @@
-"""Run a task on a few examples, and leave no trace in it."""
+"""Run a task on a few examples."""
 
 import contextlib
 import copy
-import sys
-import warnings
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.nn import Module
 
 from hvdtrain.activity import activity
-from hvdtrain.data.loader import LoaderOptions, load
+from hvdtrain.data.loader import LoaderOptions, WorkerError, load
 from hvdtrain.data.plan import Microbatch
 from hvdtrain.data.source import Source
 from hvdtrain.data.transfer import map_tensors
@@ -24,11 +20,9 @@ from hvdtrain.seeding import derive, reseed
 from hvdtrain.task import Task, start_logging
 from hvdtrain.training.evaluation import NoGrad, widened
 from hvdtrain.training.logged import as_numbers
-from hvdtrain.training.metric_objects import reset_metrics
 from hvdtrain.training.objective import checked_loss
 from hvdtrain.training.precision import autocast
-
-_MOST_BYTES = 2**28
+from hvdtrain.training.rehearsal.traces import untouched
 
 
 @dataclass
@@ -76,6 +70,15 @@ class Stage:
         with untouched(self.task), eval_mode(self.task):
             yield
 
+    @contextlib.contextmanager
+    def training_steadily(self) -> Iterator[None]:
+        """The user's own layers train, as a detector must to give a loss. torch's do not."""
+        with untouched(self.task):
+            for module in self.task.modules():
+                if type(module).__module__.startswith("torch.nn."):
+                    module.training = False
+            yield
+
     def _outcome(self, method: Callable[[Any], Any], batch: Any, trial: int) -> Outcome:
         device = self.loader_options.device
         reseed(derive(self.loader_options.seed, "rehearsal", trial), device)
@@ -91,39 +94,11 @@ class Stage:
 
 
 @contextlib.contextmanager
-def untouched(task: Module) -> Iterator[None]:
-    """Put back the layers' attributes, buffers and teachers after a block, even one that fails."""
-    containers: list[Any] = [vars(module) for module in task.modules()]
-    containers += [
-        v for each in containers for v in each.values() if isinstance(v, dict | list | deque)
-    ]
-    contents = list(map(copy.copy, containers))
-    # Larger ones are tables and caches, which a copy might not leave room for.
-    buffers = [b for b in task.buffers() if b.layout == torch.strided and b.nbytes < _MOST_BYTES]
-    originals = [(buffer, buffer.detach().clone()) for buffer in buffers]
-    originals += [(p, p.detach().to("cpu", copy=True)) for p in _possible_teachers(task)]
-    # Compiling a layer for these few odd batches could take minutes.
-    compiler = "torch._dynamo" in sys.modules
-    eager = torch.compiler.set_stance("force_eager") if compiler else contextlib.nullcontext()
-    try:
-        with eager, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        if not gpu_fault():
-            for container, content in zip(containers, contents, strict=True):
-                _refill(container, content)
-            for tensor, original in originals:
-                tensor.detach().copy_(original)
-            reset_metrics(task)
-
-
-@contextlib.contextmanager
 def tolerating_errors() -> Iterator[None]:
     """A task need not take a test's odd batches. If it takes no batch, step 1 will say so."""
     try:
         yield
-    except RefusedError:
+    except (RefusedError, WorkerError):
         raise
     except Exception:
         if gpu_fault():
@@ -132,22 +107,3 @@ def tolerating_errors() -> Iterator[None]:
 
 class RefusedError(UsageError):
     """What a test has found is so wrong that the run does not start."""
-
-
-def _possible_teachers(task: Module) -> Iterator[torch.Tensor]:
-    """Yield frozen parameters that are shaped like trained ones, while there is room for copies."""
-    shapes, room = {p.shape for p in task.parameters() if p.requires_grad}, _MOST_BYTES
-    for parameter in task.parameters():
-        if not parameter.requires_grad and parameter.shape in shapes and parameter.nbytes < room:
-            room -= parameter.nbytes
-            yield parameter
-
-
-def _refill(container: Any, content: Any) -> None:
-    is_dict = isinstance(container, dict)
-    now, then = (
-        [*each, *each.values()] if is_dict else list(each) for each in (container, content)
-    )
-    if list(map(id, now)) != list(map(id, then)):
-        container.clear()
-        (container.update if is_dict else container.extend)(content)

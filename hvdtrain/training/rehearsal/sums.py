@@ -14,6 +14,7 @@ MEAN_LOSS = "seems to return a mean, where a sum is due"
 _PARTS = 4
 # A loss may draw random numbers, so trials add up evidence until it reaches one of two bounds.
 _TRIALS, _FOR_A_SUM, _FOR_A_MEAN = 40, -1.5, 6
+_NEARLY_A_SUM = 0.05
 
 
 def whole_and_parts(examples: list[int]) -> list[list[int]]:
@@ -36,7 +37,8 @@ def averaged_values(
         return [run(batch, n) for n, batch in enumerate(batches, trial * len(batches))]
 
     def evidence(read: Callable[[Outcome], Any]) -> str | None:
-        if not (numbers := _as_a_mean(list(map(read, outcomes(n))) for n in range(_TRIALS))):
+        trials = (list(map(read, outcomes(n))) for n in range(_TRIALS))
+        if not (numbers := _as_a_mean(trials, sizes)):
             return None
         return (
             f"{sizes[0]} examples give {numbers[0]:.4g} together, but {sum(numbers[1:]):.4g} as "
@@ -77,7 +79,7 @@ def averaged_values(
             )
 
 
-def _as_a_mean(trials: Iterator[list[Any]]) -> list[float] | None:
+def _as_a_mean(trials: Iterator[list[Any]], sizes: list[int]) -> list[float] | None:
     """Return a trial's whole and parts, if they are means. Stop as soon as that is clear."""
     found, before, evidence = None, None, 0.0
     for numbers in trials:
@@ -85,7 +87,11 @@ def _as_a_mean(trials: Iterator[list[Any]]) -> list[float] | None:
             return None
         if numbers == before:  # nothing is random
             return found
+        if before is None and _is_exact_mean(numbers[0], numbers[1:], sizes[1:]):
+            return numbers
         if (position := _between_sum_and_mean(*numbers)) is None:
+            return None
+        if before is None and abs(position) < _NEARLY_A_SUM:
             return None
         found, before = numbers if _looks_averaged(*numbers) else found, numbers
         evidence += min(max(position - 0.5, -1), 1)
@@ -93,6 +99,12 @@ def _as_a_mean(trials: Iterator[list[Any]]) -> list[float] | None:
         if not _FOR_A_SUM < evidence < _FOR_A_MEAN * _PARTS / (len(numbers) - 1):
             return found if evidence > 0 else None
     return None
+
+
+def _is_exact_mean(whole: float, parts: list[float], sizes: list[int]) -> bool:
+    """This holds for parts of either sign, such as a critic's."""
+    rounding = 1e-4 * sum(map(abs, parts))
+    return abs(whole - np.dot(parts, sizes) / sum(sizes)) < rounding < abs(whole - sum(parts)) / 10
 
 
 def _between_sum_and_mean(whole: float, *parts: float) -> float | None:
