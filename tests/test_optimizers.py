@@ -269,7 +269,7 @@ def test_a_scheduler_whose_length_or_part_has_changed_gives_the_new_ones_rates(t
 
 
 def test_a_scheduler_keeps_its_length_on_a_resume_where_epochs_differ(tmp_path):
-    settings = toy("sentences", "batch.max_tokens=45", "train.epochs=4", "data.train.count=200")
+    settings = toy("sentences", "batch.max_tokens=55", "train.epochs=4", "data.train.count=100")
     settings += [f"schedule={{{TORCH}.CosineAnnealingLR}}", "log.every_steps=1", "data.val=null"]
     unbroken = train(tmp_path / "unbroken", *settings)
     epochs = [line["epoch"] for line in unbroken.steps]

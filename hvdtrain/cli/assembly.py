@@ -147,7 +147,8 @@ class Assembly:
         findings += coarse_weights(stage.task, loop.train_step.optimizer.optimizer)
         parallel, progress = loop.train_step.parallel, loop.progress
         rehearsal = Rehearsal(stage, self.world, parallel, not self._repairs_replicas, findings)
-        rehearsal.of_training(self.data.train, next(self.data.plan.steps(progress.position)))
+        step = next(self.data.plan.steps(progress.position))
+        rehearsal.of_training(self.data.train, step, progress.position.per_step)
         rehearsal.of_evaluation(loop.evaluator, self.config.eval, is_first=not progress.val)
 
     def plan_to_follow(self) -> Plan:

@@ -41,7 +41,7 @@ class Rehearsal:
     findings: list[str]
     _batch: object = None
 
-    def of_training(self, source: Source, step: Step) -> None:
+    def of_training(self, source: Source, step: Step, per_step: int) -> None:
         task, world = self.stage.task, self.world
         self.findings += [*synchronized_layers(task), *layers.hidden_parameters(task)]
         self.findings += habits.uncalled_methods(task)
@@ -63,7 +63,7 @@ class Rehearsal:
                     self.findings += layers.drifting_parameters(self.stage, batches[0])
                 with tolerating_errors(), untouched(task):
                     self.findings += habits.clipping_hooks(task)
-                if len(step.microbatches) * self.stage.loader_options.split > 1:
+                if per_step * self.stage.loader_options.split > 1:
                     with tolerating_errors():
                         self._test_buffers(batches[0], batches[1])
                 with tolerating_errors(), self.stage.training_steadily():
