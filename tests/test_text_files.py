@@ -80,7 +80,7 @@ def test_a_pipe_loses_none_of_its_first_bytes():
 def test_other_files_get_the_cause(tmp_path, content, message):
     (tmp_path / "a").write_bytes(content)
     with pytest.raises(UsageError, match=message):
-        list(read_lines(tmp_path / "a"))
+        list(read_lines(tmp_path / "a", "utf-8"))
 
 
 @pytest.mark.parametrize(
@@ -175,9 +175,9 @@ def wav():
         ("a.parquet", b"PAR1\x15\x04\x15\0\x90PAR1", "a Parquet table"),
         ("a.bin", struct.pack("<4H", *b"abcd"), "token ids"),
         ("a.wav", wav(), "audio"),
-        ("a.csv", b"PK\3\4\x14\0\6\0", "zip or office file"),
+        ("a.xlsx", b"PK\3\4\x14\0\6\0", "a binary table"),
         ("a.jsonl.zst", b"\x28\xb5\x2f\xfd\4X", "not with gzip"),
-        ("a", bytes(range(9)), "binary data"),
+        ("a.npy", bytes(range(9)), "binary data"),
         ("a.txt", b"version https://git-lfs.github.com/spec/v1\nsize 9\n", "git lfs pull"),
     ],
     ids=range(7),
@@ -238,8 +238,8 @@ def test_what_the_csv_module_writes_comes_back(tmp_path_factory, rows, separator
 @pytest.mark.parametrize(
     ("name", "text", "words"),
     [
-        ("a.tsv", "p\tHi, you\nq\tNo, no\np\tYes, yes\n", "first example is 'p"),
-        ("a.csv", "p;Hi, you\nq;No, no\np;Yes, yes\n", "first example is 'p"),
+        ("a.tsv", "p\tHi, you\nq\tNo, no\np\tYes, yes\n", "first row is ['p', 'Hi, you']"),
+        ("a.csv", 'p,"Hi, you"\nq,"No, no"\np,"Yes, yes"', "first row is ['p', 'Hi, you']"),
         ("a.tsv", "Label\tText\np\tHi, you\nq\tNo, no\np\tYes, yes", "taken for a header"),
         ("a.csv", '0,1\np,"Hi, you"\nq,"No, no"\np,"Yes, yes"', "taken for a header"),
     ],
@@ -257,3 +257,22 @@ def test_joined_tables_may_order_their_columns_differently(tmp_path, said):
     text = "From May\ntext,label\na,p\nlabel,text\nq,b\n"
     assert records(tmp_path, "a.csv", text) == [["a", "p"], ["b", "q"]]
     assert "as a title: 1 line (1)" in said.text and "line 4, is taken for a repeat" in said.text
+
+
+def test_without_a_header_the_suffix_gives_the_separator_and_no_other_is_guessed(tmp_path):
+    text = "Well, it rains.\nYes, it does.\n"
+    assert records(tmp_path, "a.tsv", text, [1]) == [["Well, it rains."], ["Yes, it does."]]
+    with pytest.raises(UsageError, match=r"has no column 2.*have 1 column"):
+        records(tmp_path, "a.tsv", text, [2])
+    with pytest.raises(UsageError, match="has ';' in most rows, and no header"):
+        records(tmp_path, "a.csv", "p;Hi, you\nq;No, no\n", [2, 1])
+    assert records(tmp_path, "a.csv", 'p,"a;b"\nq,"c;d"', [2]) == [["a;b"], ["c;d"]]
+
+
+def test_a_later_json_row_without_a_key_is_itself_blamed(tmp_path):
+    with pytest.raises(UsageError, match=r"line 2, has no 'label'.*Add it, or remove the row.$"):
+        records(tmp_path, "a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"}')
+
+
+def test_a_json_array_may_be_one_line_of_any_length(tmp_path):
+    assert len(records(tmp_path, "a.json", json.dumps([{"text": "a" * 2**19}] * 3), ["text"])) == 3

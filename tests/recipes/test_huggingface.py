@@ -132,3 +132,17 @@ def test_text_keeps_the_end_token_and_cuts_long_lines(tmp_path):
     batch = data.collate([data[0], data[1]])
     assert batch["labels"][0].tolist() == [505, 734, 50256, -100, -100]
     assert data.sizes.tolist() == [[3], [5]] and data.example_name(1).endswith("a.txt:3")
+
+
+@pytest.mark.parametrize("size", [1, 8])
+def test_a_left_padding_tokenizer_gives_distilgpt2_the_same_loss_at_any_batch_size(
+    shared, tmp_path, size
+):
+    file = str(shared("../cases/lines.txt"))
+    transformers.AutoTokenizer.from_pretrained(GPT, padding_side="left").save_pretrained(tmp_path)
+    data, task = Text(file, str(tmp_path)), HuggingFace(GPT).eval()
+    examples = [data[index] for index in range(len(data))]
+    with torch.no_grad():
+        parts = [task.loss(data.collate(examples[n : n + size])) for n in range(0, len(data), size)]
+    loss, count = map(sum, zip(*parts, strict=True))
+    assert float(loss / count) == pytest.approx(5.409, abs=1e-3)

@@ -66,7 +66,9 @@ def labels_of(data):
 
 
 def task_for(data, name, kind="classification", **options):
-    return HuggingFace(name, kind, **{**data.metadata(), **options}).eval()
+    task = HuggingFace(name, kind, **{**data.metadata(), **options})
+    task.parameter_groups()  # as training does
+    return task.eval()
 
 
 def predicted(task, data):
@@ -160,7 +162,18 @@ def test_labels_spelt_as_floats_are_two_classes_and_a_nan_row_is_reported(
 @pytest.mark.parametrize(
     ("labels", "classes", "numbers", "message"),
     [
-        (["10", "+2", "2.0", "-1", "1e1", "\u22121"], ["-1", "2", "10"], [2, 1, 1, 0, 2, 0], ""),
+        (
+            ["10", "+2", "2.0", "-1", "1e+1", "\u22121"],
+            ["-1", "2", "10"],
+            [2, 1, 1, 0, 2, 0],
+            "'+2' = '2.0'",
+        ),
+        (["042", "42", "1E5", "42"], ["042", "42", "1E5"], [0, 1, 2, 1], "as codes"),
+        (["02", "10", "01"], ["01", "02", "10"], [1, 2, 0], ""),
+        (["1.0", "0.0"], ["0.0", "1.0"], [1, 0], ""),
+        (["True", "1", "0", "False"], ["0", "1"], [1, 1, 0, 0], "'True' = '1'"),
+        (["401.9", "250.00"] * 2, ["250.00", "401.9"], [1, 0] * 2, "is taken for a class"),
+        (["1.1", "1.10"] * 2, ["1.1", "1.10"], [0, 1] * 2, "as codes"),
         (["ham", "Spam", "spam", "spam "], ["ham", "spam"], [0, 1, 1, 1], "'spam' = 'Spam'"),
         (["TRUE", "false", "N/A", "TRUE"], ["TRUE", "false"], [0, 1, 0], "1 line (4)"),
         (["1", "NA", "0", "None"], ["0", "1"], [1, 0], "2 lines (3, 5)"),

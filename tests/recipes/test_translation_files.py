@@ -42,7 +42,16 @@ def test_a_first_pair_that_spells_a_language_is_kept_and_so_is_its_repeat(tmp_pa
 
 @pytest.mark.parametrize(
     "names",
-    ["en\tro", "EN\tRO", "English\tRomanian", "eng_Latn\tron_Latn", "text_en\ttext_ro", "et\tlv"],
+    [
+        "English words/sentences\tFrench words/sentences",
+        "Source (English)\tTarget (Romanian)",
+        "en\tro",
+        "EN\tRO",
+        "English\tRomanian",
+        "eng_Latn\tron_Latn",
+        "text_en\ttext_ro",
+        "et\tlv",
+    ],
 )
 def test_a_header_of_any_language_is_not_trained_on_and_is_named(tmp_path, names):
     pairs, remarks = read(tmp_path, f"{names}\n{ROWS}{names}\n{ROWS}")
@@ -50,8 +59,9 @@ def test_a_header_of_any_language_is_not_trained_on_and_is_named(tmp_path, names
     assert "line 1, is left out as a header" in remarks and "its header, at line 4" in remarks
 
 
-def test_a_row_that_may_be_a_header_is_kept_with_a_warning_until_the_config_says(tmp_path):
-    text = f"Engleză\tRomână\n{ROWS}"
+@pytest.mark.parametrize("names", ["Engleză\tRomână", "Said in English\tSaid in Romanian"])
+def test_a_row_that_may_be_a_header_is_kept_with_a_warning_until_the_config_says(tmp_path, names):
+    text = f"{names}\n{ROWS}"
     pairs, remarks = read(tmp_path, text)
     assert pairs[1:] == PAIRS and "line 1, is taken for a pair" in remarks
     assert read(tmp_path, text, header=False) == (pairs, "")
@@ -63,13 +73,13 @@ def test_a_row_that_may_be_a_header_is_kept_with_a_warning_until_the_config_says
     ("name", "text"),
     [
         ("a.csv", 'en,ro\nWe eat now.,Mâncăm acum.\n"Yes, I know.","Da, știu."\n'),
-        ("a.csv", ROWS.replace("\t", ";")),
+        ("a.csv", f"en\tro\n{ROWS}".replace("\t", ";")),
+        ("a.csv", ROWS),
         ("a.txt", f"source\ttarget\n{ROWS}".replace("\t", "|")),
-        ("a.tsv", 'We eat now.\tMâncăm acum.\n"Yes, I know."\t"Da, știu."\n'),
         ("a.tsv", f"Made by\tAna\n\nen\tro\n{ROWS}"),
         ("a.tsv", f"ro\tsource\n{BACKWARDS}"),
     ],
-    ids=["commas", "semicolons", "bars", "excel", "notes", "source last"],
+    ids=["commas", "semicolons", "tabs", "bars", "notes", "source last"],
 )
 def test_other_separators_quoting_and_notes_give_the_same_pairs(tmp_path, name, text):
     assert read(tmp_path, text, name)[0] == PAIRS
@@ -112,6 +122,41 @@ def test_aligned_files_in_the_other_order_than_trainings_get_a_warning(tmp_path,
     assert not said.text
     ParallelText(files[::-1], **metadata).prepare()
     assert "is read from ro to en, but the model is trained from en to ro" in said.text
+
+
+def test_a_table_without_a_header_gets_a_warning_if_training_read_other_columns(tmp_path, said):
+    train = opened(tmp_path / "train.tsv", f"target\tsource\n{BACKWARDS}", training=True)
+    opened(tmp_path / "val.tsv", BACKWARDS, **train.metadata())
+    assert "val.tsv has no header" in said.text and "read the columns [2,1]" in said.text
+    said.clear()
+    val = opened(tmp_path / "val.tsv", BACKWARDS, columns=[2, 1], **train.metadata())
+    assert val[0]["reference"] == PAIRS[0][1] and not said.text
+
+
+def test_a_column_of_provenance_is_not_taken_for_the_source(tmp_path):
+    text = "English\tYoruba\tsource\n" + ROWS.replace("\n", "\tnews\n")
+    with pytest.raises(UsageError, match="'Yoruba' may be one of the two"):
+        read(tmp_path, text)
+    assert "may be one of the two" in read(tmp_path, text.replace("news", "The Times"))[1]
+    assert read(tmp_path, text, columns=["English", "Yoruba"])[0] == PAIRS
+    assert read(tmp_path, f"Romanian (target)\tEnglish (source)\n{BACKWARDS}")[0] == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("text", "pairs", "remark"),
+    [
+        ('"en"\t"de"\t"score"\n"A"\t"B"\t-0.5\n', [("A", "B")], "are removed"),
+        ('"en"\t"de"\n"A"\t"B"\n"C"\tNA\n', [("A", "B"), ("C", "NA")], "are removed"),
+        ('"A"\t"B"\n"C"\tNA\n', [("A", "B"), ("C", "NA")], "are removed"),
+        ('"en"\t"de"\n"A \\"b\\"."\t"C"\n', [('A "b".', "C")], "are removed"),
+        ('en\tde\n"A, b."\tC\nD\tE\n', [('"A, b."', "C"), ("D", "E")], "line 2, keeps the"),
+        ('en\tde\n"A"\t"B"\n"C"\t"D"\n', [('"A"', '"B"'), ('"C"', '"D"')], "line 2, keeps the"),
+    ],
+    ids=["number", "bare cell", "no header", "backslash", "one speech", "dialogue"],
+)
+def test_whether_a_tsv_keeps_its_quotes_is_reported(tmp_path, text, pairs, remark):
+    found, remarks = read(tmp_path, text)
+    assert found == pairs and remark in remarks
 
 
 def scored(task, data):

@@ -2,10 +2,12 @@
 
 import csv
 import itertools
+import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+from hvdtrain.data.formats.text_files import suffix
 from hvdtrain.errors import UsageError
 
 # The rarest in prose first: if two of them split a file evenly, the rarer is meant.
@@ -17,10 +19,12 @@ Row = tuple[int, list[str]]
 
 
 def unquoted(field: str) -> str:
-    """Undo a spreadsheet's quoting of a whole field."""
-    inner = field[1:-1]
-    whole = len(field) > 1 and field[0] == field[-1] == '"' and '"' not in inner.replace('""', "")
-    return inner.replace('""', '"') if whole else field
+    """Undo the quoting of a whole field, whose own marks are doubled or follow a backslash."""
+    if len(text := field.strip()) > 1 and text[0] == text[-1] == '"':
+        for escaped in ('""', '\\"'):
+            if '"' not in text[1:-1].replace(escaped, ""):
+                return text[1:-1].replace(escaped, '"')
+    return field
 
 
 def names_in(line: str, separator: str) -> list[str]:
@@ -35,17 +39,18 @@ def usual_width(lines: list[str], separator: str) -> int:
     return max((n for n in sorted(widths) if n > 1), key=widths.__getitem__, default=1)
 
 
-def likely_separator(lines: list[str], otherwise: str) -> str:
-    """Return the separator that gives most rows the same number of fields, for want of a header."""
-    if otherwise == "\t" and any("\t" in line for line in lines):
-        return otherwise
-
-    def even_rows(separator: str) -> float:
-        widths = [len(row) for row in _lenient(lines, separator) if row]
-        return max((widths.count(n) / len(widths) for n in widths if n > 1), default=0)
-
-    best = max(SEPARATORS, key=even_rows)
-    return best if even_rows(best) > 0.5 else otherwise
+def separator_without_header(path: str | Path, lines: list[str]) -> str:
+    """Only a .csv has commas. Prose has every separator but the tab, so no other is guessed."""
+    rows = [re.sub('"[^"]*"', "", line) for line in lines if line.strip()]
+    common = [each for each in SEPARATORS if sum(each in row for row in rows) * 2 > len(rows)]
+    if suffix(path) != ".csv" or "\t" in common:
+        return "\t"
+    if common and common[0] != ",":
+        raise UsageError(
+            f"{path} has {common[0]!r} in most rows, and no header to show what separates its "
+            "columns. Add a header and choose the columns by name, or save it as a .tsv with tabs."
+        )
+    return ","
 
 
 def read_rows(
@@ -54,6 +59,7 @@ def read_rows(
     separator: str,
     width: int,
     unquote: Callable[[str], str] = unquoted,
+    strip: bool = True,
 ) -> Iterator[Row]:
     """Yield each row's first line number and fields. `width` is the number that it should have.
 
@@ -62,7 +68,7 @@ def read_rows(
     csv.field_size_limit(LONGEST_FIELD)
     tabs = separator == "\t"
     rows = _tab_rows(path, lines, width, unquote) if tabs else _csv_rows(path, lines, separator)
-    return ((number, [field.strip() for field in fields]) for number, fields in rows)
+    return ((n, [field.strip() for field in fields]) for n, fields in rows) if strip else rows
 
 
 def _csv_rows(path: str | Path, lines: Iterable[Line], separator: str) -> Iterator[Row]:
@@ -106,7 +112,7 @@ def _tab_rows(
                 for _ in range(more):
                     ahead.popleft()
                 continue
-        yield number, [unquote(field.strip()) for field in line.split("\t")]
+        yield number, [unquote(field) for field in line.split("\t")]
 
 
 def _spanning_row(lines: Iterable[str]) -> list[str] | None:

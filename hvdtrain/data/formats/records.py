@@ -24,7 +24,11 @@ _COLUMN_NAME = re.compile(
 )
 
 
-def read_json(path: str | Path, encoding: str = "utf-8") -> Iterator[tuple[str, int, Any]]:
+class MissingColumnError(UsageError):
+    """A CSV or TSV file as a whole lacks a column."""
+
+
+def read_json(path: str | Path, encoding: str | None = None) -> Iterator[tuple[str, int, Any]]:
     """Yield ("line", number, value) for JSON lines, or ("entry", number, value) for one array.
 
     Either is found under either suffix. NaN, which pandas writes for an empty cell, is None.
@@ -45,7 +49,7 @@ def read_json(path: str | Path, encoding: str = "utf-8") -> Iterator[tuple[str, 
 
 
 def _json_document(
-    path: str | Path, encoding: str, decoder: json.JSONDecoder
+    path: str | Path, encoding: str | None, decoder: json.JSONDecoder
 ) -> Iterator[tuple[str, int, Any]]:
     text, end, number, counted = read_text(path, encoding), 0, 1, 0
     next_value = re.compile(r"[^\s\ufeff]").search
@@ -70,16 +74,21 @@ def _not_json(path: str | Path, number: int, error: json.JSONDecodeError) -> Usa
 
 
 def read_records(
-    path: str | Path, columns: Sequence[str | int], encoding: str = "utf-8"
+    path: str | Path,
+    columns: Sequence[str | int],
+    encoding: str | None = None,
+    every_row: bool = False,
 ) -> Iterator[tuple[int, list[Any]]]:
     """Yield the line number and these columns of each row of a CSV, TSV or JSON file.
 
-    A column is a name in the header, or a number from 1. Numbers need no header.
+    A column is a name in the header, or a number from 1. Numbers need no header. `every_row`
+    keeps a table's empty rows, and those that repeat its header.
     """
     if any(isinstance(column, int) and column < 1 for column in columns):
         raise UsageError(f"{path} has no columns {some(columns)}. Count them from 1.")
-    reader = _json_records if suffix(path) in JSON else _table_records
-    return reader(path, columns, encoding)
+    if suffix(path) in JSON:
+        return _json_records(path, columns, encoding)
+    return _table_records(path, columns, encoding, every_row)
 
 
 def _key(name: str | int) -> str:
@@ -87,9 +96,9 @@ def _key(name: str | int) -> str:
 
 
 def _json_records(
-    path: str | Path, columns: Sequence[str | int], encoding: str
+    path: str | Path, columns: Sequence[str | int], encoding: str | None
 ) -> Iterator[tuple[int, list[Any]]]:
-    for unit, number, row in read_json(path, encoding):
+    for count, (unit, number, row) in enumerate(read_json(path, encoding)):
         where = f"{path}, {unit} {number},"
         if not isinstance(row, dict):
             raise UsageError(
@@ -97,9 +106,10 @@ def _json_records(
             )
         values = {_key(name): value for name, value in row.items()}
         if absent := [name for name in columns if _key(name) not in values]:
+            remedy = "" if count else " If no row has it, set the columns in the data config."
             raise UsageError(
-                f"{where} has no {absent[0]!r}, only {some(row) or 'braces'}. Set the columns' "
-                "names in the data config, and write an object for each example."
+                f"{where} has no {absent[0]!r}, only {some(row) or 'braces'}. Add it, or remove "
+                f"the row.{remedy}"
             )
         fields = [row.get(name, values[_key(name)]) for name in columns]
         if any(isinstance(each, str) and re.search("[\ud800-\udfff]", each) for each in fields):
@@ -108,32 +118,38 @@ def _json_records(
 
 
 def _table_records(
-    path: str | Path, columns: Sequence[str | int], encoding: str
+    path: str | Path, columns: Sequence[str | int], encoding: str | None, every_row: bool
 ) -> Iterator[tuple[int, list[Any]]]:
-    lines = itertools.dropwhile(
-        lambda x: not x[1].strip(), enumerate(read_lines(path, encoding), 1)
-    )
+    lines = enumerate(read_lines(path, encoding), 1)
     start = list(itertools.islice(lines, 10 * _TITLE_LINES))
     place, header, separator = _find_header(path, start, columns)
     below = start[place + 1 :]
     width = len(header) or delimited.usual_width([line for _, line in below], separator)
     places = [c - 1 if isinstance(c, int) else header.index(_key(c)) for c in columns]
+    if max(places) >= width:
+        raise MissingColumnError(
+            f"{path} has no column {max(places) + 1}: split at {separator!r}, its rows have "
+            f"{plural(width, 'column')}. Check its suffix, and the data config's columns."
+        )
     if above := [number for number, line in start[: max(place, 0)] if line.strip(" \t,;")]:
         log.info(f"Left out of {path} as a title: {plural(len(above), 'line')} ({some(above)}).")
     names = sorted(header)
     for number, fields in delimited.read_rows(
-        path, itertools.chain(below, lines), separator, width
+        path, itertools.chain(below, lines), separator, width, strip=False
     ):
-        if any(fields[width:]):
+        if "".join(fields[width:]).strip():
             others = "the header has" if header else "most rows have"
             reason = f"{len(fields)} fields, but {others} {width}"
             raise delimited.unreadable(path, number, separator, reason)
-        if not any(fields):
-            continue
-        if header and sorted(again := list(map(_key, fields[:width]))) == names:
+        if not "".join(fields).strip():
+            if every_row:
+                yield number, [""] * len(columns)
+        elif header and sorted(again := list(map(_key, fields[:width]))) == names:
             # Files joined with cat repeat the header, and not always in the same order.
             places, header = [again.index(header[each]) for each in places], again
             log.info(f"{path}, line {number}, is taken for a repeat of the header.")
+            if every_row:
+                yield number, [fields[each] for each in places]
         elif absent := [c for c, each in zip(columns, places, strict=True) if each >= len(fields)]:
             raise UsageError(
                 f"{path}, line {number}, has no {_column(absent[0])}. Add it, or remove the row."
@@ -155,32 +171,35 @@ def _find_header(
 ) -> tuple[int, list[str], str]:
     """Return the header's place in `start`, its names and the separator. With none, -1 and []."""
     wanted = {_key(column) for column in columns if not isinstance(column, int)}
-    usual, first = "\t" if suffix(path) == ".tsv" else ",", start[0][1] if start else ""
+    full = [(place, number, line) for place, (number, line) in enumerate(start) if line.strip()]
+    top, _, first = full[0] if full else (0, 0, "")
     if not wanted:
-        separator = delimited.likely_separator([line for _, line in start], usual)
+        separator = delimited.separator_without_header(path, [line for _, line in start])
         names = delimited.names_in(first.casefold(), separator)
         chosen = [name for number, name in enumerate(names, 1) if number in columns]
         # pandas numbers the columns that have no names.
         numbered = re.fullmatch(r"\W?0\W1(\W\d+)*", first)
         if numbered or (chosen and _are_column_names(chosen)):
             log.info(f"{path} starts with {first[:60]!r}, which is taken for a header.")
-            return 0, names, separator
-        log.info(f"{path} is read without a header: its first example is {first[:60]!r}.")
+            return top, names, separator
+        fields = [field[:40] for field in delimited.names_in(first, separator)]
+        log.info(f"{path} is read without a header: its first row is {fields}.")
         return -1, [], separator
-    for place, (number, line) in enumerate(start[:_TITLE_LINES]):
+    usual = "\t" if suffix(path) == ".tsv" else ","
+    for place, number, line in full[:_TITLE_LINES]:
         for separator in (usual, *delimited.SEPARATORS):
             names = delimited.names_in(line.casefold(), separator)
             if wanted <= set(names):
                 if any(names.count(name) > 1 for name in wanted):
                     raise UsageError(f"{path}, line {number}, names a column twice. Rename one.")
                 return place, names, separator
-    raise UsageError(
+    raise MissingColumnError(
         f"{path} has no header with the columns {some(columns)}; it starts {first[:80]!r}. "
         "Add a header row, or set the columns in the data config: their names, or numbers from 1."
     )
 
 
-def read_plain(path: str | Path, encoding: str = "utf-8") -> Iterator[str]:
+def read_plain(path: str | Path, encoding: str | None = None) -> Iterator[str]:
     """Yield lines that are each an example, with a warning if they seem to be records."""
     for number, line in enumerate(read_lines(path, encoding), 1):
         if number == 1 and (doubt := doubt_about_plain(path, line)):

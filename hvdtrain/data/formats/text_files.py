@@ -3,7 +3,6 @@
 import codecs
 import gzip
 import io
-import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,14 +19,13 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8"),
 )
-# What people mistake for text, by its first bytes. They only word the message.
-_BINARY: dict[bytes | tuple[bytes, ...], str] = {
-    b"PAR1": "a Parquet table. Export its rows as JSON lines or CSV",
-    (b"ARROW1", b"\xff\xff\xff\xff"): "an Arrow table. Export its rows as JSON lines or CSV",
-    (b"PK\3\4", b"\xd0\xcf\x11\xe0"): "a zip or office file. Unpack it, or save it as CSV or text",
-    (b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "compressed, and not with gzip. Unpack it",
-    (b"RIFF", b"fLaC", b"OggS", b"ID3"): "audio, such as WAV, or other media. Name a text file",
-    (b"%PDF", b"\x89PNG", b"\xff\xd8\xff"): "a PDF or an image. Name a text file",
+# These only word the message about a file that has failed as text.
+_BINARY = {
+    ".parquet": "a Parquet table. Export its rows as JSON lines or CSV",
+    ".arrow .xlsx .xls .ods": "a binary table. Export its rows as JSON lines or CSV",
+    ".zip .bz2 .xz .zst": "compressed, and not with gzip. Unpack it",
+    ".wav .flac .ogg .mp3": "audio. Name a text file",
+    ".bin .npy .pt .pkl": "binary data, such as token ids. Name the text that it was made from",
 }
 _LFS_POINTER = "version https://git-lfs.github.com/spec/"
 
@@ -36,18 +34,23 @@ def suffix(path: str | Path) -> str:
     return Path(str(path).lower().removesuffix(".gz")).suffix
 
 
-def read_lines(path: str | Path, encoding: str = "utf-8") -> Iterator[str]:
-    """Yield a file's lines without their ends. A byte order mark overrules `encoding`."""
+def read_lines(
+    path: str | Path, encoding: str | None = None, longest: int = LONGEST_LINE
+) -> Iterator[str]:
+    """Yield a file's lines without their ends. A byte order mark overrules `encoding`.
+
+    Without `encoding` it is UTF-8, and no message advises a key that the caller lacks.
+    """
+    remedy = ", or give its data set encoding=cp1252" if encoding else ""
     number = 0
     try:
         with _open_bytes(Path(path).expanduser()) as raw:
-            start = raw.peek(8)  # type: ignore[attr-defined]
-            encoding = _marked(start, encoding)
+            encoding = _marked(raw.peek(4), encoding or "utf-8")  # type: ignore[attr-defined]
             text = io.TextIOWrapper(raw, encoding, errors="surrogateescape", newline="\n")  # type: ignore[type-var]
-            while line := text.readline(LONGEST_LINE):
+            while line := text.readline(longest):
                 number += 1
-                if fault := _fault(line, number, encoding):
-                    raise UsageError(_binary(path, start) or f"{path}, line {number}, {fault}")
+                if fault := _fault(line, number, longest, encoding, remedy):
+                    raise UsageError(_binary(path) or f"{path}, line {number}, {fault}")
                 # Files joined with cat have a mark at the start of each part.
                 yield line.rstrip("\r\n").lstrip("\ufeff")
     except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
@@ -58,21 +61,9 @@ def read_lines(path: str | Path, encoding: str = "utf-8") -> Iterator[str]:
         raise UsageError(f"encoding={encoding} is not known. Try utf-8 or cp1252.") from error
 
 
-def read_text(path: str | Path, encoding: str = "utf-8") -> str:
+def read_text(path: str | Path, encoding: str | None = None) -> str:
     """Return a whole file, for formats such as JSON whose lines may be of any length."""
-    content = b""
-    try:
-        with _open_bytes(Path(path).expanduser()) as raw:
-            content = raw.read()
-        text = content.decode(_marked(content, encoding)).lstrip("\ufeff")
-    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError, LookupError) as error:
-        raise UsageError(
-            _binary(path, content)
-            or f"{path} is not whole {encoding} text ({error}). Save it again, as UTF-8."
-        ) from error
-    if "\0" in text or text.startswith(_LFS_POINTER):
-        raise UsageError(_binary(path, content) or f"{path} {_fault(text, 1, encoding)}")
-    return text
+    return "\n".join(read_lines(path, encoding, longest=-1))
 
 
 # This and _open_bytes stay because each library changes what some file reads as. xopen trusts the
@@ -88,27 +79,22 @@ def _open_bytes(path: Path) -> IO[bytes]:
     return gzip.open(path) if compressed else path.open("rb")  # type: ignore[return-value]
 
 
-def _fault(line: str, number: int, encoding: str) -> str | None:
+def _fault(line: str, number: int, longest: int, encoding: str, remedy: str) -> str | None:
     if "\0" in line:
-        # In UTF-16, ASCII is every other byte.
-        if re.search("([ -~]\0){3}|^([ -~]\0)+\n|^(\0[ -~])+\0\n", line[:80]):
-            return "has NUL bytes. If it is UTF-16, save it as UTF-8 or set encoding=utf-16-le."
-        return "has NUL bytes, so it is binary data or is damaged. Name a file of UTF-8 text."
+        return "has NUL bytes, so it is binary data, or UTF-16 with no BOM. Save it as UTF-8 text."
     if number == 1 and line.startswith(_LFS_POINTER):
         return "is a Git LFS pointer, not the data. Fetch that with: git lfs pull"
     if number == 1 and not line.endswith("\n") and "\r" in line.rstrip("\r"):
         return "has carriage returns and no line feed. Save it with LF or CRLF line ends."
-    if len(line) == LONGEST_LINE:
-        return f"is over the limit of {LONGEST_LINE:,} characters. Split it."
+    if len(line) == longest:
+        return f"is over the limit of {longest:,} characters. Split it."
     try:
         line.isascii() or line.encode()
     except UnicodeEncodeError:
-        return f"is not {encoding} text. Save it as UTF-8, or give its data set encoding=cp1252."
+        return f"is not {encoding} text. Save it as UTF-8{remedy}."
     return None
 
 
-def _binary(path: str | Path, start: bytes) -> str | None:
-    kind = next((kind for magic, kind in _BINARY.items() if start.startswith(magic)), None)
-    if not kind and suffix(path) in (".bin", ".npy", ".pt", ".pkl", ".model", ".ark"):
-        kind = "binary data, such as token ids or a model. Name the text that it was made from"
+def _binary(path: str | Path) -> str | None:
+    kind = next((kind for ends, kind in _BINARY.items() if suffix(path) in ends.split()), None)
     return kind and f"{path} is not text: it is {kind}."

@@ -14,6 +14,10 @@ from hvdtrain.text import plural, some
 log = logging.getLogger(__name__)
 
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]{1,3})?")
+# Such as 042 and 1E5. A program writes a number with no leading zero, and as 1e+05 or 1.0E5.
+_CODE = re.compile(r"0[0-9]+|[0-9]+e[0-9]+")
+_TRUTH = {"false": Decimal(0), "true": Decimal(1)}
+_TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|average|mean):?", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"[+-]?[0-9]+,[0-9]+")
 # What pandas and spreadsheets write for no value. The second lot may be classes among words.
 _MISSING = {"nan", "n/a", "#n/a", "<na>", "null", "#div/0!", "#value!", "#ref!", "#name?", "#num!"}
@@ -50,26 +54,63 @@ def scores(labels: list[str], place: Place) -> list[float]:
     return list(map(float, values))
 
 
+def warn_of_totals(texts: list[str], values: Sequence[float], place: Place) -> None:
+    rows = [index for index, text in enumerate(texts) if _TOTAL.fullmatch(text)]
+    if len(values) > 4 and math.isclose(
+        math.fsum(values[:-1]), values[-1] or math.nan, rel_tol=1e-6
+    ):
+        rows.append(len(values) - 1)
+    if rows:
+        log.warning(
+            f"{place(rows[0])} seems to be a row of totals, but is taken for an example: "
+            f"{texts[rows[0]][:40]!r}, {values[rows[0]]:g}. If it is one, remove it."
+        )
+
+
 def find_classes(labels: list[str], place: Place, known: Sequence[str]) -> list[str]:
     """Return the model's `known` classes if they cover the labels, or else the labels, sorted."""
     spellings = _spellings(labels)
-    if known and set(spellings) <= set(map(meaning, known)):
+    if known and set(spellings) <= set(map(_identity, known)):
         return list(known)
-    for value, (label, *_) in spellings.items():
-        if _DECIMAL_COMMA.fullmatch(value) if isinstance(value, str) else value != int(value):
+    names = [_name(value, found) for value, found in spellings.items()]
+    if fraction := next(filter(_is_fraction, dict.fromkeys(labels)), None):
+        where, names = f"{place(labels.index(fraction))} has the label {fraction!r}", [*{*labels}]
+        # Codes such as 401.9 recur, and measurements seldom do.
+        if len(spellings) > len(labels) // 2:
             raise UsageError(
-                f"{place(labels.index(label))} has the label {label!r}, which is a score and no "
-                "class. Set model.kind=regression, or list the classes in data.train.classes."
+                f"{where}, which is a score and no class. Set model.kind=regression, or list the "
+                "classes in data.train.classes."
             )
-    if len(spellings) == 1:
+        log.warning(
+            f"{where}, which is taken for a class. If it is a score, set model.kind=regression; "
+            "if not, list the classes in data.train.classes."
+        )
+    if len(names) == 1:
         raise UsageError(
             f"{place(0)} and all other rows have the label {labels[0]!r}, and a classifier needs "
             "two. Check data.train.target, or list the classes in data.train.classes."
         )
     _warn_of_strays(labels, place, spellings)
-    names = [_name(value, found) for value, found in spellings.items()]
-    numeric = all(isinstance(value, Decimal) for value in spellings)
-    return sorted(names, key=meaning if numeric else None)
+    counts = Counter(map(meaning, names))
+    if equal := sorted(name for name in names if counts[meaning(name)] > 1):
+        log.warning(
+            f"Taken as codes, and so as different classes: {some(map(repr, equal))}. If they are "
+            "numbers, spell each in one way."
+        )
+    numeric = all(isinstance(value, Decimal) for value in counts)
+    return sorted(sorted(names), key=meaning if numeric else None)
+
+
+def check_numbering(classes: Sequence[str], trained: Sequence[str] | None, highest: int) -> None:
+    """Refuse `classes` that number a label otherwise than the training set did."""
+    numbers = {_identity(name): n for n, name in enumerate(trained or ())}
+    numbers |= {name: n for n, name in enumerate(trained or ())}
+    found = [numbers.get(name, numbers.get(_identity(name), n)) for n, name in enumerate(classes)]
+    if trained and (found != list(range(len(classes))) or highest >= len(trained)):
+        raise UsageError(
+            f"The classes are listed as {some(classes)}, but the model is trained on "
+            f"{some(trained)}, in that order. Remove data.val.classes, or list them alike."
+        )
 
 
 def class_numbers(labels: list[str], place: Place, classes: Sequence[str]) -> list[int]:
@@ -77,10 +118,10 @@ def class_numbers(labels: list[str], place: Place, classes: Sequence[str]) -> li
     exact = {name: number for number, name in enumerate(classes)}
     alike = defaultdict(list)
     for number, name in enumerate(classes):
-        alike[meaning(name)].append(number)
+        alike[_identity(name)].append(number)
     numbers = {}
     for label in dict.fromkeys(labels):
-        found = [exact[label]] if label in exact else alike[meaning(label)]
+        found = [exact[label]] if label in exact else alike[_identity(label)]
         if len(found) != 1:
             raise UsageError(
                 f"{place(labels.index(label))} has the label {label!r}, which is not one of the "
@@ -89,8 +130,8 @@ def class_numbers(labels: list[str], place: Place, classes: Sequence[str]) -> li
         numbers[label] = found[0]
     joined = [
         " = ".join(map(repr, found))
-        for value, found in _spellings(labels).items()
-        if isinstance(value, str) and len(found) > len({numbers[label] for label in found})
+        for found in _spellings(labels).values()
+        if len(found) > len({numbers[label] for label in found})
     ]
     if joined:
         log.warning(
@@ -100,11 +141,22 @@ def class_numbers(labels: list[str], place: Place, classes: Sequence[str]) -> li
     return [numbers[label] for label in labels]
 
 
+def _identity(label: str) -> Decimal | str:
+    """Return what the spellings of one class share."""
+    value = label.casefold() if _CODE.fullmatch(label.casefold()) else meaning(label)
+    return _TRUTH.get(value, value) if isinstance(value, str) else value
+
+
+def _is_fraction(label: str) -> bool:
+    value = meaning(label)
+    return bool(_DECIMAL_COMMA.fullmatch(value)) if isinstance(value, str) else value != int(value)
+
+
 def _spellings(labels: list[str]) -> dict[Decimal | str, list[str]]:
-    """Group the labels by meaning, with the commonest spelling first."""
+    """Group the labels by class, with the commonest spelling first."""
     spellings = defaultdict(list)
     for label, _ in Counter(labels).most_common():
-        spellings[meaning(label)].append(label)
+        spellings[_identity(label)].append(label)
     return spellings
 
 
@@ -126,5 +178,5 @@ def _warn_of_strays(
 
 
 def _name(value: Decimal | str, spellings: list[str]) -> str:
-    as_written = isinstance(value, str) or (len(spellings) == 1 and spellings[0].isdecimal())
-    return spellings[0] if as_written else str(int(value))
+    several_numbers = len(spellings) > 1 and any(meaning(each) not in _TRUTH for each in spellings)
+    return str(int(value)) if several_numbers and isinstance(value, Decimal) else spellings[0]

@@ -1,16 +1,34 @@
 """Load a pretrained model, fitted to the data that it will see."""
 
+import contextlib
+import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from hvdtrain import UsageError
-from hvdtrain.recipes.huggingface import heads, library
+from hvdtrain.recipes.huggingface import heads, library, tokens
 from hvdtrain.text import plural
 
 _ONE_CLASS = "single_label_classification"
+
+
+@contextlib.contextmanager
+def held_remarks() -> Iterator[list[tuple[int, str]]]:
+    """Collect what would be logged about fitting a model to its data, as levels and texts."""
+    remarks: list[tuple[int, str]] = []
+
+    def hold(record: logging.LogRecord) -> bool:
+        remarks.append((record.levelno, record.getMessage()))
+        return False
+
+    with contextlib.ExitStack() as stack:
+        for log in (heads.log, tokens.log):
+            log.addFilter(hold)
+            stack.callback(log.removeFilter, hold)
+        yield remarks
 
 
 def load_model(
@@ -18,9 +36,9 @@ def load_model(
     kind: str,
     options: Mapping[str, Any],
     classes: Sequence[str] | None,
-    numbered: Sequence[str] | None,
+    text: Mapping[str, Any],
 ) -> Any:
-    """`classes` name a classifier's outputs, and the data has `numbered` its labels so."""
+    """`classes` name a classifier's outputs, and `text` is the `text_data` of `data=text`."""
     # Half-precision weights would lose small updates; train.precision is for speed.
     settings: dict[str, Any] = {"dtype": torch.float32, "use_safetensors": True}
     if options.get("use_kernels"):
@@ -28,6 +46,8 @@ def load_model(
     else:
         settings["use_kernels"] = False  # on a GPU it would fetch code from the hub
     loader = library.model_class(kind)
+    if text.get("kind") == "regression" and kind.endswith("SequenceClassification"):
+        kind = "regression"
 
     def load(**head: Any) -> Any:
         return library.pretrained(loader, name, **{**settings, **head, **options})
@@ -48,7 +68,7 @@ def load_model(
         model = load() if trained else load(**heads.naming(["LABEL_0"]))
         heads.refit_to_score(model, name)
         return model
-    numbered = numbered or classes
+    numbered = text.get("classes") or classes
     heads.check_order(classes, numbered, "model.classes")
     if named := options.get("id2label"):
         classes = [str(named[number]) for number in sorted(named, key=int)]
@@ -67,7 +87,12 @@ def check_data(model: Any, name: str, kind: str, text: Mapping[str, Any]) -> Non
     """Refuse a model that would take the labels of `data=text` for something else."""
     read_as = text.get("kind")
     suited = [each for each, loader in library.KINDS.items() if kind in (each, loader)]
-    if read_as and suited and read_as not in suited:
+    # A class that is named by itself is judged by whether it takes one label for an example.
+    one_label = type(model).__name__.endswith(("SequenceClassification", "SentencePrediction"))
+    fits = (
+        read_as in suited if suited else one_label == (read_as in ("classification", "regression"))
+    )
+    if read_as and not fits:
         raise UsageError(
             f"model.kind is {kind}, but data.train.kind is {read_as}, so the model would "
             "learn from the wrong labels. Set only model.kind, which the data then follows."

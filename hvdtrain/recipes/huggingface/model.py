@@ -14,7 +14,7 @@ from hvdtrain.modes import eval_mode
 from hvdtrain.recipes.huggingface import library, tokens
 from hvdtrain.recipes.huggingface.images import ImageInputs
 from hvdtrain.recipes.huggingface.library import IGNORED
-from hvdtrain.recipes.huggingface.loading import check_data, load_model
+from hvdtrain.recipes.huggingface.loading import check_data, held_remarks, load_model
 from hvdtrain.recipes.huggingface.padding import Batch, Group, Padding
 from hvdtrain.recipes.huggingface.predictions import Generator, answers
 from hvdtrain.recipes.huggingface.prompts import Prompts
@@ -54,16 +54,18 @@ class HuggingFace(Wrapper):
     ) -> None:
         options, text = dict(options or {}), dict(text_data or {})
         names = list(map(str, range(classes) if isinstance(classes, int) else classes or ()))
-        model = load_model(name, kind, options, names, text.get("classes"))
-        check_data(model, name, kind, text)
         hub = library.hub_options(options)
-        if tokens.embedding_rows(model):
-            own = None if text else tokens.tokenizer_if_present(name, **hub)
-            tokens.grow_embeddings(model, tokens.id_count(own) if own else text.get("ids", 0), name)
+        with held_remarks() as remarks:
+            model = load_model(name, kind, options, names, text)
+            check_data(model, name, kind, text)
+            if tokens.embedding_rows(model):
+                own = None if text else tokens.tokenizer_if_present(name, **hub)
+                ids = tokens.id_count(own) if own else text.get("ids", 0)
+                tokens.grow_embeddings(model, ids, name)
         super().__init__(model, freeze, groups)
         self.model: Any
         self.__dict__["model"] = model  # the same, untyped and not registered twice
-        self._name, self._hub, self._text = name, hub, text
+        self._name, self._hub, self._text, self._remarks = name, hub, text, remarks
         self._positions = tokens.positions(model) if model.main_input_name == "input_ids" else None
         self._padding = Padding(model)
         self._images, self._transform = None, transform
@@ -79,10 +81,16 @@ class HuggingFace(Wrapper):
                 f"model.generation has no effect: {type(model).__name__} does not generate."
             )
         self._classifies = "Classification" in type(model).__name__
-        continues_text = model.can_generate() and not model.config.is_encoder_decoder
-        self._shifted: bool | None = None if continues_text else False
+        self._continues = model.can_generate() and not model.config.is_encoder_decoder
+        self._shifted: bool | None = None if self._continues else False
         if checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        # Only training calls this. For eval and predict, trained weights replace the new ones.
+        while self._remarks:
+            log.log(*self._remarks.pop(0))
+        return super().parameter_groups()
 
     def loss(self, batch: Any) -> tuple[Tensor, float | Tensor]:
         groups_of = self._groups_of
@@ -109,7 +117,7 @@ class HuggingFace(Wrapper):
         if self.model.main_input_name != "input_ids":
             return super().inputs(files)
         most = tokens.length_limit(self._tokenizer, self._positions)
-        return Prompts(files, self._tokenizer, most, self._text.get("column", "text"))
+        return Prompts(files, self._tokenizer, most, self._text, self._continues)
 
     def predict(self, batch: Any) -> Sequence[Any] | Tensor:
         inputs = {k: v for k, v in self._arguments(batch).items() if k not in _TARGETS}

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from hvdtrain import UsageError
-from hvdtrain.data.formats.records import TABLES, read_plain, read_records
+from hvdtrain.data.formats.records import TABLES, MissingColumnError, read_plain, read_records
 from hvdtrain.data.formats.text_files import read_lines, suffix
 from hvdtrain.text import plural, some
 
@@ -25,11 +25,13 @@ class Row(NamedTuple):
         return f"{self.path}:{self.line}"
 
 
-def read_rows(paths: Sequence[str], columns: list[Any], encoding: str) -> Iterator[Row]:
-    """Yield every row, even an empty one. A file that is no table has a row on each line."""
+def read_rows(
+    paths: Sequence[str], columns: list[Any], encoding: str | None, prompts: bool = False
+) -> Iterator[Row]:
+    """A file that is no table has a row on each line. Of `prompts`, no row is left out."""
     characters = 0
     for path in paths:
-        for line, fields in _records(path, columns, encoding):
+        for line, fields in _records(path, columns, encoding, prompts):
             if (characters := characters + sum(map(len, fields))) > MOST_CHARACTERS:
                 raise UsageError(
                     f"{path} takes the text past {MOST_CHARACTERS:,} characters, the most that is "
@@ -46,6 +48,17 @@ def warn_of_unused_column(paths: Sequence[str], column: Any) -> None:
         )
 
 
+def warn_of_indentation(rows: list[Row], columns: int) -> None:
+    # A single space is a slip, or follows a separator.
+    if places := [
+        row.place for row in rows if any(x.startswith(("  ", "\t")) for x in row.fields[:columns])
+    ]:
+        log.warning(
+            f"Indentation is removed from {plural(len(places), 'example')}: {some(places, 3)}. "
+            "Set data.train.strip=false to keep it, or true to end this warning."
+        )
+
+
 def without(rows: list[Row], unwanted: list[bool], reason: str) -> list[Row]:
     """Leave rows out, and say which."""
     lines: dict[str, list[int]] = {}
@@ -59,7 +72,9 @@ def without(rows: list[Row], unwanted: list[bool], reason: str) -> list[Row]:
     return [row for row, leave in zip(rows, unwanted, strict=True) if not leave]
 
 
-def _records(path: str, columns: list[Any], encoding: str) -> Iterator[tuple[int, list[str]]]:
+def _records(
+    path: str, columns: list[Any], encoding: str | None, prompts: bool
+) -> Iterator[tuple[int, list[str]]]:
     if suffix(path) not in TABLES:
         if len(columns) > 1:
             next(read_lines(path, encoding), None)  # a binary file is refused for what it is
@@ -67,11 +82,19 @@ def _records(path: str, columns: list[Any], encoding: str) -> Iterator[tuple[int
         yield from ((n, [line]) for n, line in enumerate(read_plain(path, encoding), 1))
         return
     try:
-        for line, values in read_records(path, columns, encoding):
+        for line, values in read_records(path, columns, encoding, every_row=prompts):
             yield (
                 line,
                 [_field(v, path, line, name) for name, v in zip(columns, values, strict=True)],
             )
+    except MissingColumnError:
+        if not prompts:
+            raise
+        log.warning(
+            f"{path} has no column {columns[0]!r}, so each whole line is an example. If it is a "
+            "table, give it the training file's columns."
+        )
+        yield from ((n, [line]) for n, line in enumerate(read_lines(path, encoding), 1))
     except UsageError as error:
         if column := _chat_column(path, encoding):
             raise UsageError(
@@ -92,7 +115,7 @@ def _field(value: Any, path: str, line: int, column: Any) -> str:
     return "" if value is None else str(value)
 
 
-def _chat_column(path: str, encoding: str) -> str | None:
+def _chat_column(path: str, encoding: str | None) -> str | None:
     for column in _CHAT_COLUMNS:
         try:
             _, (value,) = next(read_records(path, [column], encoding))

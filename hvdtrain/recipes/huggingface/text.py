@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,13 @@ import numpy as np
 from hvdtrain import UsageError
 from hvdtrain.recipes.huggingface import classes as labelling
 from hvdtrain.recipes.huggingface import heads, library, tokens
-from hvdtrain.recipes.huggingface.rows import Row, read_rows, warn_of_unused_column, without
+from hvdtrain.recipes.huggingface.rows import (
+    Row,
+    read_rows,
+    warn_of_indentation,
+    warn_of_unused_column,
+    without,
+)
 from hvdtrain.text import plural, some, suggestion
 
 log = logging.getLogger(__name__)
@@ -31,7 +37,7 @@ class Text:
     """A line of a text file, or a row of a CSV, TSV or JSON-lines file, is an example.
 
     `text` and `target` name the columns. `collator` is called with `tokenizer=` and returns a
-    collate function; the default suits `kind`.
+    collate function; the default suits `kind`. `text_data` is from the training set's metadata.
     """
 
     # A tokenizer may also be a name on the hub, which is no file and must not change.
@@ -48,6 +54,8 @@ class Text:
         encoding: str = "utf-8",
         collator: Callable[..., Any] | None = None,
         classes: list[str] | None = None,
+        strip: bool | None = None,
+        text_data: Mapping[str, Any] | None = None,
     ) -> None:
         _check_keys(kind, text, target, classes, collator)
         self._tokenizer = tokens.padding_on_the_right(tokens.load_tokenizer(tokenizer))
@@ -56,12 +64,15 @@ class Text:
         config = library.if_present("AutoConfig", tokenizer)
         self._set_limit(max_length, config)
         self._set_collator(collator, tokenizer)
+        training = text_data or {}
+        strip = training.get("strip") if strip is None else strip
         # What the model must know to check itself, and to read the files that it predicts for.
         self._reading = {"tokenizer": tokenizer, "column": text, "kind": None if collator else kind}
+        self._reading |= {"max_length": self._most, "strip": strip is not False}
 
         target = _TARGETS[kind] if target is None else target
         paths = [path] if isinstance(path, str) else list(path)
-        rows = self._read(paths, [text] if target is None else [text, target], encoding)
+        rows = self._read(paths, [text] if target is None else [text, target], encoding, strip)
         self._places = [(row.path, row.line) for row in rows]
         self._ids = self._encode([row.fields[0] for row in rows], "text")
         self._labels: list[Any] = self._ids if kind == "causal_lm" else []
@@ -72,8 +83,13 @@ class Text:
             self.sizes = np.column_stack([self.sizes, [len(ids) for ids in self._labels]])
         elif kind == "regression":
             self._labels = list(np.array(labelling.scores(targets, self.example_name), np.float32))
+            labelling.warn_of_totals(
+                [row.fields[0] for row in rows], self._labels, self.example_name
+            )
         elif kind == "classification" and rows:
             self._number_labels(targets, config, paths)
+            highest = int(max(self._labels))
+            labelling.check_numbering(self._classes, training.get("classes"), highest)
 
     def __len__(self) -> int:
         return len(self._ids)
@@ -130,34 +146,36 @@ class Text:
         collator = collator or getattr(transformers, f"DataCollator{usual}")
         self._collate = collator(tokenizer=self._tokenizer)
 
-    def _read(self, paths: list[str], columns: list[Any], encoding: str) -> list[Row]:
-        rows = [
-            row._replace(fields=[field.strip() for field in row.fields])
-            for row in read_rows(paths, columns, encoding)
-        ]
+    def _read(
+        self, paths: list[str], columns: list[Any], encoding: str, strip: bool | None
+    ) -> list[Row]:
+        rows = list(read_rows(paths, columns, encoding))
         warn_of_unused_column(paths, columns[0])
-        rows = without(rows, [not row.fields[0] for row in rows], "as empty")
+        rows = without(rows, [not row.fields[0].strip() for row in rows], "as empty")
+        texts = 2 if self._kind == "seq2seq" else 1
+        if strip is None:
+            warn_of_indentation(rows, texts)
+        kept = texts if strip is False else 0
+        for row in rows:
+            row.fields[kept:] = map(str.strip, row.fields[kept:])
         if len(columns) == 1:
             return rows
         absent = {""}
         if _TARGETS[self._kind] == "label":
             absent |= labelling.missing({row.fields[1] for row in rows} - absent, self._classes)
-        unlabelled = [row.fields[1] in absent for row in rows]
+        unlabelled = [row.fields[1].strip() in absent for row in rows]
         return without(rows, unlabelled, f"for want of a value in {columns[1]!r}")
 
     def _encode(self, texts: list[str], side: str) -> list[np.ndarray]:
         rows, cut, end = [], [], self._tokenizer.eos_token_id
         for start in range(0, len(texts), _CHUNK):
-            chunk = self._tokenizer(**{side: texts[start : start + _CHUNK]}, verbose=False)
-            for index, ids in enumerate(chunk["input_ids"], start):
+            chunk = tokens.encode(self._tokenizer, texts[start : start + _CHUNK], side)
+            for index, ids in enumerate(chunk, start):
                 if self._kind == "causal_lm" and end is not None and ids[-1:] != [end]:
                     ids = [*ids, end]
                 if len(ids) > self._most:
                     cut.append(self.example_name(index))
-                    shortened = self._tokenizer(
-                        **{side: texts[index]}, truncation=True, max_length=self._most
-                    )
-                    ids = shortened["input_ids"]
+                    (ids,) = tokens.encode(self._tokenizer, [texts[index]], side, self._most)
                 if not ids:
                     raise UsageError(
                         f"{self.example_name(index)} gives no tokens: {texts[index][:40]!r}. "

@@ -48,6 +48,19 @@ def padding_on_the_right(tokenizer: Any) -> Any:
     return tokenizer
 
 
+def encode(
+    tokenizer: Any, texts: list[str], side: str = "text", most: int | None = None
+) -> list[list[int]]:
+    """Tokenize, and cut to `most`. A start or end token in the text is not added a second time."""
+    added = tokenizer(**{side: ""})["input_ids"]
+    start = [t for t in added[:1] if t in (tokenizer.bos_token_id, tokenizer.cls_token_id)]
+    end = [t for t in added[-1:] if t in (tokenizer.eos_token_id, tokenizer.sep_token_id)]
+    options = {"truncation": True, "max_length": most} if most else {"verbose": False}
+    rows = tokenizer(**{side: texts}, **options)["input_ids"] if texts else []
+    rows = [ids[1:] if ids[:2] == 2 * start else ids for ids in rows]
+    return [ids[:-1] if ids[-2:] == 2 * end else ids for ids in rows]
+
+
 def token_types(tokenizer: Any) -> dict[int, int]:
     """Return the token type of each id whose type is not 0, as of XLNet's and Funnel's <cls>."""
     empty = tokenizer("")

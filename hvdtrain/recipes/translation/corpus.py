@@ -31,7 +31,7 @@ from hvdtrain.text import plural, some
 log = logging.getLogger(__name__)
 
 LONGEST_SENTENCE = 1024
-_VERSION = 2
+_VERSION = 3
 _CHUNK = 20_000
 _TOKENIZER_PAIRS = 500_000
 
@@ -60,9 +60,9 @@ class ParallelText:
         tokenizer: Mapping[str, Any] | None = None,
     ) -> None:
         files = [path] if isinstance(path, str | Path) else path
-        trained_on = tokenizer.get("sides") if tokenizer else None
+        trained = [(tokenizer or {}).get(name) for name in ("sides", "places")]
         self._pairs = Pairs(
-            tuple(map(os.path.expanduser, files)), encoding, columns, header, trained_on
+            tuple(map(os.path.expanduser, files)), encoding, columns, header, *trained
         )
         self._training, self._pieces, self._raw_target = training, pieces, raw_target
         self._longest = min(max_length, LONGEST_SENTENCE) if training else LONGEST_SENTENCE
@@ -91,9 +91,10 @@ class ParallelText:
         if self._given:
             return self._given
         saved = self._listed or {"sentencepiece": self._sentencepiece()}
-        # The sides' names travel with it, so that columns mean the same in every later set.
+        # The sides' names and places travel with it, so that columns mean the same in later sets.
         next(iter(self._pairs), None)
-        return Tokenizer({**saved, "sides": self._pairs.sides} if self._pairs.sides else saved)
+        known = {"sides": self._pairs.sides, "places": self._pairs.places}
+        return Tokenizer({**saved, **{name: value for name, value in known.items() if value}})
 
     def _sentencepiece(self) -> bytes:
         file = cache_folder() / "text" / f"{short_hash(self._stamp, self._pieces)}.model"

@@ -16,20 +16,35 @@ _CODES = {name[:2]: name[:2] for name in locale.locale_alias if name[2:3] == "_"
     name: names[0] for names in map(str.split, _SPELLINGS.split(";")) for name in names
 }
 _SOURCE, _TARGET = "source|src|input|original", "target|tgt|trg|output|translation"
+_UNIT = "(sentence|phrase|text|word|translation)"
 _SIDE = re.compile(
     rf"({_SOURCE}|{_TARGET}|sentence|text)([ _-]\w+|\d)?|[a-z]{{3}}_(latn|cyrl|arab|deva)"
-    rf"|({'|'.join(_CODES.keys() - {'id'})})([_-]\w+| (sentence|text|word|translation)s?)?",
+    rf"|({'|'.join(_CODES.keys() - {'id'})})([_-]\w+|([ /]{_UNIT}s?)+)?",
     re.IGNORECASE,
 )
 
 
 def is_side(name: str) -> bool:
-    return bool(_SIDE.fullmatch(name))
+    """Is it a name such as en, source_text, English sentences or Target (German)?"""
+    return all(map(_SIDE.fullmatch, re.split(r" ?\(", name.removesuffix(")"))))
+
+
+def mentions_side(text: str) -> bool:
+    words = re.findall(r"[^\W\d_]{4,}", text.casefold())
+    return any(word in _CODES or word in ("source", "target") for word in words)
+
+
+def go_together(first: str, second: str) -> bool:
+    """Are two sides named in one manner? Beside a language, `source` may be a row's origin."""
+    names = f"{first}\t{second}".casefold()
+    if language(first) or language(second):
+        return bool(language(first) and language(second))
+    return "source" not in names.split("\t") or bool(re.search(_TARGET, names))
 
 
 def language(name: str) -> str | None:
     """Return the code of the language in a name such as German, deu_Latn or text_de."""
-    words = re.split(r"[ _-]", name.casefold()) if is_side(name) else []
+    words = re.split(r"[ _()-]", name.casefold()) if is_side(name) else []
     return next((_CODES[word] for word in words if word in _CODES and word != "id"), None)
 
 
@@ -42,9 +57,11 @@ def is_header(fields: Sequence[str]) -> bool:
 
 
 def is_reversed(first: str, second: str) -> bool:
-    return bool(re.match(_TARGET, first.lower()) or re.match(_SOURCE, second.lower())) and not (
-        re.match(_SOURCE, first.lower()) or re.match(_TARGET, second.lower())
-    )
+    def has(role: str, name: str) -> bool:
+        return bool(re.search(rf"(^|\()({role})", name.lower()))
+
+    forwards = has(_SOURCE, first) or has(_TARGET, second)
+    return not forwards and (has(_TARGET, first) or has(_SOURCE, second))
 
 
 def place_of(name: str, header: Sequence[str]) -> int | None:

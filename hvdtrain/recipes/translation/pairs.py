@@ -21,8 +21,9 @@ _LOOK_AHEAD, _TITLE_LINES = 200, 10
 class Pairs:
     """Iterates over (line number, source, target).
 
-    `trained_on` names the training set's source and target. A pass leaves this set's in `sides`,
-    and in `remarks` what the user should be told, as logging levels and texts.
+    `trained_on` names the training set's source and target, and `trained_places` are their columns
+    if not the first two. A pass leaves this set's in `sides` and `places`, and in `remarks` what
+    the user should be told, as logging levels and texts.
     """
 
     files: tuple[str, ...]
@@ -30,7 +31,9 @@ class Pairs:
     columns: Sequence[int | str] | None = None
     header: bool | None = None
     trained_on: Sequence[str] | None = None
+    trained_places: Sequence[int] | None = None
     sides: list[str] | None = field(default=None, init=False)
+    places: list[int] | None = field(default=None, init=False)
     remarks: list[tuple[int, str]] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
@@ -100,22 +103,30 @@ class Pairs:
         start = list(itertools.islice(lines, _LOOK_AHEAD))
         separator = self._separator(start)
         top = [(number, delimited.names_in(line, separator)) for number, line in start]
-        place, names = self._header_among(top), []
+        place, names, header = self._header_among(top), [], None
         if place is not None:
-            names = top[place][1]
+            names, header = top[place][1], start[place][1]
             del start[: place + 1]
         width = len(names) or max(2, delimited.usual_width([line for _, line in start], separator))
-        unquote = _unquoting(file, start, width) if separator == "\t" else unquoted
+        unquote = self._unquoting(header, start) if separator == "\t" else unquoted
         rows = delimited.read_rows(file, itertools.chain(start, lines), separator, width, unquote)
         first = list(itertools.islice(rows, _LOOK_AHEAD))
         source, target = places = self._places(names, first)
+        self.places = None if places == [0, 1] else places
         if place is not None:
             self._set_sides([names[each] for each in places] if max(places) < width else None)
             self._remark_on_header(top[: place + 1])
         else:
             whole = [(n, row[source], row[target]) for n, row in first if len(row) > max(places)]
             self._doubt_first_pair(whole)
-            if width > 2 and not self.columns:
+            if self.trained_places and not self.columns:
+                numbers = ",".join(str(each + 1) for each in self.trained_places)
+                self._remark(
+                    f"{file} has no header, so column 1 is taken for the source and 2 for the "
+                    f"target, but training read the columns [{numbers}]. Add a header, or set "
+                    "data.val.columns."
+                )
+            elif width > 2 and not self.columns:
                 self._remark(
                     f"{file} has {width} columns, and the first two are taken for the source and "
                     "the target. data.columns chooses others.",
@@ -124,15 +135,36 @@ class Pairs:
         yield from self._pairs(itertools.chain(first, rows), names, places, width)
 
     def _separator(self, start: list[Line]) -> str:
-        lines, ending = [line for _, line in start], suffix(self.files[0])
-        usual = "," if ending == ".csv" else "\t"
-        if ending != ".csv" and sum("\t" in line for line in lines) > 1:
-            return usual
+        lines = [line for _, line in start]
+        if suffix(self.files[0]) != ".csv" and sum("\t" in line for line in lines) > 1:
+            return "\t"
         for line, separator in itertools.product(lines[:_TITLE_LINES], delimited.SEPARATORS):
             if self._names_sides(delimited.names_in(line, separator)):
                 return separator
-        # Any other file with no tabs is more likely one side of a corpus than a table.
-        return delimited.likely_separator(lines, usual) if ending in (".csv", ".tsv") else usual
+        return delimited.separator_without_header(self.files[0], lines)
+
+    def _unquoting(self, header: str | None, start: list[Line]) -> Callable[[str], str]:
+        """A sentence keeps its quotation marks, unless the header or nearly every cell has them."""
+        cells = [(n, x) for n, line in start for x in line.split("\t") if re.search(r"[^\W\d]", x)]
+        quoted = [(number, cell) for number, cell in cells if unquoted(cell) != cell]
+        if header is None:
+            by_program = len({n for n, _ in quoted}) > 1 and len(quoted) >= 0.75 * len(cells)
+        else:
+            by_program = any(unquoted(name) != name for name in header.split("\t"))
+        if by_program:
+            self._remark(
+                f"The quotation marks round the cells of {self.files[0]} are removed. If they are "
+                "the sentences' own, give two aligned files.",
+                logging.INFO if header or quoted == cells else logging.WARNING,
+            )
+            return unquoted
+        if kept := [(number, cell) for number, cell in quoted if '""' not in cell]:
+            self._remark(
+                f"{self.files[0]}, line {kept[0][0]}, keeps the quotation marks of "
+                f"{kept[0][1][:40]!r}, and so do others like it. If a spreadsheet put them there, "
+                "save the table as CSV."
+            )
+        return lambda text: unquoted(text) if '""' in text else text
 
     def _pairs(
         self, rows: Iterable[Row], names: list[str], places: list[int], width: int
@@ -205,7 +237,8 @@ class Pairs:
         sentences = sum(" " in source for _, source, _ in pairs[1:]) * 2 > len(pairs) - 1
         number, *first = pairs[0]
         labels = sentences and all(re.fullmatch(r"[\w-]+", text) for text in first)
-        if first[0] != first[1] and (labels or any(map(headers.is_side, first))):
+        named = any(map(headers.is_side, first)) or all(map(headers.mentions_side, first))
+        if first[0] != first[1] and (labels or named):
             self._remark(
                 f"{self.files[0]}, line {number}, is taken for a pair: {first}. "
                 "If it is a header, set data.header=true; data.header=false ends this warning."
@@ -246,13 +279,29 @@ class Pairs:
         if names and headers.is_reversed(*(names[place] for place in places)):
             places.reverse()
         for place in places:
-            values = [fields[place] for _, fields in start if len(fields) > place and fields[place]]
-            if len(values) > 1 and all(re.fullmatch(r"[\d.,]+|[A-Za-z_-]*\d+", v) for v in values):
+            if _holds_ids(_column(start, place)):
                 raise UsageError(
                     f"Column {place + 1} of {self.files[0]} holds numbers or ids, not sentences. "
                     "Choose the source's and the target's, as in columns=[2,3]."
                 )
+        if len(sides) == 2 and not headers.go_together(*(names[place] for place in places)):
+            self._doubt_columns(names, places, start)
         return places
+
+    def _doubt_columns(self, names: list[str], places: list[int], start: list[Row]) -> None:
+        columns = [_column(start, place) for place in range(len(names))]
+        spaces = [sum(cell.count(" ") for cell in column) for column in columns]
+        if others := [n for n, x in enumerate(columns) if n not in places and not _holds_ids(x)]:
+            other = max(others, key=spaces.__getitem__)
+            doubt = (
+                f"{self.files[0]} has the source {names[places[0]]!r} and the target "
+                f"{names[places[1]]!r} by their names, but {names[other]!r} may be one of the two. "
+                "Choose them: data.columns=[SOURCE,TARGET]"
+            )
+            # A language may be written without spaces, but a `source` with none holds tags.
+            if spaces[other] and any(not (spaces[n] or headers.language(names[n])) for n in places):
+                raise UsageError(doubt)
+            self._remark(doubt)
 
     def _place(self, column: int | str, names: list[str]) -> int:
         place = column - 1 if isinstance(column, int) else headers.place_of(column, names)
@@ -263,21 +312,9 @@ class Pairs:
         return place
 
 
-def _unquoting(file: str, start: list[Line], width: int) -> Callable[[str], str]:
-    """A sentence in quotation marks keeps them, unless the file shows a spreadsheet's quoting."""
-    rows = [row for _, row in delimited.read_rows(file, start, "\t", width, str) if row[1:]]
-    texts = [
-        text
-        for row in rows
-        if len(row) >= width and not re.search("[\t\n]", "".join(row))
-        for text in row
-        if not re.fullmatch(r"[\d.]*", text)
-    ]
-    bare = [text for text in texts if unquoted(text) == text]
-    # Excel quotes just the fields that hold a comma or a quotation mark.
-    as_excel = len(bare) < len(texts) and all(
-        bool(re.search('[,"]', unquoted(text))) == (unquoted(text) != text) for text in texts
-    )
-    if as_excel or (len(rows) > 1 and texts and not bare):
-        return unquoted
-    return lambda text: unquoted(text) if '""' in text else text
+def _column(rows: list[Row], place: int) -> list[str]:
+    return [fields[place] for _, fields in rows if len(fields) > place and fields[place]]
+
+
+def _holds_ids(cells: list[str]) -> bool:
+    return len(cells) > 1 and all(re.fullmatch(r"[\d.,]+|[A-Za-z_-]*\d+", cell) for cell in cells)
