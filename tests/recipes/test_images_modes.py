@@ -9,7 +9,7 @@ import pytest
 from harness import hvdtrain, train
 from PIL import Image
 
-from hvdtrain.recipes.image import ImageFolder
+from hvdtrain.recipes.image import ImageFolder, decoding
 from hvdtrain.recipes.image.files import ImageFiles
 from hvdtrain.recipes.image.pixels import Pixels
 
@@ -74,19 +74,30 @@ def test_one_picture_reads_alike_in_every_mode(kind):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (saved(GREYS.astype(np.float32)), "floats from 0 to 255"),
+        (saved(GREYS.astype(np.float32) * 4), "floats from 0 to 1020"),
+        (saved(GREYS.astype(np.float32) / 51 - 2), "floats from -2 to 3"),
         (saved(GREYS.astype(np.float32) / 255 - 0.5), "floats from -0.5 to 0.5"),
         (saved(np.full((4, 4), np.nan, np.float32)), "floats from nan"),
-        (saved(GREYS.astype(np.int32)), "signed integers"),
-        (tiff(np.array([-1000, 0, 40, 900], "<i2").tobytes(), 16, 2), "signed integers"),
-        (tiff(np.array([-100, 0, 40, 90], "i1").tobytes(), 8, 2), "signed integers"),
-        (tiff(GREYS[0].astype("<u4").tobytes(), 32), "32-bit integers"),
+        (saved(GREYS.astype(np.int32) * 1000), "integers from 0 to 255000"),
+        (tiff(np.array([-1000, 0, 40, 900], "<i2").tobytes(), 16, 2), "integers from -1000"),
+        (tiff(np.array([-100, 0, 40, 90], "i1").tobytes(), 8, 2), "negative integers"),
     ],
     ids=range(7),
 )
 def test_an_image_of_unknown_range_is_refused(data, cause):
     with pytest.raises(OSError, match=f"{cause}.*floats from 0 to 1"):
         seen(data)
+
+
+@pytest.mark.parametrize(
+    ("values", "white"),
+    [(GREYS.astype(np.float32), "255"), (GREYS.astype(np.int32) * 257, "65,535")],
+)
+def test_floats_to_255_and_wide_integers_to_65535_are_read_with_a_warning(warnings, values, white):
+    decoding._assumed.cache_clear()
+    for _ in range(2):
+        assert seen(saved(values))[0] == pytest.approx(GREYS / 255)
+    assert warnings.text.count(f"{white} is taken for white") == 1
 
 
 def test_float_tiffs_from_0_to_1_are_learnt_and_other_floats_are_named(tmp_path):
@@ -98,8 +109,8 @@ def test_float_tiffs_from_0_to_1_are_learnt_and_other_floats_are_named(tmp_path)
     settings = ["data=image_folder", f"data.root={tmp_path}", "batch.size=8", "train.max_steps=30"]
     run = train(tmp_path / "run", *settings, "data.train.augment=false", "eval.every_steps=30")
     assert run.summary["val"]["accuracy"] == 1
-    (tmp_path / "new.tif").write_bytes(saved(np.full((8, 8), 200, np.float32)))
-    hvdtrain("predict", run.path, tmp_path / "new.tif").refused("new.tif", "floats from 200")
+    (tmp_path / "new.tif").write_bytes(saved(np.full((8, 8), 900, np.float32)))
+    hvdtrain("predict", run.path, tmp_path / "new.tif").refused("new.tif", "floats from 900")
 
 
 def test_few_bits_in_a_deep_file_keep_their_detail_and_get_a_warning(tmp_path, warnings):

@@ -10,6 +10,7 @@ from hvdtrain import UsageError
 from hvdtrain.recipes.speech import KaldiFolder, LhotseCuts, LibriSpeech, arpa, lexicon_file
 from hvdtrain.recipes.speech.batches import AudioFiles
 from hvdtrain.recipes.speech.features import Features
+from hvdtrain.recipes.speech.tables import read_table
 from hvdtrain.recipes.speech.vocabulary import Units
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -52,8 +53,17 @@ def test_a_lexicon_of_the_montreal_forced_aligner_has_five_phones_and_no_numbers
         (f"Short words\nWORD PHONES\ncat {CAT}\ngo {GO}", "as a title or header"),
         (f"Words\nIPA\tword\tkind\n{CAT}\tcat\tN\n{GO}\tgo\tV", "its header, in line 2"),
         (f"cat\t{CAT}\ngo\t{GO}\ngo cat\t{GO} {CAT}", "1 phrase (line 3)"),
+        (f"cat\t1\t{CAT}\ngo\t0\t{GO}", ""),
+        (f"cat 120 {CAT}\ngo 80 {GO}", "taken for a count"),
+        (f"cat NaN {CAT}\ngo 0.5 {GO}\ngo n/a {GO}\ngo #DIV/0! {GO}\ngo {GO}", ""),
+        (f"cat nan {CAT}\ngo \uff10\uff0e\uff15 {GO}\ngo \uff11 {GO}", ""),
+        (f"cat {CAT} # old\ngo {GO} # place, danish", ""),
+        (f"cat {CAT} # {GO}\ngo {GO}", "line 1, is cut at a #"),
     ],
-    ids=["ones", "exponent", "semicolons", "commas", "quotes", "title", "header", "phrase"],
+    ids=[
+        *("ones", "exponent", "semicolons", "commas", "quotes", "title", "header", "phrase"),
+        *("integers", "counts", "no value", "full width", "comments", "compound"),
+    ],
 )
 def test_other_spellings_of_a_lexicon_give_the_same_entries(tmp_path, said, text, remark):
     assert lexicon_file.read(written(tmp_path / "a", text), "utf-8") == ENTRIES
@@ -65,6 +75,7 @@ def test_other_spellings_of_a_lexicon_give_the_same_entries(tmp_path, said, text
     [
         ("eux 2\nun 9 n\nty 1 t", ["eux 2", "ty 1 t", "un 9 n"]),
         ("eux 0.5 2\nun 1 9 n", ["eux 2", "un 9 n"]),
+        ("no 7 3\nyes 12 4", ["no 7 3", "yes 12 4"]),
         ("five five\nsix six", ["five five", "six six"]),
         ("<noise> noise\na, a\nb b\nc c", ["<noise> noise", "a, a", "b b", "c c"]),
     ],
@@ -102,12 +113,26 @@ def test_an_arpa_file_in_capitals_or_with_decimal_commas_keeps_its_bigram(tmp_pa
     assert arcs(ARPA.upper()) == arcs(ARPA.replace(".", ",")) == arcs(ARPA)
     faults = {
         "ngram 2=1": ("", "no 'ngram 2="),
-        "-0.1": ("0.8", "above 0"),
+        "\n-": ("\n", "above 0"),
         "-1 ": ("nan ", "line 5"),
     }
     for old, (new, message) in faults.items():
         with pytest.raises(UsageError, match=message):
             arcs(ARPA.replace(old, new))
+
+
+def test_an_arpa_file_keeps_a_log_probability_above_0_with_a_warning(tmp_path, said):
+    arcs = list(arpa.arcs(written(tmp_path / "a", ARPA.replace("-0.1", "0.02")), {"go": 1}))
+    assert (2, 2, 1, pytest.approx(-0.0460517)) in arcs
+    assert "line 9, has a log-probability above 0" in said.text
+
+
+@pytest.mark.parametrize("words", ["good morning", "yes"])
+def test_a_speaker_between_the_id_and_the_transcript_gets_a_warning(tmp_path, said, words):
+    read_table(written(tmp_path / "segments", "u\tr\t0\t1"), "utf-8")
+    assert not said.text
+    read_table(written(tmp_path / "text", f"u\tspk1\t{words}"), "utf-8")
+    assert "has a third column" in said.text and "a speaker" in said.text
 
 
 def test_kaldi_tables_from_a_spreadsheet_lose_its_quotes_and_keep_their_times(tmp_path, said):

@@ -1,9 +1,13 @@
 """Open an image of any mode, upright, and put its values on a scale of 255."""
 
+import functools
 import io
+import logging
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
+
+log = logging.getLogger(__name__)
 
 _TAGS = ExifTags.Base
 _SIGNED_INTEGERS, _WHITE_IS_ZERO = 2, 0
@@ -32,8 +36,9 @@ def is_deep(image: Image.Image) -> bool:
 
 def converted(image: Image.Image, channels: int) -> Image.Image:
     """Return the image as L or RGB or, to keep a deep one's precision, as F from 0 to 255."""
-    if _SIGNED_INTEGERS in getattr(image, "tag_v2", {}).get(_TAGS.SampleFormat, ()):
-        raise _unknown_scale("signed integers")
+    # Pillow reads signed bytes as unsigned, which is right for those from 0 up.
+    if image.mode == "L" and _is_signed(image) and np.asarray(image).max() > 127:
+        raise _unknown_scale("negative integers")
     if is_deep(image):
         return Image.fromarray(255 * unit_values(image))
     if image.mode == "LAB":  # Pillow has no direct way to grey
@@ -52,19 +57,38 @@ def eight_bit(image: Image.Image, channels: int) -> Image.Image:
 
 
 def unit_values(image: Image.Image) -> np.ndarray:
-    """Return a deep image's values from 0 to 1, by what its format says of their range."""
+    """Return a deep image's values from 0 to 1."""
     tags, values = getattr(image, "tag_v2", {}), np.asarray(image).astype(np.float32)
-    if image.mode == "F":
-        # Resampling overshoots a little. NaN fails both comparisons.
-        if not (values.min() >= -0.01 and values.max() <= 1.01):
-            raise _unknown_scale(f"floats from {values.min():g} to {values.max():g}")
-        values = values.clip(0, 1)
-    elif image.mode == "I" and image.format not in ("PNG", "PPM"):  # these two hold 16 bits
-        raise _unknown_scale("32-bit integers")
+    low, high = values.min(), values.max()
+    # Resampling overshoots a little. NaN fails every comparison.
+    if image.mode == "F" and low >= -0.01 and high <= 1.01:
+        white = 1
+    elif image.mode == "F" and low >= -0.1 * high and 1.01 < high <= 280:
+        white = _assumed(255, "floats above 1")
+    elif image.mode == "F":
+        raise _unknown_scale(f"floats from {low:g} to {high:g}")
+    elif image.mode != "I" or image.format in ("PNG", "PPM"):  # these two hold 16 bits
+        white = 2 ** tags.get(_TAGS.BitsPerSample, (16,))[0] - 1
+    elif low >= 0 and high < 2**16:
+        white = _assumed(2**16 - 1, "signed or 32-bit integers")
     else:
-        values /= 2 ** tags.get(_TAGS.BitsPerSample, (16,))[0] - 1
+        raise _unknown_scale(f"integers from {low:g} to {high:g}")
+    values = (values / white).clip(0, 1)
     # Pillow inverts only those of up to 8 bits.
     return 1 - values if tags.get(_TAGS.PhotometricInterpretation) == _WHITE_IS_ZERO else values
+
+
+@functools.cache  # to warn once
+def _assumed(white: int, content: str) -> int:
+    log.warning(
+        f"In images that hold {content}, {white:,} is taken for white. If that is wrong, or some "
+        "are all but black, save them with unsigned 8 or 16 bits, or as floats from 0 to 1."
+    )
+    return white
+
+
+def _is_signed(image: Image.Image) -> bool:
+    return _SIGNED_INTEGERS in getattr(image, "tag_v2", {}).get(_TAGS.SampleFormat, ())
 
 
 def _without_alpha(image: Image.Image) -> Image.Image:

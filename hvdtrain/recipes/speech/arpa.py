@@ -1,5 +1,6 @@
 """An ARPA language model as the arcs of a weighted acceptor."""
 
+import logging
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -7,6 +8,9 @@ from pathlib import Path
 
 from hvdtrain import UsageError
 from hvdtrain.data.formats.text_files import read_lines
+from hvdtrain.text import some
+
+log = logging.getLogger(__name__)
 
 Words = tuple[str, ...]
 # From, to, word number and cost. A word of None ends the sentence, and 0 backs off.
@@ -41,10 +45,17 @@ def arcs(path: Path, numbers: Mapping[str, int]) -> Iterator[Arc]:
 
 def _ngrams(path: Path) -> Iterator[tuple[Words, float, float | None]]:
     """Yield words, their cost, and that of backing off from them, which the highest order lacks."""
-    order = highest = 0
+    order = highest = negative = 0
+    positive: list[int] = []
     for number, line in enumerate(read_lines(path), 1):
         fields = line.lower().split()
         if fields == ["\\end\\"] and order:
+            if positive:
+                fault = f"{path}, line {some(positive, 3)}, has a log-probability above 0."
+                # Smoothing gives a few. Costs or plain probabilities give nothing else.
+                if len(positive) > negative:
+                    raise UsageError(f"{fault} Make the language model again, with log10.")
+                log.warning(f"{fault} It is used as it is.")
             return
         if not order and (count := re.match(r"\s*ngram\s+(\d+)\s*=", line.lower())):
             highest = max(highest, int(count[1]))
@@ -66,10 +77,8 @@ def _ngrams(path: Path) -> Iterator[tuple[Words, float, float | None]]:
                     "Make the language model again."
                 ) from None
             if cost < -1e-3:
-                raise UsageError(
-                    f"{path}, line {number}, starts with {fields[0]}, but the logarithm of a "
-                    "probability is not above 0. Make the language model again."
-                )
+                positive.append(number)
+            negative += cost > 0
             yield tuple(fields[1 : order + 1]), cost, sum(backoff) if order < highest else None
     fault = "is cut short: it has no \\end\\" if order else "is not an ARPA text file"
     raise UsageError(f"{path} {fault}. Check model.lm.")

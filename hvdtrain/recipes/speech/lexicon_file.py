@@ -16,6 +16,10 @@ _COMMENT = re.compile(r"^\s*(;;;|#(\s|$)).*|\s#(\s.*|$)")
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|\.\d+)(e[+-]?\d+)?%?", re.IGNORECASE)
 # No phone is spelt like this, though X-SAMPA has 1, 2 and 9.
 _FRACTION = re.compile(r"[+-]?(\d*[.,]\d+(e[+-]?\d+)?|\d+e[+-]\d+|[\d.]+%|1\.)", re.IGNORECASE)
+# What pandas and spreadsheets write for no number. The second lot may be phones too.
+_NO_NUMBER = re.compile(r"NaN|#?N/A|n/a|<NA>|null|NULL|#[A-Z/0]+[!?]")
+_NO_NUMBER_OR_PHONE = ("nan", "NA", "None", "-", "?")
+_FROM_FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
 _PROSE = re.compile(r"[A-Za-z][a-z]{3,}\W?")
 _NAMES = (
     re.compile(r"(word|spelling|grapheme)s?|orthography", re.IGNORECASE),
@@ -26,17 +30,25 @@ _TITLE_LINES = 5
 
 def read(path: str, encoding: str) -> list[str]:
     """Return a file's entries as 'word phone phone ...', sorted, each once."""
-    lines = [(n, _COMMENT.sub("", line)) for n, line in enumerate(read_lines(path, encoding), 1)]
+    whole = list(enumerate(read_lines(path, encoding), 1))
+    lines = [(number, _COMMENT.sub("", line)) for number, line in whole]
     lines = [(number, line) for number, line in lines if re.search(r"[^\s,;]", line)]
     rows = _below_title(path, _split(path, lines))
     if not rows:
         raise UsageError(f"{path} has no pronunciations. Check the path.")
-    seconds = ["".join(fields[1:2]) for _, fields in rows]
-    weighted = any(map(_FRACTION.fullmatch, seconds)) or (len(rows) > 1 and set(seconds) == {"1"})
+    narrow = [[x.translate(_FROM_FULL_WIDTH) for x in fields[1:]] for _, fields in rows]
+    column = _has_numbers_first(narrow)
+    weighted = column or any(_FRACTION.fullmatch(x) for each in narrow for x in each[:1])
+    if column and any(each[0].isdecimal() and int(each[0]) > 1 for each in narrow):
+        log.warning(f"The number after each word of {path} is taken for a count, and is ignored.")
     entries = set()
-    for number, (word, *rest) in rows:
-        phones = rest[_probabilities(rest) :] if weighted else rest
-        if not phones or any(map(_FRACTION.fullmatch, phones)):
+    for (number, (word, *rest)), plain in zip(rows, narrow, strict=True):
+        skipped = max(_probabilities(plain), column) if weighted else 0
+        phones = rest[skipped:]
+        if not phones or any(
+            _FRACTION.fullmatch(x) or (weighted and _NO_NUMBER.fullmatch(x))
+            for x in plain[skipped:]
+        ):
             fault = "a number among the phones of" if phones else "no phones for"
             raise UsageError(
                 f"{path}, line {number}, has {fault} {word[:40]!r}. Write a word, perhaps one or "
@@ -44,6 +56,7 @@ def read(path: str, encoding: str) -> list[str]:
             )
         entries.add(" ".join([re.sub(r"(?<=.)\(\d+\)$", "", word).lower(), *phones]))
     phones = sorted({phone for entry in entries for phone in entry.split()[1:]})
+    _doubt_comments(path, whole, set(phones))
     if len(phones) > max(100, len(entries) / 2):
         log.warning(
             f"{path} has {len(phones):,} phones for {len(entries):,} entries: {some(phones, 4)}. "
@@ -52,10 +65,39 @@ def read(path: str, encoding: str) -> list[str]:
     return sorted(entries)
 
 
+def _is_number(field: str) -> bool:
+    return bool(_NUMBER.fullmatch(field) or _NO_NUMBER.fullmatch(field))
+
+
+def _has_numbers_first(rows: list[list[str]]) -> bool:
+    """Has every word a probability or a count? A lexicon may also number all its phones."""
+    if len(rows) < 2 or not all(row[1:] for row in rows):
+        return False
+    firsts = {row[0] for row in rows}.difference(_NO_NUMBER_OR_PHONE)
+    numbered = firsts != {"1"} and all(row[-1].isdecimal() for row in rows)
+    return bool(firsts) and all(map(_is_number, firsts)) and not numbered
+
+
+def _doubt_comments(path: str, lines: list[Line], phones: set[str]) -> None:
+    """CMUdict's comments are words. Other lexicons put # between the parts of a compound."""
+    doubtful = []
+    for number, line in lines:
+        if (comment := _COMMENT.search(line)) and comment.start():
+            rest = [x for x in comment[0].split() if x != "#"]
+            if rest and (phones.issuperset(rest) or not re.search("[a-z]{3}", comment[0])):
+                doubtful.append(number)
+    if doubtful:
+        log.warning(
+            f"{path}, line {some(doubtful, 3)}, is cut at a #, which starts a comment. If phones "
+            "follow it, remove the #."
+        )
+
+
 def _probabilities(fields: list[str]) -> int:
     """Count the leading numbers: none, a pronunciation's probability, or three more for silence."""
-    numbers = list(itertools.takewhile(_NUMBER.fullmatch, fields))
-    if not numbers or not (numbers[0] in ("0", "1") or _FRACTION.fullmatch(numbers[0])):
+    numbers = list(itertools.takewhile(_is_number, fields))
+    # Other whole numbers may be phones.
+    if not numbers or (numbers[0].isdecimal() and numbers[0] not in ("0", "1")):
         return 0
     silence = any(map(_FRACTION.fullmatch, numbers[1:4])) or numbers[1:] == ["0", "1", "1"]
     return 4 if silence and len(numbers) >= 4 else 1

@@ -37,10 +37,11 @@ def _rows(path: str | Path, encoding: str) -> Iterator[tuple[int, str, str]]:
     if sum("\t" in line for _, line in lines) * 2 > len(lines):  # perhaps a spreadsheet's
         width = max(2, usual_width([line for _, line in lines[:100]], "\t"))
         rows = list(read_rows(path, lines, "\t", width))
-        if wide := [n for n, cells in rows if " " in "".join(cells[1:2]) and any(cells[2:])]:
+        # Only segments has more than an id and a value.
+        if (wide := [n for n, cells in rows if any(cells[2:])]) and Path(path).name != "segments":
             log.warning(
                 f"{path} has a third column, which is joined to the second: line {some(wide, 3)}. "
-                "Remove it, unless that is meant."
+                "If a column holds a speaker or a note, remove it."
             )
         lines = [(number, "\t".join(cells)) for number, cells in rows]
     for number, line in lines:
