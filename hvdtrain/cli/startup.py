@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -15,7 +16,9 @@ from hvdtrain.distributed import preflight
 from hvdtrain.distributed.device import set_up_devices
 from hvdtrain.distributed.placement import Placement
 from hvdtrain.distributed.world import World
+from hvdtrain.errors import UsageError
 from hvdtrain.monitor import first_screen
+from hvdtrain.text import some
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +80,23 @@ def open_set(
 
 
 def open_val(world: World, config: Config, metadata: dict[str, Any]) -> dict[str, Source]:
-    return {
-        name: open_set(world, config, node, f"data.val.{name}".rstrip("."), metadata)
-        for name, node in config.val_nodes().items()
-    }
+    val = {}
+    for name, node in config.val_nodes().items():
+        val[name] = source = open_set(world, config, node, f"data.val.{name}".rstrip("."), metadata)
+        with world.fail_together():
+            if source.offers("class_names"):
+                _check_class_order(node.get("classes"), metadata.get("classes"), source.where)
+    return val
+
+
+def _check_class_order(listed: Any, trained: Any, where: str) -> None:
+    """A set whose classes are listed in the config numbers its labels by that list."""
+    if not (isinstance(listed, list) and isinstance(trained, list)):
+        return
+    listed, trained = list(map(str, listed)), list(map(str, trained))
+    moved = {name for name, same in zip_longest(listed, trained) if name != same}
+    if moved.intersection(trained):
+        raise UsageError(
+            f"{where}.classes is {some(listed)}, but the model is trained on {some(trained)}, in "
+            "that order. Remove the key, or list them alike."
+        )

@@ -86,6 +86,15 @@ def test_validation_labels_follow_the_training_classes(tmp_path):
         ImageFolder(root, classes=["blue"])
 
 
+def test_validation_classes_in_another_order_are_refused(tmp_path):
+    settings = ["data=image_folder", f"data.root={make_folders(tmp_path)}", "batch.size=4"]
+    settings += ["train.max_steps=1"]
+    swapped, cause = "+data.val.classes=[red,blue]", "data.val.classes is red, blue, but"
+    hvdtrain(*settings, swapped, cwd=tmp_path).refused(cause, "trained on blue, red")
+    run = train(tmp_path / "run", *settings, "+data.val.classes=[blue,red]")
+    hvdtrain("eval", run.path, swapped.lstrip("+")).refused(cause)
+
+
 def test_moved_data_resumes_and_changed_data_does_not(tmp_path):
     root = make_folders(tmp_path / "data")
     (root / "train/red/notes.txt").write_text("not an image")
