@@ -58,6 +58,7 @@ MISTAKES = {
 }
 RIGHT = {
     "plain": toy("rows", users.VAL),
+    "a model that fits in memory once": toy("rows", users.VAL, *model("Solitary")),
     "masked padding": toy("rows", *PADDED),
     "noise in the loss": toy("rows", *model("Noisy")),
     "a frozen teacher": toy("rows", *model("Preferring")),

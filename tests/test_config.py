@@ -185,6 +185,13 @@ def test_any_optimizer_by_target_and_saved_config_runs_again(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("sync", ["sync=ring", "sync=local"])
+def test_a_sweep_frees_each_model_before_the_next(tmp_path, sync):
+    settings = toy("rows", "model._target_=users.Solitary", "train.max_steps=2", sync, "seed=1,2")
+    train(tmp_path, "-m", *settings)
+    assert (tmp_path / "1/summary.json").exists()
+
+
 def test_multirun_under_horovodrun_gives_each_job_a_folder(tmp_path):
     train(tmp_path, "-m", *toy("pictures", "train.epochs=1", "batch.size=4,8", "seed=1,2"), ranks=2)
     runs = [Run(tmp_path / str(number)) for number in range(4)]

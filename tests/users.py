@@ -4,6 +4,7 @@ import collections
 import resource
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +57,17 @@ class Net(hvdtrain.Task):
 
     def loss(self, batch):
         return functional.cross_entropy(self(batch[0]), batch[1], reduction="sum"), len(batch[1])
+
+
+class Solitary(Net):
+    """As if the memory held only one of it."""
+
+    alive = weakref.WeakSet()
+
+    def __init__(self):
+        assert not self.alive, "an earlier model still holds its memory"
+        super().__init__()
+        self.alive.add(self.head.weight)
 
 
 def plain_steps(model, steps, size=12):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import shlex
 import sys
@@ -93,6 +94,7 @@ class Assembly:
         self.folder = RunFolder(config.run.dir)
         self.recorder = FolderRecorder(self.folder, job.console) if job.console else Recorder()
         job.record_failure = self.recorder.fail
+        gc.collect()  # cycles hold the model and optimizer of this process's last run
         preflight.check_launch(self.world, config.cluster, shlex.join(sys.argv[1:]))
         self.placements, self.loader_options = set_up_rank(self.world, config)
         self.device = self.loader_options.device

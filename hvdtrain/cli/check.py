@@ -1,5 +1,6 @@
 """`hvdtrain check [OVERRIDES]`: test a task and its data, in one process."""
 
+import gc
 import logging
 import tempfile
 import time
@@ -103,18 +104,19 @@ class _Check:
         with quietly(), self.job.cleanup:
             assembly = TrialAssembly(self.job, config, f"{self.folder}/rehearsed")
             loop = assembly.build_loop()
-        data, options = assembly.data, assembly.loader_options
-        log.info(f"{describe_task(loop.state.task, config.train)}, on {assembly.device}")
+        data, options, device = assembly.data, assembly.loader_options, assembly.device
+        log.info(f"{describe_task(loop.state.task, config.train)}, on {device}")
         assembly.rehearse(loop, self.findings)
         # The sum over pieces does depend on their order, unless it is in integers.
         config.batch.split = options.split
-        config.train.exact = options.split > 1 and assembly.device.type == "cpu"
+        config.train.exact = options.split > 1 and device.type == "cpu"
         trained = {name: p.requires_grad for name, p in loop.state.task.named_parameters()}
-        del loop
+        del loop, assembly
+        gc.collect()
 
         # A task of its own, since the engine takes a training task's gradients away.
         with watching_collectives(self.findings, refuse=False):
-            task = build_task(config, data.metadata, assembly.device)
+            task = build_task(config, data.metadata, device)
         for name, parameter in task.named_parameters():
             parameter.requires_grad_(trained[name])
         stage, steps = Stage(task, options, config.train.precision), data.plan.steps(Position(1))
@@ -129,7 +131,7 @@ class _Check:
         if not any(MEAN_LOSS in finding for finding in self.findings):
             self.findings += dependence_on_neighbours(Stage(task, options, "fp32"), data.train)
         del task
-        tolerance = _TOLERANCE[assembly.device.type]
+        tolerance = _TOLERANCE[device.type]
         self.findings += irreproducible(lambda *how: self._trial(*how)[0], unbroken, tolerance)
 
     def _trial(self, name: str, steps: int, reverse: bool) -> tuple[Trace, Task]:

@@ -1,6 +1,7 @@
 """Collect a step's gradients in their buckets, and send each while backward still runs."""
 
 import functools
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -40,8 +41,10 @@ class Gradients:
         self.parameters = [parameter for bucket in buckets for parameter in bucket.parameters]
         self._views = [view for bucket in buckets for view in bucket.views]
         self._places = [(bucket, n) for bucket in buckets for n in range(len(bucket.views))]
+        # Weakly: the collector cannot see through these hooks, and would never free the model.
+        this = weakref.ref(self)
         self._hooks = [
-            each.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, index))
+            each.register_post_accumulate_grad_hook(functools.partial(_on_gradient, this, index))
             for index, each in enumerate(self.parameters)
         ]
         self.begin()
@@ -142,6 +145,11 @@ class Gradients:
     def _send(self, bucket: Bucket) -> None:
         bucket.sent = True
         self._wire.send(bucket)
+
+
+def _on_gradient(owner: "weakref.ref[Gradients]", index: int, parameter: Parameter) -> None:
+    if gradients := owner():
+        gradients._on_gradient(index, parameter)
 
 
 def _squared_norm(flat: Tensor) -> Tensor:
