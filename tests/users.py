@@ -19,6 +19,7 @@ import hvdtrain
 from hvdtrain.activity import activity
 
 VAL = "data.val={_target_:users.Rows,count:20}"
+_ALIVE = weakref.WeakSet()
 
 
 class Rows:
@@ -62,12 +63,10 @@ class Net(hvdtrain.Task):
 class Solitary(Net):
     """As if the memory held only one of it."""
 
-    alive = weakref.WeakSet()
-
     def __init__(self):
-        assert not self.alive, "an earlier model still holds its memory"
+        assert not _ALIVE, "an earlier model still holds its memory"
         super().__init__()
-        self.alive.add(self.head.weight)
+        _ALIVE.add(self.head.weight)
 
 
 def plain_steps(model, steps, size=12):
