@@ -63,6 +63,7 @@ def test_lengths_can_stay_on_the_host_and_the_error_says_how(tmp_path):
 def test_tensor_left_on_the_cpu_gets_advice(tmp_path):
     result = hvdtrain(*toy("pictures", "model._target_=strangers.Forgetful", f"run.dir={tmp_path}"))
     assert result.status == 1 and "register_buffer" in result.stderr, result.output
+    assert "eval.rehearse" not in result.stderr
 
 
 @pytest.mark.parametrize("ranks", [None, 2])

@@ -76,6 +76,7 @@ class Rehearsal:
         self.findings += settings.doubts()
         if not settings.rehearse:
             return
+        trains = False
         with self._weights_kept("an evaluation"), untouched(self.stage.task):
             with self.world.fail_together():
                 if is_first:
@@ -83,6 +84,7 @@ class Rehearsal:
                 # An evaluation may count on what a training pass leaves, such as a bank of keys.
                 with tolerating_errors():
                     self.stage.loss(self._batch)
+                    trains = True
                 with tolerating_errors(), self.stage.evaluating():
                     self._test_statistics(evaluator)
             try:
@@ -90,6 +92,8 @@ class Rehearsal:
             except SharedError as error:
                 if error.exit_status == 2:
                     raise
+                if not any(self.world.allgather(trains)):
+                    return  # the fault is not the evaluation's, and step 1 names its examples
                 raise SharedError(f"{str(error).rstrip()}\n{_UNTRAINED}", 2) from None
             self._compare_replicas("An evaluation's")
 
