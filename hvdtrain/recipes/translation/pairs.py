@@ -306,8 +306,10 @@ class Pairs:
     def _place(self, column: int | str, names: list[str]) -> int:
         place = column - 1 if isinstance(column, int) else headers.place_of(column, names)
         if place is None or place < 0 or place >= len(names) > 0:
+            header = f"its header is {names}" if names else "no header with that name was found"
             raise UsageError(
-                f"{self.files[0]} has no one column {column!r}. Count from 1, or use {names}."
+                f"{self.files[0]} has no single column {column!r}: {header}. Correct data.columns, "
+                "which takes names, or numbers from 1."
             )
         return place
 
