@@ -69,9 +69,9 @@ def _sample(
 
 def _content(batch: Any) -> Content | None:
     """Return None for a batch of one that has nothing to know it by."""
-    items = [leaf for _, leaf in leaves(batch)]
-    arrays = [each for each in items if np.prod(getattr(each, "shape", ())) > 1]
-    texts = [each for each in items if isinstance(each, str | bytes)]
+    items = [(leaf, content_digest(leaf)) for _, leaf in leaves(batch)]
+    arrays = [digest for leaf, digest in items if np.prod(getattr(leaf, "shape", ())) > 1]
+    texts = [digest for leaf, digest in items if isinstance(leaf, str | bytes)]
     if not (arrays or texts):
         return None
-    return b"".join(map(content_digest, arrays or texts)), b"".join(map(content_digest, items))
+    return b"".join(arrays or texts), b"".join(digest for _, digest in items)

@@ -78,14 +78,16 @@ class Hooks:
 
 def _warn_of_modes(who: str, task: torch.nn.Module, evaluating: list[str]) -> None:
     """`evaluating` names the layers that were in eval mode before the hook's call."""
-    if not task.training and "" not in evaluating:
+    if "" in evaluating:  # the task itself was
+        return
+    if not task.training:
         log.warning(
             f"{who} has left the task in eval mode, so it trains with no dropout and fixed "
             "BatchNorm statistics. Put each layer back in the mode that it had."
         )
     layers = dict(task.named_modules()) if evaluating else {}
     woken = [n for n in evaluating if n in layers and layers[n].training and is_frozen(layers[n])]
-    if "" not in evaluating and (outer := [n for n in woken if n.rpartition(".")[0] not in woken]):
+    if outer := [n for n in woken if n.rpartition(".")[0] not in woken]:
         log.warning(
             f"{who} has put the frozen {some(outer, 3)} in training mode, as run.task.train() does "
             "with every layer, so its dropout is on and its BatchNorm moves. Unless that is meant, "

@@ -74,7 +74,8 @@ def find_classes(labels: list[str], place: Place, known: Sequence[str]) -> list[
         return list(known)
     names = [_name(value, found) for value, found in spellings.items()]
     if fraction := next(filter(_is_fraction, dict.fromkeys(labels)), None):
-        where, names = f"{place(labels.index(fraction))} has the label {fraction!r}", [*{*labels}]
+        names = list(set(labels))  # as they are written, since 1.1 and 1.10 may be two codes
+        where = f"{place(labels.index(fraction))} has the label {fraction!r}"
         # Codes such as 401.9 recur, and measurements seldom do.
         if len(spellings) > len(labels) // 2:
             raise UsageError(

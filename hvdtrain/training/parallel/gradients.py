@@ -107,11 +107,8 @@ class Gradients:
         if self._pass is None:
             self._left_by_task.add(index)
             return
-        (bucket, in_bucket), view, gradient = (
-            self._places[index],
-            self._views[index],
-            parameter.grad,
-        )
+        bucket, in_bucket = self._places[index]
+        view, gradient = self._views[index], parameter.grad
         if gradient is None:
             return
         if bucket.sent:

@@ -62,17 +62,12 @@ def _read_twice(source: Source, options: LoaderOptions) -> Sample:
     sample, end = Sample(), None
     with contextlib.closing(load(source, twice, options, skip_unreadable=True)) as reads:
         for index in indices:
-            batches = next(reads).batches
-            arrays, integers = _digest(batches, "f"), _digest(batches, "i")
-            again = next(reads).batches
-            if (
-                batches
-                and again
-                and (arrays, integers) != (_digest(again, "f"), _digest(again, "i"))
-            ):
+            first = _digests(next(reads).batches)
+            again = _digests(next(reads).batches)
+            if first and again and first != again:
                 return Sample(findings=[_unsteady(source, index)])
-            if batches:
-                sample.labels[index] = integers
+            if first:
+                sample.labels[index] = first["i"]
             end = end or time.monotonic() + _SECONDS  # a worker has taken its time to start
             if time.monotonic() > end:
                 break
@@ -85,6 +80,11 @@ def _unsteady(source: Source, index: int) -> str:
         "If __getitem__ or collate changes stored data in place, the damage grows with each "
         "epoch: work on a copy. Draw random numbers from torch, np.random or random themselves."
     )
+
+
+def _digests(batches: list[Any]) -> dict[str, str]:
+    """Return one for each `_kind` of content, or none for an example that was unreadable."""
+    return {kind: _digest(batches, kind) for kind in "fi"} if batches else {}
 
 
 def _digest(batches: list[Any], kind: str) -> str:
