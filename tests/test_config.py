@@ -192,6 +192,7 @@ def test_a_sweep_frees_each_model_before_the_next(tmp_path, sync):
     assert (tmp_path / "1/summary.json").exists()
 
 
+@pytest.mark.slow
 def test_multirun_under_horovodrun_gives_each_job_a_folder(tmp_path):
     train(tmp_path, "-m", *toy("pictures", "train.epochs=1", "batch.size=4,8", "seed=1,2"), ranks=2)
     runs = [Run(tmp_path / str(number)) for number in range(4)]

@@ -14,7 +14,7 @@ from hvdtrain.config.schema import Config
 from hvdtrain.config.sources import Sources
 from hvdtrain.monitor.diagnosis import Diagnoser
 from hvdtrain.monitor.forecast import Forecast, bits_per_second
-from hvdtrain.monitor.noise_scale import NoiseScale
+from hvdtrain.monitor.noise_scale import Estimate, NoiseScale
 from hvdtrain.monitor.timings import PHASES, Column, Timings
 
 PLACEMENTS = [
@@ -194,3 +194,9 @@ def test_plan_tells_what_a_run_then_does_and_predicts_from_it(tmp_path):
     text = hvdtrain("plan", *settings, *measured, "cluster=three_servers").stdout
     assert "For 24 ranks" in text and "Global batch: 1,920 tokens" in text and "Prediction" in text
     hvdtrain("plan", *settings, "--measured", tmp_path).refused("--link")
+
+
+@pytest.mark.parametrize(("scale", "step"), [(5000, 62), (200, 800)])
+def test_a_scale_or_a_doubled_step_beyond_the_data_gets_no_advice(scale, step):
+    advice = Estimate(scale, at_least=True).advice(step, data=1437)
+    assert "of the 1,437 training examples. They are too few" in advice
