@@ -14,6 +14,7 @@ from multiprocessing import forkserver, resource_tracker
 from multiprocessing.context import ForkServerContext
 
 _STOPS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+RANK_PID = "HVDTRAIN_RANK_PID"
 
 
 @contextlib.contextmanager
@@ -39,7 +40,8 @@ def _start_tracker_quietly() -> None:
 def fork_server() -> ForkServerContext:
     """Forking a process that has started MPI or CUDA is unsafe; this server has started neither."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["hvdtrain.data.loader"])
+    context.set_forkserver_preload(["hvdtrain.data.fork_server"])
+    os.environ[RANK_PID] = str(os.getpid())
     with starting_helpers():
         forkserver.ensure_running()
     return context

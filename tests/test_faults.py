@@ -3,13 +3,14 @@
 import re
 import signal
 import socket
+import sys
 import time
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
-from harness import Job, Run, command, events, hvdtrain, toy, train
+from harness import Job, Run, command, events, execute, hvdtrain, toy, train
 from safetensors.torch import load_file
 
 FAULTY = toy("pictures", "model._target_=toys.Faulty", "batch.size=8", "cluster.threads=1")
@@ -206,3 +207,26 @@ def test_unreadable_example_stops_the_job_unless_allowed(tmp_path):
     run = train(tmp_path / "c", *settings, "loader.max_unreadable=2", ranks=2)
     assert sorted(run.summary["unreadable"]) == ["picture-5.png", "picture-9.png"]
     assert sum(line["examples"] for line in run.steps) == 2 * 94
+
+
+HALF_STARTED_WORKER = """
+import os, sys, time
+from multiprocessing import forkserver
+from hvdtrain.children import fork_server
+
+fork_server()
+answers, pipe = forkserver.connect_to_new_process([])
+forkserver.read_signed(answers)
+os.write(pipe, sys.argv[1].encode())
+if sys.argv[2] == "alive":
+    os.close(pipe)
+    forkserver.read_signed(answers)
+os._exit(0)
+"""
+
+
+@pytest.mark.launches
+@pytest.mark.parametrize(("sent", "rank"), [("", "dead"), ("(X", "dead"), ("", "alive")])
+def test_starting_worker_is_quiet_only_if_its_rank_has_gone(sent, rank):
+    result = execute([sys.executable, "-c", HALF_STARTED_WORKER, sent, rank])
+    assert ("Traceback" in result.output) == (rank == "alive"), result.output
