@@ -9,7 +9,17 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import insight, links, mirroring, overheads, peers, planning, resuming, speech
+from benchmarks import (
+    insight,
+    links,
+    mirroring,
+    overheads,
+    peers,
+    planning,
+    resuming,
+    sharding,
+    speech,
+)
 from benchmarks.measure import ROOT, Bench
 from benchmarks.workloads import unpack
 from tests.testbed import why_unavailable
@@ -18,6 +28,8 @@ PARTS = {
     "host": peers.on_one_host,
     "deal": peers.uneven_ranks,
     "memory": peers.memory,
+    "shard": sharding.speed,
+    "shard_memory": sharding.memory,
     "engine": overheads.engine,
     "saving": overheads.saving,
     "resume": resuming.main,

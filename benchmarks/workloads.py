@@ -14,6 +14,11 @@ from hvdtrain.selftest.workloads import FULL_SIZE, full_size
 # Steps to time on CPUs: some seconds of each.
 STEPS = {"resnet20": 24, "resnet34": 4, "gnmt_small": 12, "las_small": 48, "mmi_small": 48}
 MLP = ["model._target_=benchmarks.models.Mlp", "~model.depth", "data=image_folder"]
+TRANSFORMER_PARAMETERS = 88_201_728
+_TRANSFORMERS = {
+    "transformer": "width:768,hidden:3072,layers:12,heads:12",
+    "tiny_transformer": "width:8,hidden:8,layers:2,heads:2",
+}
 
 
 def unpack(data: Path, folder: Path) -> None:
@@ -43,6 +48,11 @@ def overrides(name: str, folder: Path, steps: int) -> list[str]:
     if name in FULL_SIZE:
         gpus = torch.cuda.device_count()
         return [*full_size(name, max(1, gpus), bool(gpus), steps).overrides, "cluster.threads=1"]
+    if sizes := _TRANSFORMERS.get(name):
+        text = "_target_:tests.transformer.Text,count:1000,length:65,words:4096"
+        words = ["~model", f"+model={{_target_:tests.transformer.Transformer,words:4096,{sizes}}}"]
+        words += ["~data.train", f"+data.train={{{text}}}", "optim=adamw", "optim.lr=1e-4"]
+        return [*words, "batch.size=2", "data.val=null", f"train.max_steps={steps}"]
     pairs = f"[{folder}/multi30k/train.en.gz,{folder}/multi30k/train.de.gz]"
     chosen = {
         "resnet20": ["experiment=cifar10", f"data.root={folder}/cifar10"],

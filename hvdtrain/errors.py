@@ -29,7 +29,8 @@ class InstallError(UsageError):
 
 LESS_MEMORY = (
     "Set batch.split=auto, or a larger number: it runs each microbatch in pieces, and keeps the "
-    "plan and the learning rate. Or try train.precision=bf16."
+    "plan and the learning rate. Or try train.precision=bf16. If the model itself is too large, "
+    "set train.shard=optimizer or weights; hvdtrain plan shows what each needs."
 )
 NO_COLLECTIVES = (
     "A task sees one microbatch at a time, and the engine does all the summing. Return sums from "

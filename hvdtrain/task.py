@@ -48,6 +48,13 @@ class Task(torch.nn.Module):
         """Turn the same sums into text files for people, by file name."""
         return {}
 
+    def initialize(self, module: torch.nn.Module) -> None:
+        """Set one module's starting weights. It is called for each, children first.
+
+        A task that defines this is constructed with its parameters on the meta device, so no rank
+        need ever hold them all. It must then give every one its values here.
+        """
+
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Return the optimizer's groups. A group's `lr` is scaled and scheduled like `optim.lr`."""
         return [{"params": list(self.parameters())}]

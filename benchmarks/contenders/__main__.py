@@ -13,6 +13,12 @@ from pathlib import Path
 import torch
 
 MODULES = {"hvdtrain": "ours", "exact": "ours", "ddp": "ddp", "tuned_ddp": "ddp", "ceiling": "ddp"}
+MODULES |= {
+    "optimizer": "ours",
+    "weights": "ours",
+    "zero": "with_sharding",
+    "fsdp2": "with_sharding",
+}
 
 
 def main(name: str, orders: str, port: str) -> None:

@@ -13,6 +13,7 @@ from benchmarks.measure import QUIET, Finished
 def seconds_a_step(overrides: list[str], name: str) -> float:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     settings = [*QUIET, f"train.exact={name == 'exact'}", f"cluster.device={device}"]
+    settings += [f"train.shard={name}"] * (name in ("optimizer", "weights"))
     with tempfile.TemporaryDirectory() as folder:
         hvdtrain.train({"run.dir": folder}, overrides + settings)
         return Finished(Path(folder)).per_step() if os.environ["RANK"] == "0" else 0

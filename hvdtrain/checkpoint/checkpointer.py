@@ -1,11 +1,14 @@
 """Open, save and finish a run's checkpoints. Every rank makes the same calls; rank 0 writes."""
 
+import contextlib
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol
 
+from hvdtrain.checkpoint import gathering
 from hvdtrain.checkpoint.backup.backups import Backups
 from hvdtrain.checkpoint.disk_space import check_disk_space
 from hvdtrain.checkpoint.format import Snapshot
@@ -51,6 +54,8 @@ class Checkpointer:
         # The last save, if no good step has followed it; and its content, if it is to be amended.
         self._unproven: int | None = None
         self._before_evaluation: Snapshot | None = None
+        # For a sharded run, which has no such copy: each rank's checksum of it.
+        self._checksums: list[int] | None = None
         self._is_lost = False
         self._went_back: str | None = None
         self._recovery: Recovery
@@ -89,10 +94,10 @@ class Checkpointer:
         """
         if self._world.rank:
             return
-        facts = {**facts, "job": self._identity.job, "went_back": self._went_back}
+        facts = self._signed(facts)
         earlier, self._before_evaluation, now = self._before_evaluation, None, live()
         if earlier and self._unproven == step and earlier.has_tensors_of(now):
-            self._then(self._write, step, replace(earlier, structure=now.structure), facts, True)
+            self._then(self._amend, step, replace(earlier, structure=now.structure), facts)
             return
         del earlier
         self.wait()  # first, so that one snapshot is in memory and not two
@@ -101,7 +106,35 @@ class Checkpointer:
         snapshot, self._unproven = now.copy(), step
         if facts.get("evaluation_due"):
             self._before_evaluation = snapshot
-        self._then(self._write, step, snapshot, facts, False)
+        self._then(self._write, step, self._store.add, step, snapshot, facts)
+
+    def save_shards(self, step: int, live: Snapshot, facts: dict[str, Any]) -> None:
+        """This is `save` for a state that no rank holds whole, and so no rank can copy.
+
+        All ranks wait while rank 0 writes the tensors. Checksums and syncing are in the background.
+        """
+        world, facts, checksums = self._world, self._signed(facts), None
+        self.wait()
+        may_amend = False
+        with contextlib.suppress(OSError):
+            may_amend = self._unproven == step and not self._failure and step in self._store.own()
+        if world.broadcast_object(may_amend or facts.get("evaluation_due")):
+            checksums = world.allgather(gathering.checksum(live))
+        is_same, self._checksums = checksums == self._checksums, checksums
+        if world.broadcast_object(may_amend and is_same):
+            if world.rank == 0:
+                self._then(self._write, step, self._store.amend, step, live.structure, facts)
+            return
+        tensors = gathering.whole_tensors(world, live)
+        if world.rank == 0:
+            if self._unproven not in (None, step):
+                self._prune()
+            self._unproven = step
+            try:
+                self._then(self._write, step, self._store.add_in_turn(step, live, tensors, facts))
+            except OSError as error:
+                self._note_failure(step, error)
+        deque(tensors, maxlen=0)  # the other ranks send theirs, also if the disk is full
 
     def note_good(self, good_until: int) -> None:
         """The weights up to that step are known to train on."""
@@ -185,25 +218,36 @@ class Checkpointer:
         thread.start()
         self._thread = thread
 
-    def _write(self, step: int, snapshot: Snapshot, facts: dict[str, Any], amends: bool) -> None:
-        try:
-            if amends and not self._failure and step in self._store.own():
+    def _signed(self, facts: dict[str, Any]) -> dict[str, Any]:
+        return {**facts, "job": self._identity.job, "went_back": self._went_back}
+
+    def _amend(self, step: int, snapshot: Snapshot, facts: dict[str, Any]) -> None:
+        def write() -> None:
+            if not self._failure and step in self._store.own():
                 self._store.amend(step, snapshot.structure, facts)
             else:
                 self._store.add(step, snapshot, facts)
+
+        self._write(step, write)
+
+    def _write(self, step: int, write: Callable[..., None], *arguments: Any) -> None:
+        try:
+            write(*arguments)
         except Exception as error:
-            self._failure = (
-                f"The checkpoint of step {step} could not be written in {self._store.folder}: "
-                f"{error}. {write_remedy(error)}"
-            )
-            log.error(
-                f"{self._failure} Older checkpoints are untouched, but work since the last one "
-                "would be lost."
-            )
-            return
+            return self._note_failure(step, error)
         self._failure = None
         self._listener.checkpoint(step)
         self.backups.wake(self._good_until, step)
+
+    def _note_failure(self, step: int, error: Exception) -> None:
+        self._failure = (
+            f"The checkpoint of step {step} could not be written in {self._store.folder}: "
+            f"{error}. {write_remedy(error)}"
+        )
+        log.error(
+            f"{self._failure} Older checkpoints are untouched, but work since the last one "
+            "would be lost."
+        )
 
     def _prune(self) -> None:
         try:

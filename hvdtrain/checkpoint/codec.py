@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hvdtrain.checkpoint.shards import Shard
 from hvdtrain.errors import UsageError
 
 
-def encode(value: Any, tensors: dict[str, Tensor], where: str = "state") -> Any:
+def encode(value: Any, tensors: dict[str, Any], where: str = "state") -> Any:
     """Return JSON for `value`, adding its tensors, not copied, to `tensors`."""
     if isinstance(value, np.generic):
         value = value.item()
@@ -32,8 +33,8 @@ def encode(value: Any, tensors: dict[str, Tensor], where: str = "state") -> Any:
         raise UsageError(
             f"{where} is a sparse tensor, which a checkpoint cannot hold. Make it dense."
         )
-    if isinstance(value, Tensor):
-        tensors[name] = value.detach()
+    if isinstance(value, Tensor | Shard):
+        tensors[name] = value.detach() if isinstance(value, Tensor) else value
         return {"tensor": name}
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         tensors[name] = torch.from_numpy(value.copy())

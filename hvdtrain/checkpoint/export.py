@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +19,10 @@ from hvdtrain.checkpoint import format as layout
 from hvdtrain.checkpoint.backup.reading import is_mirror
 from hvdtrain.checkpoint.format import Snapshot
 from hvdtrain.checkpoint.selection import read_checkpoints
+from hvdtrain.checkpoint.tensor_files import TensorFile, drop_pages
 from hvdtrain.config.trees import from_yaml, repointed, to_yaml
 from hvdtrain.errors import UsageError
-from hvdtrain.files import sync, to_json, write_remedy
+from hvdtrain.files import cache_folder, sync, to_json, write_remedy
 
 VERSION = 1
 EXPORT, CONFIG, METADATA, TENSORS = (
@@ -42,7 +44,7 @@ class Trained:
     steps: list[int]
 
     def pack(self) -> Snapshot:
-        return Snapshot.of(self.weights, {"config": self.config, "metadata": self.metadata})
+        return Snapshot.view(self.weights, {"config": self.config, "metadata": self.metadata})
 
 
 def read_trained(path: str, which: str = "last", count: int = 1, ema: bool = True) -> Trained:
@@ -51,17 +53,20 @@ def read_trained(path: str, which: str = "last", count: int = 1, ema: bool = Tru
         if which != "last" or count != 1 or not ema:
             raise UsageError(f"{path} is an export, with one set of weights. Choose from its run.")
         return _read_export(Path(path).expanduser().absolute())
-    sums: dict[str, torch.Tensor] = {}
-    steps = []
+    steps, checkpoints = [], []
     for snapshot in read_checkpoints(path, which, count):
         weights, state = snapshot.unpack()
         averaged = state["average"] if ema and state["average"] else {}
         weights |= {name: value.to(weights[name].dtype) for name, value in averaged.items()}
         steps.append(state["progress"]["step"])
-        for name, value in weights.items() if count > 1 else ():
-            if torch.is_tensor(value) and value.is_floating_point():
-                sums[name] = value.double() + sums.get(name, 0)
-    weights |= {name: (total / count).to(weights[name].dtype) for name, total in sums.items()}
+        checkpoints.append(weights)
+    try:
+        weights |= _mean(checkpoints) if count > 1 else {}
+    except OSError as error:
+        problem = (
+            f"The mean of the checkpoints cannot be kept in {cache_folder()}: {error.strerror}."
+        )
+        raise UsageError(f"{problem} Name another folder in $HVDTRAIN_CACHE.") from error
     return Trained(state["config"], state["metadata"], weights, steps)
 
 
@@ -94,11 +99,11 @@ def write_export(
         with layout.os_errors():
             local = list(add_files(staging))
         own_weights = any((staging / name).exists() for name in (layout.WEIGHTS, _SHARDS))
-        content = Snapshot.of({} if own_weights else trained.weights, trained.metadata)
+        content = Snapshot.view({} if own_weights else trained.weights, trained.metadata)
         if not own_weights:
-            layout.save_tensors(content.weights, staging / layout.WEIGHTS)
+            _write_tensors(content.weights, staging / layout.WEIGHTS)
         if content.tensors:
-            layout.save_tensors(content.tensors, staging / TENSORS)
+            _write_tensors(content.tensors, staging / TENSORS)
         (staging / METADATA).write_text(json.dumps(content.structure, indent=1) + "\n")
         files = sorted(str(f.relative_to(staging)) for f in staging.rglob("*") if f.is_file())
         for name in files:
@@ -115,6 +120,31 @@ def write_export(
         raise UsageError(f"{folder} cannot be written: {error}. {remedy}") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    file = TensorFile(path, tensors)
+    for name, tensor in tensors.items():
+        file.write(name, tensor)
+        drop_pages(tensor)
+
+
+def _mean(checkpoints: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
+    """Average the float tensors one by one, into a file, so that they need not fit in memory."""
+    last = checkpoints[-1]
+    floats = {
+        n: each for n, each in last.items() if torch.is_tensor(each) and each.is_floating_point()
+    }
+    cache_folder().mkdir(parents=True, exist_ok=True)  # /tmp is often too small
+    with tempfile.TemporaryDirectory(dir=cache_folder(), ignore_cleanup_errors=True) as folder:
+        file = TensorFile(path := Path(folder, layout.WEIGHTS), floats)
+        for name, like in floats.items():
+            tensors = [weights[name] for weights in checkpoints if name in weights]
+            total = sum(tensor.double() for tensor in tensors)
+            file.write(name, torch.div(total, len(checkpoints)).to(like.dtype))
+            for tensor in tensors:
+                drop_pages(tensor)
+        return load_file(path)
 
 
 def _read_export(folder: Path) -> Trained:

@@ -30,6 +30,9 @@ from hvdtrain.checkpoint.manifest import (
     sha256,
     verify,
 )
+from hvdtrain.checkpoint.shards import Shard
+from hvdtrain.checkpoint.tensor_files import as_bytes
+from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
 from hvdtrain.files import link_or_copy, sync, to_json
 
@@ -40,11 +43,14 @@ MODEL_EXTRA, ON_DEVICE = "model_extra", "on_device"
 
 @dataclass
 class Snapshot:
-    """A checkpoint's content. `structure` is JSON that refers to `tensors` by name."""
+    """A checkpoint's content. `structure` is JSON that refers to `tensors` by name.
 
-    weights: dict[str, Tensor]
+    In the view of a sharded run, a `Shard` stands for each tensor that no rank has whole.
+    """
+
+    weights: dict[str, Any]
     structure: Any
-    tensors: dict[str, Tensor]
+    tensors: dict[str, Any]
 
     @classmethod
     def of(cls, model: Mapping[str, Any], state: dict[str, Any]) -> "Snapshot":
@@ -55,11 +61,11 @@ class Snapshot:
     def view(cls, model: Mapping[str, Any], state: dict[str, Any]) -> "Snapshot":
         """Return one that holds the live tensors."""
         tensors: dict[str, Tensor] = {}
-        extra = {name: value for name, value in model.items() if not torch.is_tensor(value)}
+        weights = {name: each for name, each in model.items() if isinstance(each, Tensor | Shard)}
+        extra = {name: value for name, value in model.items() if name not in weights}
         structure = codec.encode({**state, MODEL_EXTRA: extra}, tensors)
         if on_device := [name for name, tensor in tensors.items() if not tensor.is_cpu]:
             structure["dict"].append((ON_DEVICE, codec.encode(on_device, {})))
-        weights = {name: value for name, value in model.items() if torch.is_tensor(value)}
         return cls(weights, structure, tensors)
 
     def copy(self) -> "Snapshot":
@@ -100,6 +106,11 @@ def write(folder: Path, snapshot: Snapshot, facts: dict[str, Any]) -> None:
         save_tensors(tensors, folder / name)
         # safetensors makes private files, whatever the umask.
         (folder / name).chmod((folder / STATE).stat().st_mode)
+    seal(folder, facts)
+
+
+def seal(folder: Path, facts: dict[str, Any]) -> None:
+    """Add the manifest to a folder that has the other files, and sync it."""
     _seal(folder, facts, {name: sha256(folder / name) for name in FILES})
 
 
@@ -135,7 +146,7 @@ def os_errors() -> Iterator[None]:
 
 
 def read(folder: Path) -> Snapshot:
-    """Return a checkpoint's content, after checking every file."""
+    """Return a checkpoint's content, after checking every file. Its tensors map the files."""
     with opened(folder) as (manifest, files):
         return read_files(manifest, files)
 
@@ -143,22 +154,21 @@ def read(folder: Path) -> Snapshot:
 def read_files(manifest: Manifest, files: Files) -> Snapshot:
     verify(manifest, files)
     structure = json.loads(files[STATE].read_bytes())
-    # Copied, since loaded tensors map a file that retention will delete.
-    return Snapshot(load_file(files[WEIGHTS]), structure, _copies(load_file(files[TENSORS])))
+    return Snapshot(load_file(files[WEIGHTS]), structure, load_file(files[TENSORS]))
 
 
-def weights_sha256(model: Mapping[str, Any]) -> str:
-    """Hash a `state_dict`'s tensors, in name order and contiguous layout."""
+def weights_sha256(model: Mapping[str, Any], world: World | None = None) -> str:
+    """Hash a `state_dict`'s tensors, in name order and contiguous layout.
+
+    If it has shards, all ranks of `world` must call this, and only rank 0's result counts.
+    """
     digest = hashlib.sha256()
-    for name in sorted(model):
-        if torch.is_tensor(model[name]):
-            digest.update(as_bytes(model[name]).cpu().numpy().data)
+    for _, value in sorted(model.items()):
+        if torch.is_tensor(
+            whole := value.gather(world or World()) if isinstance(value, Shard) else value
+        ):
+            digest.update(as_bytes(whole).cpu().numpy().data)
     return digest.hexdigest()
-
-
-def as_bytes(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().contiguous().view(-1)
-    return flat.view(torch.uint8) if flat.numel() else flat.new_empty(0, dtype=torch.uint8)
 
 
 def _same_bits(first: Tensor, second: Tensor) -> bool:

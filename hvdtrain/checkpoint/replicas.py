@@ -2,12 +2,13 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from hvdtrain.checkpoint.format import as_bytes
+from hvdtrain.checkpoint.shards import is_dtensor
+from hvdtrain.checkpoint.tensor_files import as_bytes
 from hvdtrain.distributed.world import World
 
 _BATCH_BYTES = 2**25
@@ -33,20 +34,29 @@ def broadcast_state(world: World, state: Mapping[Any, Any]) -> None:
         batch, size = [], 0
 
 
-def diverged_ranks(world: World, state: Mapping[str, Any]) -> tuple[list[int], list[str]]:
-    """Return the ranks whose tensors differ from most ranks', and those tensors' names."""
-    if world.size == 1:
+def diverged_ranks(
+    world: World, state: Mapping[str, Any], places: Sequence[int] = ()
+) -> tuple[list[int], list[str]]:
+    """Return the ranks whose tensors differ from most ranks', and those tensors' names.
+
+    With `places`, a rank is compared only with those that have its place.
+    """
+    tensors = {
+        n: each for n, each in state.items() if torch.is_tensor(each) and not is_dtensor(each)
+    }
+    places = places or [0] * world.size
+    if not tensors or len(set(places)) == world.size:
         return [], []
-    tensors = {name: value for name, value in state.items() if torch.is_tensor(value)}
     sums = [_checksum(tensor) for tensor in tensors.values()]
     mine = torch.stack([value.to(sums[0].device) for value in sums]).cpu().numpy()
     digests = world.allgather(hashlib.sha256(mine.data).digest())
-    usual = Counter(digests).most_common(1)[0][0]
-    odd = [rank for rank, digest in enumerate(digests) if digest != usual]
+    ranked = Counter(zip(places, digests, strict=True)).most_common()
+    usual = dict(pair for pair, _ in reversed(ranked))
+    odd = [rank for rank, digest in enumerate(digests) if digest != usual[places[rank]]]
     if not odd:
         return [], []
     everyone = world.allgather(mine)
-    differ = everyone[odd[0]] != everyone[digests.index(usual)]
+    differ = everyone[odd[0]] != everyone[digests.index(usual[places[odd[0]]])]
     return odd, [name for name, differs in zip(tensors, differ, strict=True) if differs]
 
 

@@ -1,6 +1,6 @@
 """Hand rank 0's checkpoint to every rank, a part at a time, so that no other needs its disk."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 from hvdtrain.checkpoint import codec
 from hvdtrain.checkpoint.format import MODEL_EXTRA, ON_DEVICE, Snapshot
 from hvdtrain.checkpoint.replicas import broadcast_state
+from hvdtrain.checkpoint.shards import Shard, Split
+from hvdtrain.checkpoint.tensor_files import drop_pages
 from hvdtrain.distributed.world import World
 
 _HOST = torch.device("cpu")
@@ -38,31 +40,57 @@ class SharedSnapshot:
         weights, structure, tensors = outline
         return cls(world, snapshot or Snapshot(_meta(weights), structure, _meta(tensors)))
 
-    def take(self, name: str, device: torch.device = _HOST, large: bool = False) -> Any:
+    def take(
+        self,
+        name: str,
+        device: torch.device = _HOST,
+        large: bool = False,
+        divide: Callable[[Any, Mapping[str, Tensor]], dict[str, Split]] | None = None,
+    ) -> Any:
         """Remove and return a part, or None. Tensors that were saved from a GPU go to `device`.
 
         A `large` part grows with the model. Wherever it was saved from, it goes straight to
-        `device`, apart from scalars such as a step count.
+        `device`, apart from scalars such as a step count. `divide` gets the encoded part and the
+        saved tensors, and names those of which a rank takes only its span.
         """
         structure, tensors = self._parts.pop(name, None), {}
+        splits = divide(structure, self._tensors) if divide and structure else {}
         for key, kind in codec.tensor_kinds(structure).items():
             saved = self._tensors.pop(key)
             moves = kind == "tensor" and saved.dim() if large else key in self._on_device
-            tensors[key] = _real(saved, device if moves else _HOST)
-        broadcast_state(self._world, tensors)
+            if split := splits.get(key):
+                start, stop = split.spans[self._world.rank]
+                part = torch.empty(stop - start, dtype=saved.dtype, device=device)
+                Shard(split, part).fill(self._world, saved)
+                tensors[key] = part.view(split.shape) if split.is_owned and len(part) else part
+            else:
+                # Copied, since it maps a file that retention will delete.
+                tensors[key] = _real(saved, device if moves else _HOST, copy=True)
+            drop_pages(saved)
+        broadcast_state(self._world, {k: v for k, v in tensors.items() if k not in splits})
         return codec.decode(structure, tensors)
 
     def take_weights(self, into: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the model's `state_dict`. Where they fit, tensors land in those of `into`."""
+        """Return the model's `state_dict`. Where they fit, tensors land in those of `into`.
 
-        def place(name: str, saved: Tensor) -> Tensor:
+        A `Shard` there is filled and returned, or if it does not fit, a meta tensor is.
+        """
+
+        def place(name: str, saved: Tensor) -> Tensor | Shard:
             own = into.get(name)
+            if isinstance(own, Shard):
+                if own.shape != saved.shape:
+                    return torch.empty_like(saved, device="meta")
+                own.fill(self._world, saved)
+                drop_pages(saved)
+                return own
             fits = torch.is_tensor(own) and (own.shape, own.dtype) == (saved.shape, saved.dtype)
             return into[name] if fits and saved.is_meta else _real(saved, _HOST)
 
         weights = {name: place(name, saved) for name, saved in self._weights.items()}
         self._weights = {}
-        broadcast_state(self._world, weights)
+        whole = {n: each for n, each in weights.items() if not isinstance(into.get(n), Shard)}
+        broadcast_state(self._world, whole)
         return {**weights, **self.take(MODEL_EXTRA)}
 
     def discard(self, *names: str) -> None:
@@ -70,8 +98,10 @@ class SharedSnapshot:
             self._parts.pop(name, None)
 
 
-def _real(tensor: Tensor, device: torch.device) -> Tensor:
-    return torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
+def _real(tensor: Tensor, device: torch.device, copy: bool = False) -> Tensor:
+    return (
+        torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device, copy=copy)
+    )
 
 
 def _shapes(tensors: dict[str, Tensor]) -> Shapes:

@@ -24,6 +24,7 @@ from hvdtrain.data.loader import load
 from hvdtrain.data.plan import Plan, Position
 from hvdtrain.data.prefetcher import Prefetcher
 from hvdtrain.distributed import compilers, preflight
+from hvdtrain.distributed.memory import room_on_device
 from hvdtrain.distributed.watchdog.heartbeat import Failure
 from hvdtrain.hook import Run
 from hvdtrain.monitor import first_screen
@@ -34,19 +35,21 @@ from hvdtrain.task import Task
 from hvdtrain.training.assignment import Balancer
 from hvdtrain.training.divergence import DivergenceGuard
 from hvdtrain.training.evaluation import Evaluator
+from hvdtrain.training.footprint import require_fit
 from hvdtrain.training.hooks import Hooks
 from hvdtrain.training.layer_flags import FrozenParameters, LayersInEvalMode
 from hvdtrain.training.loop import Loop
 from hvdtrain.training.metrics import StepMetrics
-from hvdtrain.training.model import build_task, checkpoint_bytes, describe_task, load_weights
+from hvdtrain.training.model import checkpoint_bytes, describe_task, load_weights
 from hvdtrain.training.objective import Objective
 from hvdtrain.training.optim.ema import Average, Ema
 from hvdtrain.training.optim.loss_scale import LossScale
 from hvdtrain.training.optim.lr_schedule import LrSchedule
 from hvdtrain.training.optim.optimizer import ScheduledOptimizer
 from hvdtrain.training.optim.schedule_free import OptimizersAverage, has_modes
-from hvdtrain.training.parallel import build_parallel
+from hvdtrain.training.parallel import Parallel, build_parallel
 from hvdtrain.training.parallel.buffers import Buffers
+from hvdtrain.training.parallel.placing import Model, construct, place
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.rehearsal.examples import read_sample
 from hvdtrain.training.rehearsal.habits import coarse_weights
@@ -118,9 +121,11 @@ class Assembly:
         self._sample = read_sample(data.train, self.loader_options, world)
         progress = self._progress(data, resumed)
         self._length = RunLength.of(config.train.epochs, data.plan, progress, resumed)
-        task = self._task(data, resumed)
+        model = self._model(data, resumed)
+        task, parallel = model.task, build_parallel(model, config, self.on_gpu)
+        self.job.cleanup.callback(parallel.close)
         with world.fail_together():
-            train_step = self._train_step(task, data, progress)
+            train_step = self._train_step(task, parallel, data, progress)
             hooks = self._hooks(task, train_step, progress)
             state = self._state(task, data, progress, train_step, hooks)
         if resumed:
@@ -129,6 +134,7 @@ class Assembly:
         self._choose_split(state, train_step, data, progress, resumed)
         with world.fail_together():
             loop = self._loop(state, train_step, hooks, data, progress, checkpointer)
+        loop.saver.guard.note_start()
         if not loop.triggers.why_finished(progress):
             self.warn_after_rehearsal(loop)
         # Where shapes repeat, the search for the fastest kernel pays.
@@ -180,22 +186,25 @@ class Assembly:
         preflight.check_plan(world, digest)
         return progress
 
-    def _task(self, data: Data, resumed: ResumeInfo | None) -> Task:
-        with self.world.fail_together():
-            task = build_task(self.config, data.metadata, self.device)
-            if self.config.train.init_from and not resumed and self.world.rank == 0:
-                load_starting_weights(task, self.config.train)
+    def _model(self, data: Data, resumed: ResumeInfo | None) -> Model:
+        world, config = self.world, self.config
+        room = room_on_device(world, self.placements)
+        blueprint = construct(world, config, data.metadata, self.device)
+        require_fit(world, blueprint.task, config, room)
+        model = place(blueprint, world, config.train, self.device, self.job.cleanup)
         if resumed:
-            load_weights(task, resumed.saved, self.world, self.device)
-        else:
-            broadcast_state(self.world, task.state_dict())
-        return task
+            load_weights(model.task, resumed.saved, model.layout, self.device)
+        elif config.train.init_from:
+            load_starting_weights(model.task, config.train, model.layout)
+        if not (resumed or model.sharded):
+            broadcast_state(world, model.task.state_dict())
+        return model
 
     def _hooks(self, task: Task, train_step: TrainStep, progress: Progress) -> Hooks:
         config, optimizer = self.config, train_step.optimizer
         run = Run(task, config.to_dict(), self._own_folder, optimizer=optimizer.optimizer)
-        check = optimizer.check_untouched
-        return Hooks(config.hooks, run, progress, config.seed, self.world, self.device, check)
+        around = optimizer.check_untouched, train_step.parallel.as_if_whole
+        return Hooks(config.hooks, run, progress, config.seed, self.world, self.device, *around)
 
     def _loop(
         self,
@@ -249,7 +258,9 @@ class Assembly:
             profiler=Profiler(config.profile, world, self.on_gpu, folder and folder / PROFILE),
         )
 
-    def _train_step(self, task: Task, data: Data, progress: Progress) -> TrainStep:
+    def _train_step(
+        self, task: Task, parallel: Parallel, data: Data, progress: Progress
+    ) -> TrainStep:
         world, config, train, plan = self.world, self.config, self.config.train, data.plan
         schedule = LrSchedule.of(
             config, progress.position.per_step, plan.length, len(plan.epoch(0))
@@ -259,11 +270,10 @@ class Assembly:
         if warning := schedule.accumulation_warning(world.size):
             log.warning(warning)
         steps = train.max_steps or self._length.steps
-        optimizer = ScheduledOptimizer(task, config, schedule, steps)
+        optimizer = ScheduledOptimizer(task, config, schedule, steps, parallel.layout)
         average: Average | None = Ema(task, train.ema_decay) if train.ema_decay else None
         if has_modes(optimizer.optimizer):
             average = OptimizersAverage(task, optimizer.optimizer, config)
-        parallel = build_parallel(task, config.sync, train, world, self.on_gpu)
         buffers = Buffers(task, world, train.exact)
         return TrainStep(
             world=world,
@@ -320,6 +330,7 @@ class Assembly:
                 "in_eval_mode": LayersInEvalMode(task),
             },
             large=("average", "optimizer", "sync"),
+            layout=train_step.parallel.layout,
         )
 
     def _choose_split(

@@ -76,7 +76,7 @@ def _for_one_process(config: Config) -> Config:
     if str(config.schedule._target_).endswith("OneCycleLR"):
         for name in ("total_steps", "steps_per_epoch", "epochs"):
             config.schedule.arguments.pop(name, None)
-    train.compile, train.exact, train.max_minutes = False, False, None
+    train.compile, train.exact, train.max_minutes, train.shard = False, False, None, "none"
     return config
 
 

@@ -12,7 +12,9 @@ from hvdtrain.config.checks import to_config
 from hvdtrain.distributed.launcher import detect
 from hvdtrain.distributed.world import World
 from hvdtrain.monitor.console import Console, showing
-from hvdtrain.training.model import build_task, load_weights
+from hvdtrain.training.building.blueprint import Blueprint
+from hvdtrain.training.layout import Layout
+from hvdtrain.training.model import load_weights
 
 
 def main(argv: list[str]) -> int:
@@ -25,9 +27,14 @@ def main(argv: list[str]) -> int:
     with showing(Console(bar=False)):
         trained = read_chosen(args)
         config = to_config(trained.config)
-        task = build_task(config, trained.metadata, cpu := torch.device("cpu"))
+        cpu, is_large = (
+            torch.device("cpu"),
+            config.train.shard == "weights" and bool(trained.weights),
+        )
+        blueprint = Blueprint.of(config, trained.metadata, cpu, lazy=is_large)
+        task = blueprint.backed_by(trained.weights) if is_large else blueprint.whole(cpu)
         if trained.weights:
-            load_weights(task, SharedSnapshot(World(), trained.pack()), World(), cpu)
+            load_weights(task, SharedSnapshot(World(), trained.pack()), Layout(World()), cpu)
         write_export(Path(args.folder).expanduser(), trained, task.eval().export)
     print(f"Exported to {args.folder}")
     return 0

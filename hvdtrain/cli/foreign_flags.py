@@ -3,7 +3,7 @@
 EQUIVALENTS = {
     "--worker_gpus": "Give the slots of each host: `horovodrun -np 8 -H HOST:8`, one rank per GPU.",
     "--worker_replicas": "List the hosts: `horovodrun -np 16 -H a:8,b:8`, or `cluster.hosts`.",
-    "--worker_split_size": "None: each GPU holds the whole model. To fit, set `batch.split=auto`.",
+    "--worker_split_size": "Use `train.shard=weights`, which divides the model among the ranks.",
     "--controller_gpus": "None: there is no controller. Rank 0 trains and writes checkpoints.",
     "--cluster_spec": "Use `cluster.hosts=[a:8,b:8]`, or a file in `conf/cluster/`.",
     "--run_locally": "Use `hvdtrain launch`, with `cluster.device=cpu` or `cluster.device=cuda`.",

@@ -22,7 +22,7 @@ from hvdtrain.distributed.launcher import Launcher, detect
 from hvdtrain.distributed.watchdog.deadline import deadline
 from hvdtrain.distributed.watchdog.heartbeat import DEATH_ADVICE, Failure, Limits
 from hvdtrain.distributed.watchdog.watchers import Watchdog, start_watchdog
-from hvdtrain.distributed.world import SharedError, World
+from hvdtrain.distributed.world import LinkError, SharedError, World
 from hvdtrain.errors import InstallError, JobError, ReportedError, UsageError
 from hvdtrain.garbage_collection import never_collected
 from hvdtrain.launch import failure_notice
@@ -110,7 +110,8 @@ def reporting(job: Job) -> Iterator[None]:
             failure = watchdog.describe(_explain(error), status)
             job.report(failure)
             raise ReportedError(failure.report, failure.exit_status) from error
-        if type(error).__name__ == "HorovodInternalError" and not gpu_fault():
+        kinds = {type(each).__name__ for each in (error, error.__cause__)}
+        if kinds & {"HorovodInternalError", LinkError.__name__} and not gpu_fault():
             time.sleep(3)  # usually the echo of another rank's death, which should be heard first
         watchdog.fail(_explain(error), status)
 

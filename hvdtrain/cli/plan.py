@@ -9,6 +9,7 @@ import torch
 from hvdtrain.checkpoint.disk_space import most_kept
 from hvdtrain.checkpoint.run_folder import ENVIRONMENT, SUMMARY, RunFolder
 from hvdtrain.cli.arguments import Parser, load_config, sources_of
+from hvdtrain.cli.memory_table import describe_memory, predict_memory
 from hvdtrain.cli.startup import open_set
 from hvdtrain.config.schema import Config
 from hvdtrain.data.plan import EpochPlan
@@ -20,7 +21,9 @@ from hvdtrain.monitor.console import Console, showing
 from hvdtrain.monitor.forecast import Forecast, bits_per_second
 from hvdtrain.text import byte_size, duration, plural, table
 from hvdtrain.training.assignment import busiest_loads
-from hvdtrain.training.model import build_task, checkpoint_bytes, describe_task
+from hvdtrain.training.building.blueprint import Blueprint
+from hvdtrain.training.layout import Layout
+from hvdtrain.training.model import checkpoint_bytes, describe_task
 from hvdtrain.training.optim.lr_schedule import LrSchedule
 from hvdtrain.training.optim.optimizer import ScheduledOptimizer
 from hvdtrain.training.parallel.bucket import make_buckets
@@ -38,8 +41,11 @@ def main(argv: list[str]) -> int:
         source = open_set(World(), config, config.data["train"], "data.train", {})
         plan = source.plan(config.batch, config.seed)
         plan.check_fits(source.where)
-        task = build_task(config, source.metadata(), torch.device("cpu"))
-    slots = _slots(config)
+        blueprint = Blueprint.of(config, source.metadata(), torch.device("cpu"), lazy=True)
+    if measured and config.train.shard != "none":
+        raise UsageError("Times are predicted only for train.shard=none. Leave out --measured.")
+    task, slots = blueprint.task, _slots(config)
+    per_host = args.ranks_per_host or max(slots, default=1)
     ranks = args.ranks or sum(slots) or 1
     if (per_step := config.batch.microbatches_per_step(ranks)) < ranks:
         raise UsageError(
@@ -49,7 +55,9 @@ def main(argv: list[str]) -> int:
     facts = _shape(config, plan, ranks)
     del facts["load"]
     schedule = _schedule(config, plan, per_step)
-    optimizer = ScheduledOptimizer(task, config, schedule, facts["steps"])
+    facts["memory"] = predict_memory(blueprint, config, source, plan, ranks, per_host)
+    layout = Layout(World(), replaced=blueprint.replaced)
+    optimizer = ScheduledOptimizer(task, config, schedule, facts["steps"], layout)
     size = checkpoint_bytes(task, optimizer, config)
     kept = most_kept(config.checkpoint, facts["steps"], bool(config.val_nodes()))
     facts |= {"examples": plan.length, "checkpoint_bytes": size, "disk_bytes": size * kept}
@@ -61,11 +69,11 @@ def main(argv: list[str]) -> int:
         f"Padding: {facts['padding']:.1%}",
         f"Balance: ranks are busy for {facts['balance']:.1%} of a step",
         f"Checkpoints: {byte_size(size)} each, {byte_size(size * kept)} for up to {kept}",
+        *describe_memory(facts["memory"], config),
     ]
     if measured:
         megabytes = config.train.bucket_megabytes(measured["on_gpu"])
         buckets = [b.flat.nbytes for b in make_buckets(task.named_parameters(), megabytes)]
-        per_host = args.ranks_per_host or max(slots, default=1)
         forecast = Forecast(
             config, measured["steady"], buckets, args.link, per_host, measured["on_gpu"]
         )
@@ -81,7 +89,9 @@ def main(argv: list[str]) -> int:
 
 
 def _arguments(argv: list[str]) -> argparse.Namespace:
-    parser = Parser("plan", "Show what a config would train, and predict its time on more ranks.")
+    parser = Parser(
+        "plan", "Show what a config would train, its memory, and its time on more ranks."
+    )
     parser.add_config()
     parser.add_argument("--ranks", type=int, metavar="N", help="default: the cluster's slots, or 1")
     parser.add_argument(

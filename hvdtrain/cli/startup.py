@@ -15,6 +15,7 @@ from hvdtrain.data.plan_memory import check_plan_fits
 from hvdtrain.data.source import Source
 from hvdtrain.distributed import preflight
 from hvdtrain.distributed.device import set_up_devices
+from hvdtrain.distributed.memory import room_on_host
 from hvdtrain.distributed.placement import Placement
 from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
@@ -78,8 +79,9 @@ def open_set(
     world: World, config: Config, node: dict[str, Any], where: str, metadata: dict[str, Any]
 ) -> Source:
     source = open_source(world, node, where, config.seed, metadata, config.batch.needs_sizes)
+    free = room_on_host(world)
     with world.fail_together():
-        check_plan_fits(source, config, world.hosts.count(world.hosts[world.rank]))
+        check_plan_fits(source, config, world.hosts.count(world.hosts[world.rank]), free)
     return source
 
 

@@ -21,7 +21,8 @@ from hvdtrain.data.source import Source
 from hvdtrain.errors import UsageError
 from hvdtrain.task import Task
 from hvdtrain.training.evaluation import Evaluator
-from hvdtrain.training.model import build_task, load_weights
+from hvdtrain.training.model import load_weights
+from hvdtrain.training.parallel.placing import construct, place
 
 
 @dataclass
@@ -85,8 +86,8 @@ def loaded_model(args: argparse.Namespace) -> Iterator[LoadedModel]:
         job.set_limits(config.cluster)
         os.environ.update(config.cluster.variables())  # in time for CUDA and NCCL
         _, loader_options = set_up_rank(world, config)
-        with world.fail_together():
-            task = build_task(config, metadata, loader_options.device)
+        blueprint = construct(world, config, metadata, device := loader_options.device)
+        model = place(blueprint, world, config.train, device, job.cleanup)
         if saved.has_weights:
-            load_weights(task, saved, world, loader_options.device)
-        yield LoadedModel(job, config, task.eval(), metadata, loader_options)
+            load_weights(model.task, saved, model.layout, device)
+        yield LoadedModel(job, config, model.task.eval(), metadata, loader_options)

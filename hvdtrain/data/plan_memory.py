@@ -1,11 +1,5 @@
 """Refuse a data set whose plan cannot fit in the host's memory."""
 
-import contextlib
-import resource
-from pathlib import Path
-
-import psutil
-
 from hvdtrain.config.schema import DEFAULT_BATCH_SIZE, Config
 from hvdtrain.data.source import Source
 from hvdtrain.errors import UsageError
@@ -15,27 +9,16 @@ from hvdtrain.text import byte_size, plural
 _FIRST_EPOCH, _LATER_EPOCHS = (12, 37, 36), (28, 53, 95)
 
 
-def check_plan_fits(source: Source, config: Config, ranks_on_host: int) -> None:
+def check_plan_fits(source: Source, config: Config, ranks_on_host: int, free: float) -> None:
     train = config.train
     is_repeated = source.where == "data.train" and not train.max_steps and train.epochs > 1
     plain, sized, microbatch = _LATER_EPOCHS if is_repeated else _FIRST_EPOCH
     size = config.batch.size or DEFAULT_BATCH_SIZE
     each = (plain if source.sizes is None else sized) + microbatch / size
-    if (needed := each * source.length) > (free := _free_bytes(ranks_on_host)):
+    if (needed := each * source.length) > free:
         raise UsageError(
             f"{source.where} has {source.length:,} examples, and their order takes "
             f"{byte_size(needed)} on each rank. This host has {byte_size(free)} free for each of "
             f"its {plural(ranks_on_host, 'rank')}, which is enough for {int(free / each):,}. "
             "Let an example hold several records, or train on a part of them."
         )
-
-
-def _free_bytes(ranks_on_host: int) -> float:
-    """Return one rank's share, within a container's limit and `ulimit -v`."""
-    limits = [psutil.virtual_memory().available / ranks_on_host]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()) / ranks_on_host)
-    if (own := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        limits.append(max(0, own - psutil.Process().memory_info().vms))
-    return min(limits)

@@ -26,6 +26,15 @@ _BY_PHRASE = {
         "train.exact allows only deterministic GPU kernels. Replace that operation, or set "
         "train.exact=false."
     ),
+    **dict.fromkeys(
+        ("mixed torch.Tensor and DTensor", "data is not allocated yet", "storage of size 0"),
+        "Under train.shard=weights, a unit's weights are whole only within its forward and the "
+        "backward pass of what that returns. Name other layers in train.shard_units, or set "
+        "train.shard=optimizer.",
+    ),
+    "FSDP does not support deepcopy": (
+        "Under train.shard=weights, copy a state_dict instead, or set train.shard=optimizer."
+    ),
     "Default process group has not been initialized": NO_COLLECTIVES,
     "Horovod has not been initialized": NO_COLLECTIVES,
     "Expected more than 1 value per channel": (

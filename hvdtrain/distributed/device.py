@@ -30,8 +30,10 @@ def set_up_devices(world: World, config: Config) -> JobPlacement:
         if placement.gpu:
             _choose_kernels(config.train)
             _start_gpu(placement)
-        else:
+        elif config.train.shard == "none" or world.size == 1:
             tuning.keep_freed_memory()
+        else:
+            tuning.return_freed_memory()
         if placement.gpu and world.size > 1 and not world.has_nccl:
             raise UsageError(
                 "Horovod was built without NCCL, so gradients would crawl through host memory. "

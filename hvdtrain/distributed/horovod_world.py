@@ -55,9 +55,37 @@ class GlooWorld(World):
         self.bytes_sent += tensor.nbytes * 2 * (self.size - 1) / self.size
         return self._hvd.allreduce_async_(tensor, name=name, op=self._hvd.Sum)
 
+    def reducescatter_async(self, part: Tensor, whole: Tensor, name: str) -> object:
+        self.bytes_sent += whole.nbytes - part.nbytes
+        # The public calls would allocate their output.
+        ops, name = self._hvd.mpi_ops, f"{name}.{whole.dtype}"
+        return ops._reducescatter_async(
+            whole, part, name, ops.Sum, ops.global_process_set, 1.0, 1.0
+        )
+
+    def allgather_async(self, whole: Tensor, part: Tensor, name: str) -> object:
+        self.bytes_sent += whole.nbytes * (self.size - 1) / self.size
+        if part.dtype == torch.bfloat16:  # which Horovod does not know
+            whole, part = whole.view(torch.float16), part.view(torch.float16)
+        ops = self._hvd.mpi_ops
+        return ops._allgather_async(part, whole, f"{name}.{part.dtype}", ops.global_process_set)
+
+    def is_done(self, handle: object) -> bool:
+        return handle is None or self._hvd.poll(handle)
+
+    def alltoall(self, tensor: Tensor, lengths: list[int]) -> Tensor:
+        sent = tensor.view(torch.uint8) if len(tensor) else torch.empty(0, dtype=torch.uint8)
+        sizes = [length * tensor.itemsize for length in lengths]
+        self._await(handle := self._hvd.alltoall_async(sent, sizes, name="shards"))
+        received = self._hvd.synchronize(handle)[0]
+        return received.view(tensor.dtype) if len(received) else tensor[:0]
+
     def wait(self, handle: object) -> None:
-        if handle is None:
-            return
+        if handle is not None:
+            self._await(handle)
+            self._hvd.synchronize(handle)
+
+    def _await(self, handle: object) -> None:
         with activity.waiting_for_others():
             # synchronize() would spin, on a core that the thread which does the sums may need.
             since = time.monotonic()
@@ -69,7 +97,6 @@ class GlooWorld(World):
                     # Sums have a stream of their own, so this one waits for no other rank.
                     activity.gpu_busy = not torch.cuda.current_stream().query()
                     look += _GPU_SECONDS
-            self._hvd.synchronize(handle)
 
     def broadcast(self, tensor: Tensor, name: str) -> None:
         # As bytes, since Horovod takes neither bf16 nor bool.
@@ -77,7 +104,7 @@ class GlooWorld(World):
             for part in tensor.view(-1).view(torch.uint8).split(_BROADCAST_BYTES):
                 self.wait(self._hvd.broadcast_async_(part, 0, name=name))
 
-    def allgather(self, value: T) -> list[T]:
+    def exchange(self, value: T) -> list[T]:
         with activity.waiting_for_others():
             return self._hvd.allgather_object(value, name="gather")
 
@@ -108,6 +135,7 @@ class MpiWorld(GlooWorld):
                 "this environment's horovodrun, or run: hvdtrain setup --system-mpi"
             )
         World.__init__(self)
+        self._host_comm = self._comm.Split(self.hosts.index(self.hosts[self.rank]), self.rank)
 
     def connect(self) -> None:
         if hasattr(self, "_hvd"):
@@ -117,15 +145,22 @@ class MpiWorld(GlooWorld):
         with activity.waiting_for_others():
             self._start(hvd)
 
-    def allgather(self, value: T) -> list[T]:
-        # A blocking call would spin on a core for as long as the slowest rank takes.
-        with activity.waiting_for_others():
-            arrival, since = self._comm.Ibarrier(), time.monotonic()
-            while not arrival.Test():
-                if (waited := time.monotonic() - since) > 0.002:
-                    time.sleep(min(waited / 10, 0.05))
-            return self._comm.allgather(value)
+    def exchange(self, value: T) -> list[T]:
+        return _exchange(self._comm, value)
+
+    def exchange_on_host(self, value: T) -> list[T]:
+        return _exchange(self._host_comm, value)
 
     def close(self) -> None:
         if hasattr(self, "_hvd"):
             super().close()
+
+
+def _exchange(comm: Any, value: T) -> list[T]:
+    # A blocking call would spin on a core for as long as the slowest rank takes.
+    with activity.waiting_for_others():
+        arrival, since = comm.Ibarrier(), time.monotonic()
+        while not arrival.Test():
+            if (waited := time.monotonic() - since) > 0.002:
+                time.sleep(min(waited / 10, 0.05))
+        return comm.allgather(value)

@@ -1,13 +1,14 @@
 """Decide each rank's device and threads from all ranks' inventories. Pure logic."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 
 from hvdtrain.config.schema import Config
 from hvdtrain.distributed import network
 from hvdtrain.distributed.inventory import Gpu, Inventory
 from hvdtrain.errors import UsageError
-from hvdtrain.text import name_ranks, plural, spans
+from hvdtrain.text import name_ranks, plural, some, spans
 
 MOST_WORKERS = 8
 # The main thread, backward's and Horovod's keep about three busy, before any loader worker.
@@ -246,3 +247,16 @@ def _idle_gpus(ranks: list[Inventory], placements: list[Placement], config: Conf
             f"(number {spans(idle)}): {reason}."
         )
     return warnings
+
+
+def shard_places(hosts: list[str], within_host: bool) -> list[int]:
+    """Return each rank's place among those that share a copy of the model."""
+    if not within_host:
+        return list(range(len(hosts)))
+    if len(set((counts := Counter(hosts)).values())) > 1:
+        raise UsageError(
+            "train.shard_within=host needs the same number of ranks on every host, but the job has "
+            f"{some(f'{count} on {host}' for host, count in counts.items())}. Give them equal "
+            "slots, or set train.shard_within=job."
+        )
+    return [hosts[:rank].count(host) for rank, host in enumerate(hosts)]

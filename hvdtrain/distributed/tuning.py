@@ -11,11 +11,16 @@ from hvdtrain.distributed import network
 RING_FROM_BYTES = 16384
 
 # Open MPI's own choice suits powers of two: on 3 hosts one of them sends 2.5 times the data.
-# One collective (2, allreduce), one rule for any world size, two by message size:
-# recursive doubling (3) for control messages and the ring (4) for the rest.
-_ALLREDUCE_RULES = f"1\n2\n1\n1\n2\n0 3 0 0\n{RING_FROM_BYTES} 4 0 0\n"
+# By Open MPI's numbers, for allgatherv, allreduce and reduce_scatter: the algorithm for control
+# messages (its own choice, or recursive doubling), and the ring for the rest.
+_ALGORITHMS = {1: (0, 3), 2: (3, 4), 12: (0, 3)}
+# For each collective, one rule for any world size, and in that two by message size.
+_RULES = f"{len(_ALGORITHMS)}\n" + "".join(
+    f"{collective}\n1\n1\n2\n0 {small} 0 0\n{RING_FROM_BYTES} {ring} 0 0\n"
+    for collective, (small, ring) in _ALGORITHMS.items()
+)
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
 
 
 def tune_horovod() -> None:
@@ -54,7 +59,7 @@ def tuned_mpi(ranks: int) -> Iterator[None]:
         yield
         return
     with tempfile.NamedTemporaryFile("w", prefix="hvdtrain-", suffix=".rules") as rules:
-        rules.write(_ALLREDUCE_RULES)
+        rules.write(_RULES)
         rules.flush()
         os.environ.setdefault("OMPI_MCA_coll", "^han")
         os.environ["OMPI_MCA_coll_tuned_use_dynamic_rules"] = "1"
@@ -64,9 +69,18 @@ def tuned_mpi(ranks: int) -> Iterator[None]:
 
 def keep_freed_memory() -> None:
     """Tell glibc to reuse freed tensors' pages, which it would return and fault in every step."""
+    _tune_malloc({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1, _M_TOP_PAD: 2**24})
+
+
+def return_freed_memory() -> None:
+    """Tell glibc to give each tensor pages of its own. Its heap would undo what sharding saves."""
+    sizes = dict.fromkeys((_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD, _M_TOP_PAD), 2**17)
+    _tune_malloc({_M_MMAP_MAX: 2**16, **sizes})
+
+
+def _tune_malloc(settings: dict[int, int]) -> None:
     if any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ):
         return
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        mallopt(_M_TOP_PAD, 2**24)
+        for setting, value in settings.items():
+            mallopt(setting, value)

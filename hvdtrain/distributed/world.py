@@ -2,7 +2,7 @@
 
 import contextlib
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -20,6 +20,10 @@ class SharedError(JobError):
     """An error that every rank raises alike, so that one can report it and all can leave."""
 
 
+class LinkError(RuntimeError):
+    """A collective of torch.distributed has failed, most often because another rank has."""
+
+
 class World:
     """Every rank must make the same calls, with the same names."""
 
@@ -30,6 +34,10 @@ class World:
     has_nccl = False
     # What a ring makes this rank send, for all its sums so far.
     bytes_sent = 0.0
+    # Except on rank 0: this rank's address and rank 0's, on a network that joins them.
+    route: tuple[str, str] | None = None
+    # Runs before each `allgather`; see `Requests`.
+    before_allgather: Callable[[], None] | None = None
 
     def __init__(self) -> None:
         self.hosts = self.allgather(socket.gethostname())
@@ -41,15 +49,42 @@ class World:
         """Begin to sum `tensor` over the ranks, in place. Returns a handle for `wait`."""
         return None
 
+    def reducescatter_async(self, part: "Tensor", whole: "Tensor", name: str) -> object:
+        """Begin to sum `whole`, of which `part` gets this rank's equal share."""
+        part.copy_(whole)
+        return None
+
+    def allgather_async(self, whole: "Tensor", part: "Tensor", name: str) -> object:
+        """Begin to join the ranks' flat parts, which may differ in length, in `whole`."""
+        whole.copy_(part)
+        return None
+
+    def is_done(self, handle: object) -> bool:
+        return True
+
     def wait(self, handle: object) -> None:
         pass
+
+    def alltoall(self, tensor: "Tensor", lengths: list[int]) -> "Tensor":
+        """Send each rank its length of a flat host tensor. Returns what came, in rank order."""
+        return tensor
 
     def broadcast(self, tensor: "Tensor", name: str) -> None:
         """Overwrite a contiguous `tensor` with rank 0's."""
 
     def allgather(self, value: T) -> list[T]:
         """Return every rank's value, in rank order."""
+        if self.before_allgather:
+            self.before_allgather()
+        return self.exchange(value)
+
+    def exchange(self, value: T) -> list[T]:
+        """This is `allgather` without `before_allgather`."""
         return [value]
+
+    def exchange_on_host(self, value: T) -> list[T]:
+        """The same among this host's ranks, if the transport can leave the others out."""
+        return self.exchange(value)
 
     def broadcast_object(self, value: T) -> T:
         """Return rank 0's value."""

@@ -103,10 +103,11 @@ class Diagnoser:
         else:
             evidence = f"take {ratio:.1f} times as long over a microbatch"
             remedy = "Look for another job or throttling there, or leave it out."
-            if self.config.batch.deal != "speed" and self.per_step >= 2 * size:
+            may_deal = self.config.batch.deal != "speed" and self.config.train.shard != "weights"
+            if may_deal and self.per_step >= 2 * size:
                 advice = ["batch.deal=speed"]
                 remedy += f" Or try {advice[0]}, which keeps the result."
-            elif self.config.batch.deal != "speed":
+            elif may_deal:
                 advice = ["batch.deal=speed", f"batch.per_step={4 * size}"]
                 remedy += f" Or try {' '.join(advice)}, which is a larger step."
         verb, rest = evidence.split(" ", 1)
@@ -119,21 +120,30 @@ class Diagnoser:
     def _network(self, timings: Timings, share: float) -> Diagnosis:
         sync, sent = self.config.sync, timings[Column.BYTES].mean()
         larger = f"batch.per_step={self.per_step * 4}"
-        if sent / timings.steps < 1e6 and sync.method != "local":
+        train, hosts = self.config.train, [placement["host"] for placement in self.placements]
+        what = "weights and gradients" if train.shard != "none" else "the gradient exchange"
+        if train.shard == "weights" and train.shard_within == "job":
+            advice, remedy = "train.shard=optimizer", "if that fits, or a larger batch.size"
+            if 1 < len(set(hosts)) < len(hosts):
+                advice, remedy = (
+                    "train.shard_within=host",
+                    "if that fits: no weights then leave a host",
+                )
+        elif train.shard != "none" and not train.exact:
+            advice, remedy = larger, "a larger step, which changes the result"
+        elif sent / timings.steps < 1e6 and sync.method != "local":
             advice, remedy = larger, "a larger step, since steps this short are all latency"
         elif self.config.train.exact:
             advice, remedy = "train.exact=false", f"which halves the bytes, or {larger}"
         elif sync.method == "local":
             advice, remedy = f"sync.local_steps={sync.local_steps * 2}", "to average less often"
-        elif (
-            sync.method == "ring" and len({placement["host"] for placement in self.placements}) > 1
-        ):
+        elif sync.method == "ring" and len(set(hosts)) > 1:
             advice, remedy = "sync=fp16", f"which halves the bytes, or {larger} or sync=local"
         else:
             advice, remedy = "sync=local", f"or {larger}; both change the result"
         rate = 8 * sent / timings.training_seconds / 1e9
         text = (
-            f"Network-bound: all ranks wait for the gradient exchange {share:.0%} of each step. "
+            f"Network-bound: all ranks wait for {what} {share:.0%} of each step. "
             f"Each sends {byte_size(sent / timings.steps)} a step, {rate:.2g} Gbit/s on average. "
             f"Try {advice}, {remedy}. hvdtrain doctor finds a slow link."
         )

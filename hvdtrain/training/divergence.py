@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import torch
+from torch.nn import Parameter
 
 from hvdtrain.activity import phase
 from hvdtrain.checkpoint.checkpointer import Checkpointer
+from hvdtrain.checkpoint.shards import is_dtensor, local
 from hvdtrain.data.reading import in_pieces
 from hvdtrain.data.source import Source
 from hvdtrain.distributed.world import SharedError, World
@@ -66,7 +68,10 @@ class DivergenceGuard:
     ) -> None:
         self._world, self._stage, self._source = world, stage, source
         self._checkpointer, self._recorder, self._way_back = checkpointer, recorder, way_back
-        # Masks and sentinels, which never were finite.
+        self._exempt: set[str] = set()
+
+    def note_start(self) -> None:
+        """Masks and sentinels, which never were finite, are no sign of divergence."""
         self._exempt = set(self._non_finite())
 
     def require_sound(self, progress: Progress) -> None:
@@ -128,15 +133,17 @@ class DivergenceGuard:
 
     def _non_finite(self) -> list[str]:
         """Return the parameters with a NaN or an infinity, and the buffers with a NaN."""
-        task = self._stage.task
-        suspects = _with_non_finite_sums(task.state_dict(keep_vars=True))
-        return [
+        state = self._stage.task.state_dict(keep_vars=True)
+        own = {name: local(value) for name, value in state.items() if torch.is_tensor(value)}
+        names = [
             name
-            for name, tensor in suspects.items()
-            if (
-                ~tensor.isfinite() if isinstance(tensor, torch.nn.Parameter) else tensor.isnan()
-            ).any()
+            for name, tensor in _with_non_finite_sums(own).items()
+            if (~tensor.isfinite() if isinstance(state[name], Parameter) else tensor.isnan()).any()
         ]
+        if not any(map(is_dtensor, state.values())):
+            return names
+        found = set().union(*self._world.allgather(names))
+        return [name for name in state if name in found]
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -31,9 +32,10 @@ class Hooks:
         world: World,
         device: torch.device,
         check: Callable[[str], None],
+        as_if_whole: Callable[[], AbstractContextManager[Any]],
     ) -> None:
         """`check` gets a name for each call once it is over, and may refuse what it has done."""
-        self._check = check
+        self._check, self._as_if_whole = check, as_if_whole
         self._run, self._progress = run, progress
         self._seed, self._world, self._device = seed, world, device
         reseed(derive(seed, "hooks"), device)
@@ -60,7 +62,8 @@ class Hooks:
                 reseed(derive(self._seed, f"hook {name} {event}", progress.step), self._device)
                 run.stopped = False
                 evaluating = in_eval_mode(run.task)
-                getattr(hook, event)(run, *arguments)
+                with self._as_if_whole():
+                    getattr(hook, event)(run, *arguments)
                 if event != "on_end":
                     self._check(f"hooks.{name}.{event}")
                     _warn_of_modes(f"hooks.{name}.{event}", run.task, evaluating)

@@ -25,6 +25,15 @@ def load_into(model: Module, weights: Mapping[str, Any], strict: bool = True) ->
             own[name].copy_(saved)
 
 
+def move_buffers(model: Module, device: torch.device) -> None:
+    """`model.to` would replace sharded parameters too."""
+    moved: dict[torch.Tensor, torch.Tensor] = {}
+    for module in model.modules():
+        for key, buffer in module._buffers.items():
+            if buffer is not None:
+                module._buffers[key] = moved.setdefault(buffer, buffer.to(device))
+
+
 def _loads_plainly(module: Module) -> bool:
     """torch's own layers differ from that only for the files of its old versions."""
     methods = (getattr(module, name) for name in (*_METHODS, "set_extra_state"))

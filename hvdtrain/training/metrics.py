@@ -1,11 +1,13 @@
 """Each step's line of metrics, for the recorder and the hooks."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from hvdtrain.activity import phase
+from hvdtrain.checkpoint.shards import is_dtensor, local
 from hvdtrain.config.schema import LogConfig
 from hvdtrain.monitor.meter import Measured
 from hvdtrain.monitor.recorder import Recorder
@@ -35,7 +37,7 @@ class StepMetrics:
             # These cost a read from the device each.
             extras = self.train_step.objective.logged_values(result.totals) if due else {}
             if due and self.settings.weight_norm:
-                extras["weight_norm"] = _weight_norm(self.task)
+                extras["weight_norm"] = _weight_norm(self.task, self.train_step)
             measured = Measured(
                 step, decision.count, decision.grad_norm, result.timings, _squared_norms(result)
             )
@@ -65,6 +67,17 @@ def _squared_norms(result: StepResult) -> list[tuple[float, float]]:
     return [] if result.decision.skipped else [pair for pair in pairs if pair[1]]
 
 
-def _weight_norm(task: Task) -> float:
-    norms = torch._foreach_norm([parameter.detach() for parameter in task.parameters()])
-    return torch.stack([norm.float() for norm in norms]).norm().item()
+def _weight_norm(task: Task, train_step: TrainStep) -> float:
+    whole = _norm([p.detach() for p in task.parameters() if not is_dtensor(p)])
+    if not (places := train_step.parallel.layout.places):
+        return whole
+    by_rank = train_step.world.allgather(
+        _norm(list(map(local, filter(is_dtensor, task.parameters()))))
+    )
+    return math.hypot(whole, *dict(zip(places, by_rank, strict=True)).values())
+
+
+def _norm(tensors: list[torch.Tensor]) -> float:
+    if not tensors:
+        return 0.0
+    return torch.stack([norm.float() for norm in torch._foreach_norm(tensors)]).norm().item()

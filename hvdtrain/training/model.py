@@ -1,77 +1,44 @@
 """Build the config's task, ready to train."""
 
-import itertools
-import os
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
 
+from hvdtrain.checkpoint.shards import Shard
 from hvdtrain.checkpoint.sharing import SharedSnapshot
 from hvdtrain.config.schema import Config, TrainConfig
-from hvdtrain.config.targets import build
-from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
-from hvdtrain.modes import start_training
-from hvdtrain.seeding import derive, reseed
 from hvdtrain.task import Task
 from hvdtrain.text import some
-from hvdtrain.training.loading import load_into
-from hvdtrain.training.optim.optimizer import ScheduledOptimizer
+from hvdtrain.training.building.blueprint import Blueprint
+from hvdtrain.training.layout import Layout
+from hvdtrain.training.loading import load_into, move_buffers
+from hvdtrain.training.optim.optimizer import ScheduledOptimizer, state_copies
 from hvdtrain.training.optim.schedule_free import has_modes
-from hvdtrain.training.precision import guard_recurrent_layers
 
 
 def build_task(config: Config, metadata: dict[str, Any], device: torch.device) -> Task:
-    # On a GPU transformers would fetch kernels from the hub and run them, unasked.
-    os.environ.setdefault("USE_HUB_KERNELS", "NO")
-    reseed(derive(config.seed, "model"), device)
-    task = build(config.model, "model", metadata)
-    name = config.model["_target_"]
-    if not isinstance(task, Task):
-        raise UsageError(
-            f"model._target_={name} is not a hvdtrain.Task. Make it a subclass, or give a plain "
-            f"module a criterion: model=supervised model.module._target_={name}"
-        )
-    if type(task).loss is Task.loss:
-        raise UsageError(f"{name} needs a method loss(batch) that returns (summed loss, count).")
-    tensors = dict(itertools.chain(task.named_parameters(), task.named_buffers()))
-    if lazy := [key for key, tensor in tensors.items() if is_lazy(tensor)]:
-        raise UsageError(
-            f"{some(lazy, 3)} of {name} have no shape yet. Run one example through lazy modules "
-            "in the constructor, or give their input sizes."
-        )
-    if any(parameter.is_complex() for parameter in task.parameters()):
-        raise UsageError(f"{name} has complex parameters. Store them with torch.view_as_real.")
-    saved = {key: value for key, value in task.state_dict().items() if torch.is_tensor(value)}
-    if sparse := [key for key, tensor in saved.items() if tensor.layout != torch.strided]:
-        raise UsageError(
-            f"{some(sparse, 3)} of {name} are sparse, which a checkpoint cannot hold. Register a "
-            "constant with persistent=False, and keep anything else dense."
-        )
-    for tensor in tensors.values():
-        # Nothing can be copied into an expanded tensor, whose elements share their memory.
-        if tensor.layout == torch.strided and 0 in tensor.stride():
-            tensor.data = tensor.detach().clone(memory_format=torch.contiguous_format)
-    if config.train.precision in ("bf16", "fp16"):
-        guard_recurrent_layers(task)
-    start_training(task.to(device))
-    return task
+    """Return the whole task on one device."""
+    return Blueprint.of(config, metadata, device, lazy=False).whole(device)
 
 
-def load_weights(task: Task, saved: SharedSnapshot, world: World, device: torch.device) -> None:
+def load_weights(task: Task, saved: SharedSnapshot, layout: Layout, device: torch.device) -> None:
     """All ranks must call this."""
-    weights = saved.take_weights(into=task.state_dict())
-    with world.fail_together():
+    own = task.state_dict()
+    weights = saved.take_weights(into=layout.shards(own))
+    with layout.world.fail_together():
         _fill_empty_buffers(task, weights)
         try:
-            load_into(task, weights)
+            if odd := [name for name, value in weights.items() if getattr(value, "is_meta", False)]:
+                raise RuntimeError(f"{some(odd, 4)} have other shapes.")
+            load_into(task, {n: own[n] if isinstance(v, Shard) else v for n, v in weights.items()})
         except RuntimeError as error:
             raise UsageError(
                 f"The checkpoint does not fit {type(task).__name__} as it is now. Restore the "
                 f"model's code and settings, or start another run. {error}"
             ) from error
-        task.to(device)  # loading may have made new buffers
+        # Loading may have made new tensors.
+        move_buffers(task, device) if layout.places else task.to(device)
 
 
 def _fill_empty_buffers(task: Task, weights: dict[str, Any]) -> None:
@@ -102,4 +69,5 @@ def checkpoint_bytes(task: Task, optimizer: ScheduledOptimizer, config: Config) 
     tensors = (value for value in task.state_dict().values() if hasattr(value, "nbytes"))
     averages = config.train.ema_decay or has_modes(optimizer.optimizer)
     copies = 2 if averages or config.sync.method == "local" else 1
-    return copies * sum(tensor.nbytes for tensor in tensors) + optimizer.state_bytes()
+    trained = sum(parameter.nbytes for parameter in task.parameters() if parameter.requires_grad)
+    return copies * sum(tensor.nbytes for tensor in tensors) + state_copies(config.optim) * trained

@@ -23,6 +23,7 @@ from hvdtrain.errors import UsageError
 from hvdtrain.files import short_hash
 from hvdtrain.training.hooks import Hooks
 from hvdtrain.training.layer_flags import LayerFlags
+from hvdtrain.training.optim.optimizer import may_fuse
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.rehearsal.examples import UNSTABLE_NUMBERS, Sample
 from hvdtrain.training.state import TrainingState
@@ -160,6 +161,8 @@ def resumed_progress(
     _refuse_unless_allowed(changes, config)
     if config.sync != before.sync:
         log.info(f"sync changes from {vars(before.sync)} to {vars(config.sync)}.")
+    if config.train.shard != before.train.shard:
+        _note_sharding(before, config)
     if per_step != old.per_step:
         log.info(f"The step goes from {old.per_step} to {per_step} microbatches.")
     if new_plan or reordered:
@@ -196,6 +199,17 @@ def check_labels(resumed: ResumeInfo, sample: Sample, config: Config) -> None:
             f"{config.run.dir} was saved. {UNSTABLE_NUMBERS} If the change is meant, add "
             f"'run.allow_changes=[{','.join([*allowed, 'data.train'])}]'."
         )
+
+
+def _note_sharding(before: Config, config: Config) -> None:
+    change = f"train.shard goes from {before.train.shard} to {config.train.shard}"
+    is_same = before.optim._target_ == config.optim._target_
+    if not (is_same and (may_fuse(before) or may_fuse(config))):
+        return log.info(f"{change}.")
+    log.warning(
+        f"{change}, which changes the last bits of a fused optimizer's results from here on. A run "
+        "that starts with train.exact=true and optim.fused=false keeps them at every level."
+    )
 
 
 def _keep_warmup(before: Config, config: Config) -> None:

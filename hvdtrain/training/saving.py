@@ -6,7 +6,8 @@ from typing import Any
 
 from hvdtrain.checkpoint.checkpointer import Checkpointer
 from hvdtrain.checkpoint.format import Snapshot
-from hvdtrain.checkpoint.replicas import diverged_ranks
+from hvdtrain.checkpoint.replicas import broadcast_state, diverged_ranks
+from hvdtrain.checkpoint.shards import Shard
 from hvdtrain.checkpoint.sharing import SharedSnapshot
 from hvdtrain.config.schema import EvalConfig
 from hvdtrain.distributed.world import SharedError, World
@@ -50,15 +51,21 @@ class Saver:
             "scores_from": min(progress.scores, default=step),
             "evaluation_due": progress.evaluation_due,
         }
-        self.checkpointer.save(step, self.state.view, facts)
+        if self.state.layout.is_sharded:
+            self.checkpointer.save_shards(step, self.state.view(), facts)
+        else:
+            self.checkpointer.save(step, self.state.view, facts)
 
     def _compare_replicas(self, step: int) -> None:
         world, state = self.world, self.state
         tensors = state.weights()
-        if self.repairs_replicas:
+        if self.repairs_replicas and not state.layout.is_sharded:
             more = Snapshot.view({}, state.of_parts(self.compared)).tensors
             tensors |= {name.removeprefix("state."): tensor for name, tensor in more.items()}
         ranks, names = diverged_ranks(world, tensors)
+        if not ranks:  # with train.shard_within=host, each shard has replicas too
+            parts = {name: each.part for name, each in tensors.items() if isinstance(each, Shard)}
+            ranks, names = diverged_ranks(world, parts, state.layout.places)
         if not ranks:
             return
         names = [name.partition("#")[0] for name in names]
@@ -73,7 +80,22 @@ class Saver:
                 "optimizer does that (keep such state in buffers), and so does faulty hardware."
             )
         log.warning(f"{fault}, as unlike hardware rounds differently. All now take rank 0's.")
-        self._take_rank_0s_state()
+        if state.layout.is_sharded:
+            self._take_first_shards()
+        else:
+            self._take_rank_0s_state()
+
+    def _take_first_shards(self) -> None:
+        """Give every rank the first host's shards, and rank 0's copy of what is whole."""
+        world, state = self.world, self.state
+        parts = {
+            n: state.layout.to_save(n, each) for n, each in state.of_parts(state.large).items()
+        }
+        live = Snapshot.view(state.weights(), parts)
+        for tensors in (live.weights, live.tensors):
+            broadcast_state(world, tensors)
+            for shard in (each for each in tensors.values() if isinstance(each, Shard)):
+                shard.fill(world, shard.gather(world))
 
     def _take_rank_0s_state(self) -> None:
         """As a resume would, so that the ranks go on alike whether or not there is one."""

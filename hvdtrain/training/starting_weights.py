@@ -7,16 +7,37 @@ from typing import Any
 import torch
 
 from hvdtrain.checkpoint.export import read_weights
+from hvdtrain.checkpoint.format import Snapshot
+from hvdtrain.checkpoint.shards import Shard
+from hvdtrain.checkpoint.sharing import SharedSnapshot
 from hvdtrain.config.schema import TrainConfig, within
 from hvdtrain.errors import UsageError
 from hvdtrain.task import Task
 from hvdtrain.text import plural, some
+from hvdtrain.training.layout import Layout
 from hvdtrain.training.loading import load_into
 
 log = logging.getLogger(__name__)
 
 
-def load_starting_weights(task: Task, train: TrainConfig) -> None:
+def load_starting_weights(task: Task, train: TrainConfig, layout: Layout) -> None:
+    """Only rank 0 reads the source. All ranks must call this."""
+    world, fitting = layout.world, {}
+    with world.fail_together():
+        if world.rank == 0:
+            fitting = _fitting(task, train)
+            if not layout.places:
+                load_into(task, fitting, strict=False)
+    if not layout.places:
+        return
+    shared = SharedSnapshot.of(world, Snapshot.view(fitting, {}) if world.rank == 0 else None)
+    assert shared
+    given = shared.take_weights(into=layout.shards(task.state_dict()))
+    with world.fail_together():
+        load_into(task, {n: v for n, v in given.items() if not isinstance(v, Shard)}, strict=False)
+
+
+def _fitting(task: Task, train: TrainConfig) -> dict[str, Any]:
     assert train.init_from
     own, given = task.state_dict(keep_vars=True), read_weights(train.init_from)
     given = _renamed(given, own)
@@ -48,11 +69,11 @@ def load_starting_weights(task: Task, train: TrainConfig) -> None:
             f"train.init_from={train.init_from} does not match the model:{lines}{more}{spare}\n"
             f"To start those afresh, as for a new head, add {remedy}."
         )
-    load_into(task, fitting, strict=False)
     fresh = f"; new: {some(key for key in own if key not in wanted)}" if train.init_new else ""
     log.info(f"Starting weights: {plural(len(fitting), 'tensor')} from {train.init_from}{fresh}")
     if unused:
         log.warning(f"The model has no place for these, from {train.init_from}: {some(unused)}.")
+    return fitting
 
 
 def _shape(value: Any) -> list[int] | None:

@@ -1,5 +1,6 @@
 """All that a checkpoint holds, as live objects by name."""
 
+import functools
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,6 +10,7 @@ import torch
 from hvdtrain.checkpoint.format import Snapshot, weights_sha256
 from hvdtrain.checkpoint.sharing import SharedSnapshot
 from hvdtrain.task import Task
+from hvdtrain.training.layout import Layout
 
 
 class Stateful(Protocol):
@@ -30,18 +32,25 @@ class TrainingState:
     parts: dict[str, Stateful | None]
     # The parts that grow with the model.
     large: Collection[str]
+    layout: Layout
 
     def weights(self) -> dict[str, Any]:
-        return self.task.state_dict()
+        return self.layout.shards(self.task.state_dict())
 
     def weights_sha256(self) -> str:
-        return weights_sha256(self.weights())
+        """All ranks must call this."""
+        world = self.layout.world
+        digest = weights_sha256(self.weights(), world)
+        return world.broadcast_object(digest) if self.layout.places else digest
 
     def view(self) -> Snapshot:
-        return Snapshot.view(self.weights(), self.contents())
+        """All ranks of a sharded run must call this. Only rank 0's has the small parts."""
+        contents = self.of_parts(self.large) if self.layout.world.rank else self.contents()
+        contents |= {name: self.layout.to_save(name, contents[name]) for name in self.large}
+        return Snapshot.view(self.weights(), contents)
 
     def contents(self) -> dict[str, Any]:
-        """Return all but the weights, not copied."""
+        """Return all but the weights, as this rank holds it and not copied."""
         return self.constants | self.of_parts(self.parts)
 
     def of_parts(self, names: Iterable[str]) -> dict[str, Any]:
@@ -51,7 +60,8 @@ class TrainingState:
         """Load the named parts, or all that are still in `saved`. All ranks must call this."""
         for name in names or self.parts:
             if part := self.parts[name]:
-                state = saved.take(name, self.device, large=name in self.large)
+                divide = functools.partial(self.layout.to_divide, name, live=part)
+                state = saved.take(name, self.device, name in self.large, divide)
                 if state is not None:
-                    part.load_state_dict(state)
+                    part.load_state_dict(self.layout.to_load(name, state))
                 del state  # before the next part arrives

@@ -97,7 +97,8 @@ class TrainStep:
         """Run a microbatch with the memory of a real step in use, and `spare_bytes` more."""
         control, size = self._begin(1), self.optimizer.unallocated_bytes() + spare_bytes
         optimizer_state = torch.zeros(size, dtype=torch.uint8, device=self.device)
-        self.objective.run(loaded, 0, control, record_norm=False)
+        with self.parallel.round(last=False):
+            self.objective.run(loaded, 0, control, record_norm=False)
         del optimizer_state
 
     @contextlib.contextmanager

@@ -59,6 +59,8 @@ class Config(Section):
         if (unit := self.optim.reference_unit) not in (None, "examples", self.batch.unit):
             yield f"optim.reference_unit={unit} needs a limit in them. Set batch.max_{unit}."
         yield from self._credentials()
+        for what, remedy in self.against_sharding(self.train.shard):
+            yield f"train.shard={self.train.shard} does not work with {what}. {remedy}."
         if self.train.exact and self.sync.method != "ring":
             yield f"train.exact needs sync=ring, not {self.sync.method}. Change either."
         if self.train.ema_decay and self.sync.method == "local":
@@ -71,6 +73,24 @@ class Config(Section):
                     f"eval.{name} is set, but there is no data.val to evaluate. "
                     "Add one, or unset it."
                 )
+
+    def against_sharding(self, level: str) -> Iterator[tuple[str, str]]:
+        """Yield each setting that a level of `train.shard` cannot work with, and the remedy."""
+        train, batch = self.train, self.batch
+        if level != "none" and self.sync.method != "ring":
+            yield f"sync={self.sync.method}", "Set sync=ring"
+        if level != "none" and train.exact and self.optim.arguments.get("fused"):
+            yield "train.exact and optim.fused=true", "Set optim.fused=false"
+        if level != "weights":
+            return
+        if train.compile:
+            yield "train.compile", "Set train.compile=false"
+        if train.weight_noise:
+            yield "train.weight_noise", "Set train.weight_noise=null"
+        if batch.deal == "speed":
+            yield "batch.deal=speed, since ranks move in step", "Set batch.deal=even"
+        if train.exact and batch.split != 1:
+            yield f"train.exact and batch.split={batch.split}", "Set batch.split=1"
 
     def _credentials(self) -> Iterator[str]:
         if problem := url_problem("train.init_from", self.train.init_from):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from hvdtrain.config.schema.keys import Section, key
 
 PRECISIONS = ("fp32", "tf32", "bf16", "fp16")
+SHARD_LEVELS = ("none", "optimizer", "weights")
 
 
 @dataclass
@@ -19,6 +20,13 @@ class TrainConfig(Section):
     overlap: bool = key(True, "Send gradients while backward still runs")
     bucket_mb: float | None = key(
         None, "Bucket size. Default: 25 on GPUs, and 4 on CPUs or with `exact`", gt=0
+    )
+    shard: str = key("none", "What the ranks divide among them, to fit", choices=SHARD_LEVELS)
+    shard_within: str = key(
+        "job", "Which ranks share a copy of the model under `weights`", choices=("job", "host")
+    )
+    shard_units: list[str] = key(
+        [], "Layers that `weights` gathers one at a time, by class or name. Default: the blocks"
     )
     init_from: str | None = key(None, "Starting weights: a run, an export or a safetensors file")
     init_new: list[str] = key([], "Layers that `init_from` leaves fresh, such as a new head")

@@ -310,5 +310,7 @@ def start_watchdog(
         if world.rank:
             assert endpoint
             watchdog = spoke = Spoke(world, limits, on_failure, terminated)
-            spoke.start(protocol.call(endpoint, world.rank))
+            line = protocol.call(endpoint, world.rank)
+            world.route = line.socket.getsockname()[0], line.socket.getpeername()[0]
+            spoke.start(line)
     return watchdog

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from hvdtrain.checkpoint.shards import is_dtensor, local
 from hvdtrain.task import Task
 
 
@@ -31,8 +32,7 @@ class Ema:
         self._names: list[str] = []
         self.weights: dict[str, Tensor] = {}
         for name, value in task.state_dict(keep_vars=True).items():
-            # A mask with infinities has no average.
-            if torch.is_tensor(value) and value.is_floating_point() and value.isfinite().all():
+            if torch.is_tensor(value) and value.is_floating_point() and _has_average(value):
                 if id(value) not in copies:  # tied weights share one
                     wide = torch.promote_types(value.dtype, torch.float32)
                     copies[id(value)] = value.detach().to(wide, copy=True)
@@ -62,8 +62,14 @@ class Ema:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name in state.keys() & self.weights.keys():
-            self.weights[name].copy_(state[name])
+            kept = local(self.weights[name])
+            kept.copy_(state[name].view_as(kept) if is_dtensor(self.weights[name]) else state[name])
 
     def _pairs(self) -> tuple[list[Tensor], list[Tensor]]:
         live = self._task.state_dict()
-        return [self.weights[name] for name in self._names], [live[name] for name in self._names]
+        return [local(self.weights[n]) for n in self._names], [local(live[n]) for n in self._names]
+
+
+def _has_average(value: Tensor) -> bool:
+    """A mask with infinities has none. A rank cannot tell that from its shard of a parameter."""
+    return is_dtensor(value) or bool(value.isfinite().all())

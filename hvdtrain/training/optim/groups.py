@@ -1,7 +1,7 @@
 """The optimizer's parameter groups."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hvdtrain.errors import UsageError
@@ -11,10 +11,18 @@ from hvdtrain.text import some
 Group = dict[str, Any]
 
 
-def parameter_groups(task: Task, decay_all: bool, may_thaw: bool) -> list[Group]:
-    """With `may_thaw`, a task that leaves out frozen parameters is asked as if none were."""
+def parameter_groups(
+    task: Task, decay_all: bool, may_thaw: bool, replaced: Mapping[Any, Any]
+) -> list[Group]:
+    """With `may_thaw`, a task that leaves out frozen parameters is asked as if none were.
+
+    A task may name a parameter that its constructor made, and that has been `replaced` since.
+    """
     with _all_trainable(task) if may_thaw else contextlib.nullcontext():
-        groups = [{**group, "params": list(group["params"])} for group in task.parameter_groups()]
+        groups = [
+            {**group, "params": [replaced.get(p, p) for p in group["params"]]}
+            for group in task.parameter_groups()
+        ]
     grouped = {parameter for group in groups for parameter in group["params"]}
     if lost := [n for n, p in task.named_parameters() if p.requires_grad and p not in grouped]:
         raise UsageError(

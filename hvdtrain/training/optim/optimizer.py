@@ -1,6 +1,7 @@
 """Build the optimizer, set its learning rates, and step it."""
 
 import contextlib
+import functools
 import logging
 import math
 from collections.abc import Iterator
@@ -11,10 +12,13 @@ from torch.optim import LBFGS, SGD, Adam, AdamW, Optimizer, SparseAdam
 
 from hvdtrain.config.schema import Config, OptimConfig
 from hvdtrain.config.targets import build, locate, parameters
+from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
 from hvdtrain.seeding import derive, reseed
 from hvdtrain.task import Task
 from hvdtrain.text import some
+from hvdtrain.training.layout import Layout
+from hvdtrain.training.optim.dividing import couples_parameters
 from hvdtrain.training.optim.groups import Group, parameter_groups
 from hvdtrain.training.optim.lr_schedule import LrSchedule
 from hvdtrain.training.optim.muon import Muon, muon_groups
@@ -39,17 +43,26 @@ class _PausedError(Exception):
 class ScheduledOptimizer:
     """A torch optimizer whose settings always come from the config, never from a checkpoint."""
 
-    def __init__(self, task: Task, config: Config, schedule: LrSchedule, total_steps: int) -> None:
-        optim = self._settings = config.optim
+    def __init__(
+        self,
+        task: Task,
+        config: Config,
+        schedule: LrSchedule,
+        total_steps: int,
+        layout: Layout | None = None,
+    ) -> None:
+        optim, layout = config.optim, layout or Layout(World())
+        self._settings, self._pieces = optim, layout.pieces
         self._task, self._schedule, self._seed = task, schedule, config.seed
         self.skip_norm, self.clip_value = optim.skip_norm, optim.clip_value
-        groups = parameter_groups(task, optim.decay_norms_and_biases, any(config.hooks.values()))
-        self.optimizer, self._fused = _build(task, optim, groups)
+        may_thaw = any(config.hooks.values())
+        groups = parameter_groups(task, optim.decay_norms_and_biases, may_thaw, layout.replaced)
+        optimized = {parameter for group in groups for parameter in group["params"]}
+        self.optimizer, self._fused = _build(task, config, groups, layout)
         self._optimized = [p for group in self.optimizer.param_groups for p in group["params"]]
-        self._parameters, optimized = dict(task.named_parameters()), set(self._optimized)
+        self._parameters = dict(task.named_parameters())
         self._left_out = {n: p for n, p in self._parameters.items() if p not in optimized}
-        closure = parameters(self.optimizer.step).get("closure")
-        self._needs_closure = closure is not None and closure.default is closure.empty
+        self._needs_closure = _needs_closure(self.optimizer)
         if has_modes(self.optimizer):
             self.optimizer.train()  # type: ignore[attr-defined]
         self._base_lrs, self._step_number = self._lrs(), 0
@@ -57,7 +70,9 @@ class ScheduledOptimizer:
         self._main = next((n for n, lr in enumerate(self._base_lrs) if lr == optim.lr), 0)
         uses_torchs = config.schedule._target_ or config.schedule.shape == "plateau"
         self.scheduler = Scheduler(self.optimizer, config, total_steps) if uses_torchs else None
-        self._state = OptimizerState(self.optimizer, self._parameters)
+        self._state = OptimizerState(
+            self.optimizer, {name: layout.pieces.get(p, p) for name, p in self._parameters.items()}
+        )
         self._written, self._has_warned = self._base_lrs, False
 
     def set_lr(self, progress: Progress) -> None:
@@ -126,15 +141,12 @@ class ScheduledOptimizer:
             self.optimizer.step()
         self._written = self._lrs()  # some work out their own
 
-    def state_bytes(self) -> int:
-        """Estimate the state's full size: SGD keeps a copy of the weights at most, others two."""
-        first = self.optimizer.param_groups[0]
-        is_sgd = isinstance(self.optimizer, SGD)
-        copies = bool(first["momentum"]) if is_sgd else 2 + bool(first.get("amsgrad"))
-        return copies * sum(p.nbytes for p in self._parameters.values() if p.requires_grad)
-
     def unallocated_bytes(self) -> int:
-        return 0 if self.optimizer.state else self.state_bytes()
+        """Estimate the state that this rank is yet to get."""
+        own = (self._pieces.get(p, p) for p in self._parameters.values() if p.requires_grad)
+        return (
+            0 if self.optimizer.state else state_copies(self._settings) * sum(p.nbytes for p in own)
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return self._state.state_dict()
@@ -173,8 +185,34 @@ class ScheduledOptimizer:
                     state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
-def _build(task: Task, optim: OptimConfig, groups: list[Group]) -> tuple[Optimizer, bool]:
+def state_copies(optim: OptimConfig) -> int:
+    """Estimate the state, in copies of the weights: SGD keeps one at most, and others two."""
+    if SGD in getattr(locate(optim._target_, "optim"), "__mro__", ()):
+        return bool(optim.arguments.get("momentum"))
+    return 2 + bool(optim.arguments.get("amsgrad"))
+
+
+def may_fuse(config: Config) -> bool:
+    """A fused kernel rounds a tensor's last elements differently, and a shard moves those."""
+    arguments = {name: value for name, value in config.optim.arguments.items() if value is not None}
+    return (
+        locate(config.optim._target_, "optim") in (SGD, Adam, AdamW)
+        and not any(arguments.get(key) for key in ("foreach", "differentiable", "dampening"))
+        and arguments.get("fused", True)
+        and not (config.train.exact and config.train.shard != "none")
+    )
+
+
+def _needs_closure(optimizer: Optimizer) -> bool:
+    closure = parameters(optimizer.step).get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+def _build(
+    task: Task, config: Config, groups: list[Group], layout: Layout
+) -> tuple[Optimizer, bool]:
     """Return the optimizer, and whether it is one of torch's fused ones."""
+    optim = config.optim
     target = locate(optim._target_, "optim")
     bases = getattr(target, "__mro__", ())
     if reason := next((_REFUSED[base] for base in bases if base in _REFUSED), None):
@@ -185,21 +223,36 @@ def _build(task: Task, optim: OptimConfig, groups: list[Group]) -> tuple[Optimiz
             raise UsageError(f"optim.{name} is inf, but must be finite.")
     if Muon in bases:
         groups = muon_groups(task, groups)
-    if fused := _can_fuse(target, arguments, [p for group in groups for p in group["params"]]):
+    own = [{**g, "params": [layout.pieces.get(p, p) for p in g["params"]]} for g in groups]
+    if fused := may_fuse(config) and all(_can_fuse(p) for group in own for p in group["params"]):
         arguments["fused"] = True
+    make = functools.partial(target, lr=optim.lr, **arguments)
     try:
-        return target(groups, lr=optim.lr, **arguments), fused
+        optimizer = make(own)
     except (TypeError, ValueError) as error:
         mixed = " optim=muon gives the others to AdamW." * ("only supports 2D" in str(error))
         raise UsageError(
             f"{optim._target_} refuses the keys under optim: {error}{mixed}"
         ) from error
+    if layout.has_owners and (reason := _why_indivisible(optimizer, make, groups)):
+        raise UsageError(
+            f"{optim._target_} {reason}, so ranks cannot divide its work. Choose another "
+            "optimizer, or set train.shard=none."
+        )
+    return optimizer, fused
 
 
-def _can_fuse(target: Any, arguments: dict[str, Any], parameters: list[Any]) -> bool:
-    return (
-        target in (SGD, Adam, AdamW)
-        and not any(arguments.get(key) for key in ("foreach", "differentiable", "dampening"))
-        and arguments.get("fused", True)
-        and all(p.dtype == torch.float32 and p.stride() == dense_strides(p) for p in parameters)
-    )
+def _why_indivisible(optimizer: Optimizer, make: Any, groups: list[Group]) -> str | None:
+    if _needs_closure(optimizer):
+        return "takes the gradient at other weights than those in training"
+    if has_modes(optimizer):
+        return "evaluates other weights than those in training"
+    try:
+        is_coupled = type(optimizer) is not Muon and couples_parameters(make, groups)
+    except Exception as error:
+        return f"fails when only some parameters have gradients ({type(error).__name__}: {error})"
+    return "lets each parameter's update depend on the others" if is_coupled else None
+
+
+def _can_fuse(parameter: torch.Tensor) -> bool:
+    return parameter.dtype == torch.float32 and parameter.stride() == dense_strides(parameter)

@@ -1,5 +1,6 @@
 """A model's gradients as a few flat tensors, which depend on the model alone."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -14,13 +15,25 @@ _ALIGN = 16
 
 
 class Bucket:
-    def __init__(self, number: int, named: dict[str, Parameter]) -> None:
+    """`flat` divides evenly among `ranks`, and `own` is the share of `rank`."""
+
+    def __init__(
+        self,
+        number: int,
+        named: dict[str, Parameter],
+        rank: int = 0,
+        ranks: int = 1,
+        device: torch.device | None = None,
+    ) -> None:
         self.name = f"gradients.{number}"
         self.names, self.parameters = list(named), list(named.values())
-        lengths = [-(-parameter.numel() // _ALIGN) * _ALIGN for parameter in self.parameters]
+        lengths, share = _lengths(self.parameters, ranks)
         first = self.parameters[0]
-        self.flat = torch.zeros(sum(lengths), dtype=_sum_dtype(first), device=first.device)
-        self.parts = self.flat.split(lengths)
+        self.flat = torch.zeros(
+            share * ranks, dtype=_sum_dtype(first), device=device or first.device
+        )
+        self.parts = self.flat[: sum(lengths)].split(lengths)
+        self.own = self.flat[rank * share : (rank + 1) * share]
         # A view has its parameter's strides, so that channels-last gradients need no reordering.
         self.views = [
             part.as_strided(parameter.shape, dense_strides(parameter))
@@ -31,7 +44,10 @@ class Bucket:
     def reset(self) -> None:
         self.mark_empty()
         # The views whose gradients the step's last backward pass has yet to bring.
-        self.waiting_for, self.sent = set(range(len(self.views))), False
+        self.waiting_for, self.sent = (
+            {n for n, p in enumerate(self.parameters) if p.requires_grad},
+            False,
+        )
 
     def mark_empty(self) -> None:
         """A view that is not `filled` holds stale values, until `gradients`."""
@@ -48,17 +64,31 @@ class Bucket:
         return self.flat
 
 
+def bucket_spans(parameters: Iterable[Parameter], ranks: int) -> Iterator[list[tuple[int, int]]]:
+    """Yield, for each parameter of a bucket, the elements that are in each rank's share."""
+    lengths, share = _lengths(parameters := list(parameters), ranks)
+    for parameter, start in zip(parameters, itertools.accumulate(lengths, initial=0), strict=False):
+        cuts = (min(max(n * share - start, 0), parameter.numel()) for n in range(ranks + 1))
+        yield list(itertools.pairwise(cuts))
+
+
+def _lengths(parameters: list[Parameter], ranks: int) -> tuple[list[int], int]:
+    lengths = [-(-parameter.numel() // _ALIGN) * _ALIGN for parameter in parameters]
+    return lengths, -(-sum(lengths) // (_ALIGN * ranks)) * _ALIGN
+
+
 def make_buckets(named: Iterable[tuple[str, Parameter]], megabytes: float) -> list[Bucket]:
     return [Bucket(number, group) for number, group in enumerate(partition(named, megabytes))]
 
 
 def partition(
-    named: Iterable[tuple[str, Parameter]], megabytes: float
+    named: Iterable[tuple[str, Parameter]], megabytes: float, frozen: bool = False
 ) -> list[dict[str, Parameter]]:
     """Backward reaches the last parameters first. The first bucket is small, to leave early."""
     groups: list[dict[str, Parameter]] = []
     filling: dict[torch.dtype, tuple[dict[str, Parameter], int]] = {}
-    for name, parameter in [(n, p) for n, p in named if p.requires_grad and p.numel()][::-1]:
+    floats = [(name, p) for name, p in named if p.is_floating_point() and p.numel()]
+    for name, parameter in [(name, p) for name, p in floats if p.requires_grad != frozen][::-1]:
         dtype = _sum_dtype(parameter)
         group, size = filling.pop(dtype, ({}, 0))
         if not group:
@@ -67,7 +97,7 @@ def partition(
         size += parameter.numel() * dtype.itemsize
         if size < megabytes * 2**20 / (4 if group is groups[0] else 1):
             filling[dtype] = (group, size)
-    if not groups:
+    if not groups and not frozen:
         raise UsageError("The model has no parameter to train. Leave at least one unfrozen.")
     return groups
 

@@ -46,6 +46,7 @@ class Gradients:
         self._hooks = [
             each.register_post_accumulate_grad_hook(functools.partial(_on_gradient, this, index))
             for index, each in enumerate(self.parameters)
+            if each.requires_grad
         ]
         self.begin()
 

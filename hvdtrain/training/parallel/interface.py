@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from hvdtrain.training.control import Control, Totals
+from hvdtrain.training.layout import Layout
 from hvdtrain.training.optim.optimizer import ScheduledOptimizer
 
 
@@ -15,6 +16,8 @@ class Parallel(Protocol):
     A step calls the methods from `begin` to `end` in this order. Every rank makes the same calls,
     except that `backward` is only for a round in which it has work.
     """
+
+    layout: Layout
 
     def begin(self, control: Control, loss_scale: float) -> None: ...
 
@@ -44,6 +47,14 @@ class Parallel(Protocol):
 
     def weights_kept(self) -> AbstractContextManager[None]:
         """Between steps: undo whatever a block with no backward pass does to the weights."""
+
+    def as_if_whole(self) -> AbstractContextManager[Any]:
+        """For a hook: in this block, parameters and gradients act as whole tensors.
+
+        Ranks may use them differently, but must all reach `world.allgather` next.
+        """
+
+    def close(self) -> None: ...
 
     def state_dict(self) -> dict[str, Any]: ...
 

@@ -20,17 +20,15 @@ from hvdtrain.distributed.world import World
 from hvdtrain.task import Task
 from hvdtrain.training.control import Control, Totals
 from hvdtrain.training.optim.optimizer import ScheduledOptimizer
-from hvdtrain.training.parallel.replicated import Replicated
+from hvdtrain.training.parallel.replicated import Replicated, Settings
 from hvdtrain.training.parallel.wire import Wire
 
 
 class LocalSgd(Replicated):
-    def __init__(
-        self, task: Task, settings: SyncConfig, world: World, bucket_megabytes: float, overlap: bool
-    ) -> None:
+    def __init__(self, task: Task, sync: SyncConfig, world: World, settings: Settings) -> None:
         # Summed in a world of one, the gradients stay this rank's own.
-        super().__init__(task, Wire(World()), bucket_megabytes, overlap)
-        self._settings, self._world = settings, world
+        super().__init__(task, Wire(World()), settings)
+        self._sync, self._world, self.layout.world = sync, world, world
         self._local_steps = 0
         self._starts: dict[str, Tensor] = {}
         self._momenta: dict[str, Tensor] = {}
@@ -65,7 +63,7 @@ class LocalSgd(Replicated):
 
     def end(self) -> None:
         self._local_steps += 1
-        if self._local_steps >= self._settings.local_steps:
+        if self._local_steps >= self._sync.local_steps:
             self.equalize_weights()
 
     def equalize_weights(self) -> None:
@@ -94,7 +92,7 @@ class LocalSgd(Replicated):
             for name, parameter, view in bucket.entries():
                 torch.sub(self._starts[name], parameter, out=view)
             handles.append(world.allreduce_async(bucket.flat, bucket.name))
-        lr, decay = self._settings.outer_lr, self._settings.outer_momentum
+        lr, decay = self._sync.outer_lr, self._sync.outer_momentum
         for bucket, handle in zip(buckets, handles, strict=True):
             world.wait(handle)
             bucket.flat.div_(world.size)

@@ -3,36 +3,40 @@
 import contextlib
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from hvdtrain.activity import phase
 from hvdtrain.task import Task
 from hvdtrain.training.control import Control, Totals
+from hvdtrain.training.layout import Layout
 from hvdtrain.training.optim.optimizer import ScheduledOptimizer
-from hvdtrain.training.parallel.bucket import make_buckets, partition
+from hvdtrain.training.parallel.bucket import Bucket, make_buckets, partition
 from hvdtrain.training.parallel.gradients import BackwardPass, Gradients
 from hvdtrain.training.parallel.wire import Wire
 
 
-class Replicated:
+@dataclass(frozen=True)
+class Settings:
     """With `overlap`, each bucket is sent as soon as the last backward pass has filled it.
 
     With `norm_megabytes`, the norm is added up as if the buckets had that size, whatever theirs.
     """
 
-    def __init__(
-        self,
-        task: Task,
-        wire: Wire,
-        bucket_megabytes: float,
-        overlap: bool,
-        norm_megabytes: float | None = None,
-    ) -> None:
-        self._task, self._wire, self._norm_megabytes = task, wire, norm_megabytes
-        self._bucket_megabytes, self._overlap = bucket_megabytes, overlap
+    bucket_megabytes: float
+    overlap: bool
+    norm_megabytes: float | None = None
+
+
+class Replicated:
+    def __init__(self, task: Task, wire: Wire, settings: Settings) -> None:
+        self._task, self._wire, self._settings = task, wire, settings
+        self.layout = Layout(wire.world)
         self._parameters = list(task.parameters())
         self._make_buckets()
 
@@ -44,7 +48,7 @@ class Replicated:
 
     @contextlib.contextmanager
     def round(self, last: bool) -> Iterator[None]:
-        self._send_early = last and self._overlap
+        self._send_early = last and self._settings.overlap
         yield
         if last:
             with phase("the gradient exchange"):
@@ -54,7 +58,7 @@ class Replicated:
     def backward(self, loss: Tensor, slot: int, record_norm: bool, last_piece: bool) -> None:
         scale = self._loss_scale
         found = BackwardPass(last_piece, last_piece and self._send_early, record_norm)
-        self._gradients.backward(loss, scale, found)
+        self._run_backward(loss, found)
         if found.squared_norms:
             # |s g|² = s² |g|²
             squared_norm = torch.stack(found.squared_norms).sum() / scale**2
@@ -64,8 +68,7 @@ class Replicated:
 
     def reduce(self) -> None:
         self._wire.receive(self._control)
-        with phase("the gradient norm", "optimizer"):
-            self._control.add_unreduced("sum_squared_norm", [self._gradients.squared_norm()])
+        self._add_norm()
 
     def gradient_norm(self, totals: Totals) -> float:
         (squared_norm,) = totals["sum_squared_norm"]
@@ -92,11 +95,24 @@ class Replicated:
         for _, parameter, view in self._entries():
             parameter.detach().copy_(view)
 
+    def as_if_whole(self) -> AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def close(self) -> None:
+        pass
+
     def state_dict(self) -> dict[str, Any]:
         return self._wire.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._wire.load_state_dict(state)
+
+    def _run_backward(self, loss: Tensor, found: BackwardPass) -> None:
+        self._gradients.backward(loss, self._loss_scale, found)
+
+    def _add_norm(self) -> None:
+        with phase("the gradient norm", "optimizer"):
+            self._control.add_unreduced("sum_squared_norm", [self._gradients.squared_norm()])
 
     def _add_fields(self, control: Control) -> None:
         control.add_host("used", self._gradients.used)
@@ -106,10 +122,16 @@ class Replicated:
     ) -> None:
         # One pass over the buckets: g = sum / (count * loss scale) * min(1, clip_norm / |g|).
         factor = 1 / (count * self._wire.remaining_loss_scale) * optimizer.clip_factor(grad_norm)
-        for bucket in self._gradients.buckets:
-            bucket.flat.mul_(factor)
+        for summed in self._sums():
+            summed.mul_(factor)
             if limit := optimizer.clip_value:
-                bucket.flat.clamp_(-limit, limit)
+                summed.clamp_(-limit, limit)
+        self._step(optimizer, used)
+
+    def _sums(self) -> list[Tensor]:
+        return [bucket.own for bucket in self._gradients.buckets]
+
+    def _step(self, optimizer: ScheduledOptimizer, used: Iterable[float]) -> None:
         self._gradients.set_grads(used)
         optimizer.step()
 
@@ -128,9 +150,17 @@ class Replicated:
 
     def _make_buckets(self) -> None:
         self._trainable = self._requires_grad()
-        buckets = make_buckets(self._task.named_parameters(), self._bucket_megabytes)
-        self._wire.attach(buckets)
-        norm_groups = None
-        if self._norm_megabytes and self._norm_megabytes != self._bucket_megabytes:
-            norm_groups = partition(self._task.named_parameters(), self._norm_megabytes)
-        self._gradients = Gradients(buckets, self._wire, norm_groups)
+        self._wire.attach(buckets := self._new_buckets())
+        self._gradients = Gradients(buckets, self._wire, self._norm_groups())
+
+    def _new_buckets(self) -> list[Bucket]:
+        return make_buckets(self._task.named_parameters(), self._settings.bucket_megabytes)
+
+    def _norm_groups(self) -> list[dict[str, Parameter]] | None:
+        """Return the parameters whose norm is added up together, unless they are the buckets."""
+        megabytes = self._settings.norm_megabytes
+        if not megabytes or (
+            megabytes == self._settings.bucket_megabytes and not self._wire.scatters
+        ):
+            return None
+        return partition(self._task.named_parameters(), megabytes)

@@ -54,7 +54,7 @@ def clipping_hooks(task: Task) -> Iterator[str]:
 
 def _is_linear(hook: Callable[[Tensor], Any], parameter: Tensor) -> bool:
     def response(size: float) -> float:
-        gradient = torch.full_like(parameter, size)
+        gradient = torch.full(parameter.shape, size, dtype=parameter.dtype, device=parameter.device)
         changed = hook(gradient)
         return (gradient if changed is None else changed).abs().max().item() / size
 

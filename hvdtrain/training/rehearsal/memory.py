@@ -45,7 +45,8 @@ class MemoryProbe:
             if split == most:
                 raise UsageError(
                     "Even one example at a time does not fit in memory (batch.split=auto). Try "
-                    "train.precision=bf16, activation checkpointing, or shorter examples."
+                    "train.precision=bf16, activation checkpointing, shorter examples, or "
+                    "train.shard=weights."
                 )
             split = min(2 * split, most)
         return split

@@ -1,10 +1,11 @@
 """Go through a save without writing it."""
 
-import torch
+from torch import Tensor
 
 from hvdtrain.activity import phase
 from hvdtrain.checkpoint import codec
 from hvdtrain.checkpoint.format import Snapshot
+from hvdtrain.checkpoint.shards import Shard
 from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
 from hvdtrain.text import some
@@ -30,7 +31,9 @@ def _findings(state: TrainingState) -> list[str]:
         ]
     Snapshot.check(weights, contents)
     users = {name: contents[name] for name in ("hooks", "metadata")}
-    users["model"] = {name: value for name, value in weights.items() if not torch.is_tensor(value)}
+    users["model"] = {
+        n: each for n, each in weights.items() if not isinstance(each, Tensor | Shard)
+    }
     if changed := [text for name, part in users.items() for text in codec.flattened(part, name)]:
         return [f"On a resume, {some(changed, 3)}. Save the plain one, and convert it on loading."]
     return []

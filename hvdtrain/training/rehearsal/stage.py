@@ -19,6 +19,7 @@ from hvdtrain.modes import eval_mode
 from hvdtrain.seeding import derive, reseed
 from hvdtrain.task import Task, start_logging
 from hvdtrain.training.evaluation import NoGrad, widened
+from hvdtrain.training.layout import ShardingError
 from hvdtrain.training.logged import as_numbers
 from hvdtrain.training.objective import checked_loss
 from hvdtrain.training.precision import autocast
@@ -98,7 +99,7 @@ def tolerating_errors() -> Iterator[None]:
     """A task need not take a test's odd batches. If it takes no batch, step 1 will say so."""
     try:
         yield
-    except (RefusedError, WorkerError):
+    except (RefusedError, ShardingError, WorkerError):
         raise
     except Exception:
         if gpu_fault():

@@ -1,0 +1,1 @@
+"""Build a task without holding all of its weights, so that it can be sharded or measured."""

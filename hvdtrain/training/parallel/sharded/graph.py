@@ -1,0 +1,107 @@
+"""Keep autograd's graph round a unit both small and true to the unsharded one."""
+
+import contextlib
+from collections.abc import Container, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from hvdtrain.activity import phase
+
+
+class Boundary:
+    """Hooks on both sides of FSDP2's. Make this before `fully_shard`, and call `close` after.
+
+    FSDP2 passes a unit's inputs through a node of its own, to learn when its backward pass is over.
+    That regroups the sum for a tensor which several units use, and so changes its last bits. With
+    `exact`, the unit gets the original inputs, and that node hangs on the outputs with no gradient.
+    """
+
+    def __init__(self, module: Module, name: str, exact: bool) -> None:
+        self._module, self._name, self._exact = module, name, exact
+        self._given: Any = None
+        self._watched: list[Tensor] = []
+        module.register_forward_pre_hook(self._after_gathering, prepend=True, with_kwargs=True)
+        module.register_forward_hook(self._before_releasing)
+
+    def close(self) -> None:
+        self._module.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True)
+
+    def _before(self, module: Module, args: Any, kwargs: Any) -> None:
+        self._given = args, kwargs
+        self._waiting = phase(f"gathering the weights of {self._name}", "exchange")
+        self._waiting.__enter__()
+
+    def _after_gathering(self, module: Module, args: Any, kwargs: Any) -> Any:
+        self._waiting.__exit__(None)
+        given, self._given = self._given, None
+        if not self._exact:
+            return None
+        known = set(map(id, tree_leaves(given)))
+        tensors = filter(torch.is_tensor, tree_leaves((args, kwargs)))
+        self._watched = [tensor for tensor in tensors if id(tensor) not in known]
+        return given if self._watched else None
+
+    def _before_releasing(self, module: Module, args: Any, output: Any) -> Any:
+        watched, self._watched = self._watched, []
+        if not self._exact:
+            torch.clear_autocast_cache()  # or it would come to hold the whole model in 16 bits
+
+        def needs_node(each: Any) -> bool:
+            # Changing a view in place would drop the hook that FSDP2 puts on it.
+            return torch.is_tensor(each) and each.requires_grad and bool(watched or each._is_view())
+
+        if not any(map(needs_node, tree_leaves(output))):
+            return None
+        return tree_map_only(needs_node, lambda each: _Copy.apply(each, *watched), output)
+
+
+class _Copy(torch.autograd.Function):
+    """Returns its first argument's values. The others only wait for its backward pass."""
+
+    @staticmethod
+    def forward(context: Any, values: Tensor, *others: Tensor) -> Tensor:
+        context.others = len(others)
+        context.set_materialize_grads(False)
+        return values.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+        return gradient, *[None] * context.others
+
+
+@contextlib.contextmanager
+def recasting(weights: Container[Tensor]) -> Iterator[None]:
+    """Cast weights again in backward. autograd would keep autocast's copy of the whole model."""
+
+    def pack(tensor: Tensor) -> Any:
+        base = tensor if tensor._base is None else tensor._base
+        if type(node := base.grad_fn).__name__ == "ToCopyBackward0" and node and not base._version:
+            source: Any = getattr(node.next_functions[0][0], "variable", None)
+            if source in weights and (source.device, source.stride()) == (
+                base.device,
+                base.stride(),
+            ):
+                return (
+                    source,
+                    tensor.dtype,
+                    (tensor.shape, tensor.stride(), tensor.storage_offset()),
+                )
+        return tensor.detach(), tensor._version
+
+    def unpack(packed: Any) -> Tensor:
+        if len(packed) == 3:
+            return packed[0].detach().to(packed[1], copy=True).as_strided(*packed[2])
+        # With hooks, autograd leaves this check to them.
+        if packed[0]._version != packed[1]:
+            raise RuntimeError(
+                f"A tensor of the shape {list(packed[0].shape)}, which the gradient needs, has "
+                "been modified by an inplace operation."
+            )
+        return packed[0]
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        yield

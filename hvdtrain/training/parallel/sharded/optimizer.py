@@ -1,0 +1,155 @@
+"""train.shard=optimizer: every rank holds the whole model, and updates a part of it.
+
+A ring allreduce is a reduce-scatter and then an allgather. Here the update comes between the two,
+so the allgather carries weights, and a rank keeps the optimizer's state for its own part alone.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from hvdtrain.activity import phase
+from hvdtrain.checkpoint.shards import Split, in_memory_order
+from hvdtrain.distributed.requests import Request, Requests
+from hvdtrain.task import Task
+from hvdtrain.training.control import Control
+from hvdtrain.training.optim.optimizer import ScheduledOptimizer
+from hvdtrain.training.parallel.bucket import Bucket, bucket_spans, partition
+from hvdtrain.training.parallel.replicated import Replicated, Settings
+from hvdtrain.training.parallel.sharded.whole import WholeGradients
+from hvdtrain.training.parallel.wire import Wire
+from hvdtrain.training.strides import dense_strides
+
+# Allgathers under way at once. Each has a buffer.
+_IN_FLIGHT = 3
+
+
+class SlicedOptimizer(Replicated):
+    """For an optimizer that treats each element by itself. A rank updates a span of each bucket.
+
+    With `keeps_gradients`, hooks can read them after a step.
+    """
+
+    def __init__(self, task: Task, wire: Wire, settings: Settings, keeps_gradients: bool) -> None:
+        self._world, named = wire.world, dict(task.named_parameters())
+        # Fixed for the job, since the optimizer's state follows them. A hook may thaw the frozen.
+        self._groups = partition(named.items(), settings.bucket_megabytes)
+        self._groups += partition(named.items(), settings.bucket_megabytes, frozen=True)
+        wire.scatters = True
+        super().__init__(task, wire, settings)
+        self._splits: dict[Parameter, Split] = {}
+        for group in self._groups:
+            all_spans = bucket_spans(group.values(), self._world.size)
+            for (name, parameter), spans in zip(group.items(), all_spans, strict=True):
+                strides = None if parameter.is_contiguous() else dense_strides(parameter)
+                split = Split(parameter.shape, spans, strides)
+                self.layout.splits[name] = self._splits[parameter] = split
+                self.layout.pieces[parameter] = Parameter(self._own_weights(parameter))
+        self._keeps_gradients, self._divided = keeps_gradients, list(self._splits)
+        self._numbers = {parameter: number for number, parameter in enumerate(self._divided)}
+        self._requests = Requests(self._world, self._serve, on_host=False)
+
+    def begin(self, control: Control, loss_scale: float) -> None:
+        for piece in self.layout.pieces.values():
+            piece.grad = None
+        super().begin(control, loss_scale)
+
+    def reduce(self) -> None:
+        self._wire.receive(self._control)
+        if self._settings.norm_megabytes:
+            # An exact run adds up the norm as unsharded ranks do, so it needs the whole gradient.
+            deque(self._allgather((b, b.own.clone()) for b in self._gradients.buckets), maxlen=0)
+            return self._add_norm()
+        with phase("the gradient norm", "optimizer"):
+            parts = [bucket.own.dot(bucket.own).double() for bucket in self._gradients.buckets]
+            squared_norm = torch.stack(parts).sum().view(1)
+        self._world.wait(self._world.allreduce_async(squared_norm, "norm"))
+        self._control.add_unreduced("sum_squared_norm", [squared_norm[0]])
+
+    def as_if_whole(self) -> AbstractContextManager[Any]:
+        return WholeGradients(self._numbers, self._whole_gradient)
+
+    def close(self) -> None:
+        self._requests.close()
+
+    def _new_buckets(self) -> list[Bucket]:
+        return [
+            Bucket(number, group, self._world.rank, self._world.size)
+            for number, group in enumerate(self._groups)
+            if any(parameter.requires_grad for parameter in group.values())
+        ]
+
+    def _step(self, optimizer: ScheduledOptimizer, used: Iterable[float]) -> None:
+        buckets = self._gradients.buckets
+        parts = (part for bucket in buckets for part in bucket.parts)
+        for parameter, part, uses in zip(self._gradients.parameters, parts, used, strict=True):
+            # Looked up anew, since a hook may have assigned to `.data`.
+            (piece := self.layout.pieces[parameter]).data = self._own_weights(parameter)
+            if uses:
+                piece.grad = part[self._span(parameter)].to(piece.dtype)
+        optimizer.step()
+        kept: dict[str, Tensor] = {}
+        with phase("gathering the weights", "exchange"):
+            for bucket in self._allgather((b, self._packed(b, kept)) for b in buckets):
+                self._unpack(bucket)
+                if self._keeps_gradients:
+                    bucket.own.copy_(kept.pop(bucket.name))
+
+    def _packed(self, bucket: Bucket, kept: dict[str, Tensor]) -> Tensor:
+        """Return this rank's span of the weights, laid out as the bucket is."""
+        if self._keeps_gradients:
+            kept[bucket.name] = bucket.own.clone()
+        packed = torch.zeros_like(bucket.own)
+        for parameter, part in zip(bucket.parameters, bucket.parts, strict=True):
+            if (piece := self.layout.pieces[parameter]).numel():
+                start = part[self._span(parameter)].storage_offset() - bucket.own.storage_offset()
+                packed[start : start + len(piece)] = piece.detach()
+        return packed
+
+    def _unpack(self, bucket: Bucket) -> None:
+        for parameter, part in zip(bucket.parameters, bucket.parts, strict=True):
+            weights, own = in_memory_order(parameter), self._span(parameter)
+            for others in (slice(own.start), slice(own.stop, len(weights))):
+                weights[others] = part[others]
+
+    def _allgather(self, parts: Iterable[tuple[Bucket, Tensor]]) -> Iterator[Bucket]:
+        """Fill each bucket with the ranks' parts, and yield it."""
+        waiting: deque[tuple[Bucket, object]] = deque()
+        for bucket, part in parts:
+            waiting.append((bucket, self._world.allgather_async(bucket.flat, part, bucket.name)))
+            if len(waiting) == _IN_FLIGHT:
+                self._world.wait(waiting[0][1])
+                yield waiting.popleft()[0]
+        for bucket, handle in waiting:
+            self._world.wait(handle)
+            yield bucket
+
+    def _span(self, parameter: Parameter) -> slice:
+        return slice(*self._splits[parameter].spans[self._world.rank])
+
+    def _own_weights(self, parameter: Parameter) -> Tensor:
+        strides = self._splits[parameter].strides
+        if parameter.stride() != strides if strides else not parameter.is_contiguous():
+            parameter.data = self._like(parameter).copy_(parameter.detach())
+        return in_memory_order(parameter)[self._span(parameter)]
+
+    def _like(self, parameter: Parameter) -> Tensor:
+        return self._splits[parameter].empty(parameter.dtype, parameter.device)
+
+    def _whole_gradient(self, parameter: Parameter, site: str) -> Tensor | None:
+        if self.layout.pieces[parameter].grad is None:
+            return None
+        self._requests.ask(request := Request("gradient", self._numbers[parameter], site))
+        return self._serve(request)
+
+    def _serve(self, request: Request) -> Tensor:
+        parameter = self._divided[request.number]
+        whole, part = self._like(parameter), self.layout.pieces[parameter].grad
+        assert part is not None
+        self._world.wait(self._world.allgather_async(in_memory_order(whole), part, "gradient"))
+        return whole
