@@ -1,6 +1,6 @@
 """A seeded campaign of faults on the test cluster. It needs root, and SeaweedFS.
 
-    python tests/chaos.py [--faults 300] [--seed 0] [--only NAME ...]
+    python tests/chaos.py [--faults 300] [--seed 0] [--only NAME ...] [--shard LEVEL]
 
 The job has three hosts with private disks, loader workers, a copy and an S3 mirror. After each
 fault it must end by itself or go on, name the cause, leave no process, and lose no checkpoint.
@@ -31,6 +31,7 @@ from hvdtrain.checkpoint.lineage import all_forks, current, recency
 from hvdtrain.checkpoint.manifest import digest
 from hvdtrain.checkpoint.run_folder import METRICS, RunFolder
 from hvdtrain.checkpoint.store import Store
+from hvdtrain.config.schema.train import SHARD_LEVELS
 
 START_TIMEOUT, MIRROR = 40, "the mirror"
 SETTINGS = toy(
@@ -44,8 +45,10 @@ SETTINGS = toy(
 
 
 class Campaign:
-    def __init__(self, cluster, server, seed, steps):
+    def __init__(self, cluster, server, seed, steps, shard):
         self.steps, self.settings = steps, [*SETTINGS, f"train.max_steps={steps}"]
+        if shard != "none":  # the unbroken run has one rank, and so is not sharded
+            self.settings += [f"train.shard={shard}", "train.shard_units=[Conv2d,Linear]"]
         self.cluster, self.server, self.random = cluster, server, random.Random(seed)
         self.orders, self.disk = cluster.folder / "orders", cluster.private / "disk"
         self.orders.mkdir()
@@ -226,9 +229,9 @@ class Campaign:
 
 
 @contextlib.contextmanager
-def campaign(cluster, seed, steps=600):
+def campaign(cluster, seed, steps=600, shard="none"):
     with S3Server(cluster) as server:
-        yield Campaign(cluster, server, seed, steps)
+        yield Campaign(cluster, server, seed, steps, shard)
 
 
 def main():
@@ -236,8 +239,9 @@ def main():
     parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", nargs="+", choices=FAULTS, default=list(FAULTS))
+    parser.add_argument("--shard", choices=SHARD_LEVELS, default="none")
     args = parser.parse_args()
-    with Cluster() as cluster, campaign(cluster, args.seed) as done:
+    with Cluster() as cluster, campaign(cluster, args.seed, shard=args.shard) as done:
         done.go(args.faults, args.only)
     print(f"{args.faults} faults in {done.jobs} jobs; {done.runs} runs ended as if unbroken.")
     for fault, seconds in sorted(done.seconds.items()):

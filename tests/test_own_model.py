@@ -21,9 +21,12 @@ from hvdtrain.checkpoint import format as layout
 from hvdtrain.config.schema import TrainConfig
 from hvdtrain.data.transfer import check_fields, to_device
 from hvdtrain.recipes.supervised import Supervised
+from hvdtrain.distributed.world import World
+from hvdtrain.training.layout import Layout
 from hvdtrain.training.starting_weights import load_starting_weights
 
 EXAMPLES = TESTS.parent / "examples"
+ALONE = Layout(World())
 PICTURES = {
     "model": {"_target_": ConvNet},
     "data": {"train": {"_target_": "toys.Pictures"}},
@@ -251,19 +254,19 @@ def test_starting_weights_that_do_not_match_are_listed_and_a_new_head_allowed(tm
     with pytest.raises(
         UsageError, match=r"layers.5.weight is \[7, 128\] there(.|\n)*init_new=\[layers.5\]"
     ):
-        load_starting_weights(model, TrainConfig(init_from=str(file)))
-    load_starting_weights(model, TrainConfig(init_from=str(file), init_new=["layers.5"]))
+        load_starting_weights(model, TrainConfig(init_from=str(file)), ALONE)
+    load_starting_weights(model, TrainConfig(init_from=str(file), init_new=["layers.5"]), ALONE)
     assert model.layers[0].weight.equal(given[0].weight) and model.layers[5].weight.equal(head)
 
 
 def test_starting_weights_may_hold_tied_ones_once_but_may_not_be_a_pickle(tmp_path):
     state = {k: v + 1 for k, v in LanguageModel().state_dict().items() if k != "output.weight"}
     save_file(state, tmp_path / "model.safetensors")
-    load_starting_weights(model := LanguageModel(), TrainConfig(init_from=str(tmp_path)))
+    load_starting_weights(model := LanguageModel(), TrainConfig(init_from=str(tmp_path)), ALONE)
     assert model.output.weight.equal(state["embedding.weight"])
     torch.save(state, tmp_path / "model.pt")
     with pytest.raises(UsageError, match="Pickles are never loaded"):
-        load_starting_weights(model, TrainConfig(init_from=str(tmp_path / "model.pt")))
+        load_starting_weights(model, TrainConfig(init_from=str(tmp_path / "model.pt")), ALONE)
 
 
 def test_weight_noise_moves_the_gradient_and_leaves_no_trace_in_the_weights(tmp_path):

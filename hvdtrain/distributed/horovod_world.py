@@ -55,10 +55,11 @@ class GlooWorld(World):
         self.bytes_sent += tensor.nbytes * 2 * (self.size - 1) / self.size
         return self._hvd.allreduce_async_(tensor, name=name, op=self._hvd.Sum)
 
-    def reducescatter_async(self, part: Tensor, whole: Tensor, name: str) -> object:
+    def reducescatter_async(self, tensor: Tensor, name: str) -> object:
+        whole, part = tensor, tensor.view(self.size, -1)[self.rank]
         self.bytes_sent += whole.nbytes - part.nbytes
         # The public calls would allocate their output.
-        ops, name = self._hvd.mpi_ops, f"{name}.{whole.dtype}"
+        ops = self._hvd.mpi_ops
         return ops._reducescatter_async(
             whole, part, name, ops.Sum, ops.global_process_set, 1.0, 1.0
         )
@@ -69,9 +70,6 @@ class GlooWorld(World):
             whole, part = whole.view(torch.float16), part.view(torch.float16)
         ops = self._hvd.mpi_ops
         return ops._allgather_async(part, whole, f"{name}.{part.dtype}", ops.global_process_set)
-
-    def is_done(self, handle: object) -> bool:
-        return handle is None or self._hvd.poll(handle)
 
     def alltoall(self, tensor: Tensor, lengths: list[int]) -> Tensor:
         sent = tensor.view(torch.uint8) if len(tensor) else torch.empty(0, dtype=torch.uint8)

@@ -54,15 +54,19 @@ class ShardGroup:
     def allgather(self, whole: Tensor, part: Tensor, async_op: bool = False) -> Any:
         """`part` may be this rank's place in `whole`."""
         if self._on_horovod:
-            return self.world.wait(self.world.allgather_async(whole, part.clone(), "weights"))
+            return self.world.wait(self.world.allgather_async(whole, part, "weights"))
         with self._sending(part.nbytes * (self.size - 1)):
             return dist.all_gather_single(whole, part, group=self._within, async_op=async_op)
 
-    def reducescatter(self, part: Tensor, whole: Tensor) -> None:
+    def reducescatter(self, whole: Tensor) -> Tensor:
+        """Sum in place, and return this rank's share. The rest of `whole` is spoilt."""
+        part = whole.view(self.size, -1)[self.place]
         if self._on_horovod:
-            return self.world.wait(self.world.reducescatter_async(part, whole, "gradients"))
+            self.world.wait(self.world.reducescatter_async(whole, f"gradients.{whole.dtype}"))
+            return part
         with self._sending(part.nbytes * (self.size - 1)):
             dist.reduce_scatter_single(part, whole, group=self._within)
+        return part
 
     def allreduce(self, tensor: Tensor) -> None:
         with self._sending(2 * tensor.nbytes * (1 - 1 / self.size)):

@@ -52,3 +52,8 @@ def imported() -> dict[str, str]:
 def _digest(*files: Path) -> str:
     contents = (file.read_bytes().replace(b"\r\n", b"\n") for file in files)
     return hashlib.sha256(b"".join(contents)).hexdigest()[:12]
+
+
+def has_fsdp2() -> bool:
+    """train.shard=weights uses recent parts of FSDP2, such as `reset_iter_state`."""
+    return tuple(map(int, metadata.version("torch").split(".")[:2])) >= (2, 13)

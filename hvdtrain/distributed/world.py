@@ -49,18 +49,14 @@ class World:
         """Begin to sum `tensor` over the ranks, in place. Returns a handle for `wait`."""
         return None
 
-    def reducescatter_async(self, part: "Tensor", whole: "Tensor", name: str) -> object:
-        """Begin to sum `whole`, of which `part` gets this rank's equal share."""
-        part.copy_(whole)
+    def reducescatter_async(self, tensor: "Tensor", name: str) -> object:
+        """Begin to sum a flat `tensor` in place. A rank gets its equal share; the rest is spoilt."""
         return None
 
     def allgather_async(self, whole: "Tensor", part: "Tensor", name: str) -> object:
-        """Begin to join the ranks' flat parts, which may differ in length, in `whole`."""
+        """Begin to join the ranks' flat parts, of any lengths. `part` may be its place in `whole`."""
         whole.copy_(part)
         return None
-
-    def is_done(self, handle: object) -> bool:
-        return True
 
     def wait(self, handle: object) -> None:
         pass

@@ -9,7 +9,9 @@ TOLERANCES = {"fp32": 0.005, "tf32": 0.005, "bf16": 0.02, "fp16": 0.005}
 _GRADIENT_ALLOWANCE = 5
 
 
-def disagreement(run: dict[str, Any], reference: dict[str, Any]) -> tuple[float, str]:
+def disagreement(
+    run: dict[str, Any], reference: dict[str, Any], other: str = "on the CPU"
+) -> tuple[float, str]:
     """Return the largest relative difference, in the terms of `TOLERANCES`, and where it is."""
     pairs = {"the validation loss": (run["val"]["loss"], reference["val"]["loss"], 1)}
     for step, (ours, theirs) in enumerate(zip(run["steps"], reference["steps"], strict=True), 1):
@@ -17,7 +19,7 @@ def disagreement(run: dict[str, Any], reference: dict[str, Any]) -> tuple[float,
         norms = (ours["grad_norm"], theirs["grad_norm"])
         pairs[f"step {step}'s gradient norm"] = (*norms, _GRADIENT_ALLOWANCE)
     differences = {
-        f"{what} is {_shown(ours)}, and on the CPU {_shown(theirs)}": _apart(ours, theirs) / allowed
+        f"{what} is {_shown(ours)}, and {other} {_shown(theirs)}": _apart(ours, theirs) / allowed
         for what, (ours, theirs, allowed) in pairs.items()
     }
     worst = max(differences, key=differences.__getitem__)

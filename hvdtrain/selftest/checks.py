@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from hvdtrain.config.schema import PRECISIONS
+from hvdtrain.config.schema.train import SHARD_LEVELS
+from hvdtrain.distributed.software import has_fsdp2
 from hvdtrain.launch.doctor import allreduce
 from hvdtrain.selftest import workloads
 from hvdtrain.selftest.agreement import TOLERANCES, disagreement
@@ -57,6 +59,7 @@ class Checks:
         return {
             "learns": (1, self.learns),
             "ranks": (2, self.one_hash),
+            "sharding": (2, self.sharding),
             "kill": (3, self.killed_rank),
             "kernel": (3, self.failed_kernel),
             "resume": (4, self.resume),
@@ -89,6 +92,33 @@ class Checks:
         if (found := self._hash("all")) != one:
             raise Broken(f"train.exact gives {one} on 1 rank, but {found} on {self._ranks}", job)
         return Found(f"train.exact gives {one} on 1 rank and on {self._ranks}")
+
+    def sharding(self) -> Found:
+        """One job runs each level in turn: with float sums, and then with exact ones."""
+        levels = SHARD_LEVELS if has_fsdp2() else SHARD_LEVELS[:2]
+        words = [
+            f"train.shard={','.join(levels)}",
+            f"train.exact=false{',true' * (not self._mixed)}",
+        ]
+        words += ["optim=adamw", "optim.fused=false", "optim.clip_norm=1", "train.ema_decay=0.9"]
+        words += [
+            word for word in self._exact_settings() if word.startswith(("model", "batch", "optim"))
+        ]
+        words += [f"{key}={workloads.STEPS}" for key in ("train.max_steps", "eval.every_steps")]
+        job = self._launcher.train("sharding", "--multirun", *words, "checkpoint.every_steps=2")
+        self._finished(job)
+        kinds = len(job.results) // len(levels)
+        floats, exact = job.results[::kinds], job.results[1::kinds] if kinds > 1 else []
+        for level, result in zip(levels[1:], floats[1:], strict=True):
+            apart, where = disagreement(result, floats[0], "unsharded")
+            if apart > TOLERANCES["fp32"]:
+                raise Broken(f"with train.shard={level}, {where}", job)
+        hashes = [result["weights_sha256"][:12] for result in exact]
+        if len(set(hashes)) > 1:
+            raise Broken(f"train.exact gives {', '.join(hashes)} with {', '.join(levels)}", job)
+        detail = f"train.shard={' and '.join(levels[1:])} agree with none"
+        detail += f", and give {hashes[0]} under train.exact" if hashes else ""
+        return Found(detail + "; weights needs torch 2.13" * (levels != SHARD_LEVELS))
 
     def killed_rank(self) -> Found:
         return self._named(self._exact("killed", "kill"), "died")

@@ -18,6 +18,8 @@ ASSERT = "device-side assert triggered"
 waits = []
 # The storages that a collective is working on, with its name.
 in_flight = {}
+# The streams on which torch.distributed has run a collective since the last `synchronize`.
+unfinished = set()
 asserted = False
 # While this is set, the stream never finishes, as with a kernel that hangs.
 stalled = False
@@ -53,12 +55,22 @@ def wait(what):
 
 
 class Stream:
-    def __init__(self, device=None):
+    def __init__(self, device=None, priority=0):
         self.issued, self.seen = 0, {}
+        # FSDP2 keeps its tensors alive until an event, and so needs no record_stream.
+        self.is_fsdps = ".fsdp." in sys._getframe(1).f_globals["__name__"]
 
     def wait_stream(self, other):
+        self.wait_event(other.record_event())
+
+    def record_event(self):
+        (event := Event()).record(self)
+        return event
+
+    def wait_event(self, event):
         raise_if_asserted()
-        self.seen[other] = other.issued
+        for stream, issued in event.covers.items():
+            self.seen[stream] = max(self.seen.get(stream, 0), issued)
 
     def synchronize(self):
         wait("Stream.synchronize")
@@ -71,8 +83,11 @@ class Stream:
 class Event:
     def __init__(self, enable_timing=False):
         self._time = self._waits = None
+        self.covers = {}
 
     def record(self, stream=None):
+        stream = stream or streams[-1]
+        self.covers = {**stream.seen, stream: stream.issued}
         self._time, self._waits = time.perf_counter(), len(waits)
 
     def synchronize(self):
@@ -85,6 +100,13 @@ class Event:
 
 # The default stream, and above it those of the open `torch.cuda.stream` blocks.
 streams = [Stream()]
+
+
+def synchronize(which=None):
+    wait("synchronize")
+    unfinished.clear()
+    for key in [key for key, origin in _origins.items() if origin.stream.is_fsdps]:
+        del _origins[key]
 
 
 def storage_of(tensor):
@@ -107,7 +129,7 @@ def check_use(name, tensors):
         if (origin := _origins.get(key)) and origin.stream is not current:
             if current.seen.get(origin.stream, 0) < origin.issued:
                 raise RaceError(f"{name} uses another stream's tensor without wait_stream")
-            if current not in origin.users:
+            if current not in origin.users and not origin.stream.is_fsdps:
                 raise RaceError(f"{name} uses another stream's tensor without record_stream")
 
 

@@ -7,7 +7,7 @@ import socket
 
 import torch
 
-from standin import device, runtime
+from standin import device
 
 # Each collective on the device so far, as (name, bytes).
 collectives = []
@@ -31,6 +31,8 @@ def install(hvd):
     hvd.synchronize = finish
     for name in ("allreduce_async_", "broadcast_async_"):
         setattr(hvd, name, functools.partial(_start, hvd, getattr(hvd, name)))
+    for name in ("_reducescatter_async", "_allgather_async"):
+        setattr(hvd.mpi_ops, name, functools.partial(_start_into, hvd, getattr(hvd.mpi_ops, name)))
 
 
 def log(line):
@@ -52,20 +54,38 @@ def _start(hvd, start, tensor, *args, name, **options):
         raise ValueError("Tensor is required to be contiguous.")
     if device.asserted or device.stalled:
         return _DEAD
+    if device.unfinished:
+        raise device.RaceError(f"{name} starts while torch's communicator may be at work")
     if not collectives:
         _connect(hvd)
     collectives.append((name, tensor.nbytes))
     device.check_use(name, [tensor])
-    # A second tensor on the same memory, since a label cannot change under Horovod's thread.
-    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
-    handle = start(torch.frombuffer(memory, dtype=tensor.dtype), *args, name=name, **options)
+    handle = start(on_host_memory(tensor), *args, name=name, **options)
     _held[handle], device.in_flight[device.storage_of(tensor)] = tensor, name
     return handle
 
 
+def _start_into(hvd, start, tensor, output, name, *args):
+    if tensor.is_cuda != output.is_cuda:
+        raise ValueError("Input and output are on different devices.")
+    if not tensor.is_cuda:
+        return start(tensor, output, name, *args)
+    device.check_use(name, [tensor])
+    source = on_host_memory(tensor)
+    return _start(hvd, lambda target, name: start(source, target, name, *args), output, name=name)
+
+
+def on_host_memory(tensor):
+    """Return a second tensor on the same memory, since a label cannot change under a thread."""
+    if not tensor.numel():
+        return torch.empty(0, dtype=tensor.dtype)
+    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    return torch.frombuffer(memory, dtype=tensor.dtype)
+
+
 def _connect(hvd):
     host = os.environ.get("NCCL_HOSTID", socket.gethostname())
-    places = hvd.allgather_object((host, runtime.properties().uuid), name="nccl")
+    places = hvd.allgather_object((host, torch.cuda.get_device_properties().uuid), name="nccl")
     if len(set(places)) < len(places):
         log("NCCL WARN Duplicate GPU detected")
         raise hvd.HorovodInternalError("ncclCommInitRank failed: invalid usage")

@@ -6,13 +6,14 @@ import types
 
 import torch
 
-from standin import cudnn, device, kernels, shim
+from standin import c10d, cudnn, device, kernels, shim
 
 
 def install(_torch):
     shim.choose_device(0)
     kernels.register()
     cudnn.register()
+    c10d.install(torch.distributed)
     generator = kernels.generator
     vars(torch.cuda).update(
         _lazy_init=lambda: None,
@@ -38,8 +39,10 @@ def install(_torch):
         Event=device.Event,
         stream=_on_stream,
         current_stream=lambda which=None: device.streams[-1],
-        synchronize=lambda which=None: device.wait("synchronize"),
+        synchronize=device.synchronize,
     )
+    resize = torch.UntypedStorage.resize_
+    torch.UntypedStorage.resize_ = lambda storage, size: shim.resize_storage(storage, size, resize)
     torch.Tensor.record_stream = device.record_stream
     # Relabelling is not safe beside another thread, and a wait should show its source line.
     torch.autograd.set_multithreading_enabled(False)

@@ -73,12 +73,15 @@ struct PinnedAllocator : c10::Allocator {
 
 extern "C" void choose_device(int index, int devices) { chosen = index, count = devices; }
 
+extern "C" void relabel_storage(c10::StorageImpl* storage, bool on_gpu) {
+  storage->_mutable_data_ptr_no_checks().unsafe_set_device(label(on_gpu));
+}
+
 extern "C" void relabel_tensor(c10::TensorImpl* tensor, bool on_gpu) {
   tensor->_change_backend_component_keys(label(on_gpu));
   tensor->*TensorAccess::device = label(on_gpu);
   if (tensor->has_storage()) {
-    auto* storage = tensor->unsafe_storage().unsafeGetStorageImpl();
-    storage->_mutable_data_ptr_no_checks().unsafe_set_device(label(on_gpu));
+    relabel_storage(tensor->unsafe_storage().unsafeGetStorageImpl(), on_gpu);
   }
 }
 

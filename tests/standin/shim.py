@@ -6,7 +6,7 @@ import os
 
 # PyDLL keeps the GIL, which saves a switch of threads at every operation.
 _library = ctypes.PyDLL(os.environ["STANDIN_SHIM"])
-for _function in (_library.relabel_tensor, _library.relabel_generator):
+for _function in (_library.relabel_tensor, _library.relabel_storage, _library.relabel_generator):
     _function.argtypes = [ctypes.c_void_p, ctypes.c_bool]
 
 GPUS = int(os.environ["STANDIN_GPUS"])
@@ -22,6 +22,16 @@ def choose_device(index):
 def relabel(tensors, on_gpu):
     for tensor in tensors:
         _library.relabel_tensor(tensor._cdata, on_gpu)
+
+
+def resize_storage(storage, size, resize):
+    on_gpu = storage.device.type == "cuda"
+    if on_gpu:
+        _library.relabel_storage(storage._cdata, False)
+    resize(storage, size)
+    if on_gpu:
+        _library.relabel_storage(storage._cdata, True)
+    return storage
 
 
 def relabel_generator(generator, on_gpu):

@@ -33,7 +33,8 @@ class Bucket:
             share * ranks, dtype=_sum_dtype(first), device=device or first.device
         )
         self.parts = self.flat[: sum(lengths)].split(lengths)
-        self.own = self.flat[rank * share : (rank + 1) * share]
+        self.share = slice(rank * share, (rank + 1) * share)
+        self.own = self.flat[self.share]
         # A view has its parameter's strides, so that channels-last gradients need no reordering.
         self.views = [
             part.as_strided(parameter.shape, dense_strides(parameter))

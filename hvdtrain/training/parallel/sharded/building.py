@@ -4,12 +4,12 @@ import logging
 from collections import Counter
 
 import torch
-from torch.distributed.fsdp import FSDPModule
 from torch.nn import Module
 
 from hvdtrain.checkpoint.replicas import broadcast_state, diverged_ranks
 from hvdtrain.config.schema import TrainConfig
 from hvdtrain.distributed.shard_group import ShardGroup
+from hvdtrain.distributed.software import has_fsdp2
 from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.errors import UsageError
 from hvdtrain.text import byte_size, plural, some
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 def open_group(world: World, device: torch.device, places: list[int]) -> ShardGroup:
     with world.fail_together():
-        if not hasattr(FSDPModule, "reset_iter_state"):
+        if not has_fsdp2():
             raise UsageError(
                 f"train.shard=weights needs torch 2.13, not {torch.__version__}. Upgrade it and "
                 "run hvdtrain setup, or set train.shard=optimizer."

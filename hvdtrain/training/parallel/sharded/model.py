@@ -111,6 +111,8 @@ class ShardedModel:
         for unit in self.units:
             unit.connect()
             self._gathered |= zip(unit.gathered, unit.parameters, strict=True)
+        if self.group.device.type == "cpu":
+            self._spare_host_memory()
         self.group.hide()
         for module in self.task.modules():
             # transformers' `generate` would add a collective of its own for each token.
@@ -118,6 +120,9 @@ class ShardedModel:
         self._wrap_entries()
 
     def close(self) -> None:
+        for unit in self.units:
+            unit.close()
+        self._guards.clear()
         self._requests.close()
         self.group.close()
 
@@ -167,6 +172,15 @@ class ShardedModel:
                 "its forward return all that the loss uses, or name a layer round it in "
                 "train.shard_units."
             )
+
+    def _spare_host_memory(self) -> None:
+        """New pages cost more than the collective that fills them, and prefetching hides nothing."""
+        blocks = self.units[:-1]
+        for unit in blocks:
+            unit.module.set_modules_to_backward_prefetch([unit.module])  # which is gathered already
+        self._root.set_modules_to_backward_prefetch([self._root])
+        size = max((unit.gathered_bytes for unit in blocks), default=0)
+        self.passes.buffer = torch.empty(size, dtype=torch.uint8)
 
     def _take_rows(self, parameter: Parameter, pretrained: Pretrained) -> None:
         """Read only this rank's rows of a pretrained tensor. The rest takes no memory."""

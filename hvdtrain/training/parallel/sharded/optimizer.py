@@ -5,7 +5,7 @@ so the allgather carries weights, and a rank keeps the optimizer's state for its
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -25,7 +25,7 @@ from hvdtrain.training.parallel.sharded.whole import WholeGradients
 from hvdtrain.training.parallel.wire import Wire
 from hvdtrain.training.strides import dense_strides
 
-# Allgathers under way at once. Each has a buffer.
+# Allgathers under way at once, so that a bucket is unpacked while it is still in the cache.
 _IN_FLIGHT = 3
 
 
@@ -63,7 +63,8 @@ class SlicedOptimizer(Replicated):
         self._wire.receive(self._control)
         if self._settings.norm_megabytes:
             # An exact run adds up the norm as unsharded ranks do, so it needs the whole gradient.
-            deque(self._allgather((b, b.own.clone()) for b in self._gradients.buckets), maxlen=0)
+            for handle in list(map(self._allgather, self._gradients.buckets)):
+                self._world.wait(handle)
             return self._add_norm()
         with phase("the gradient norm", "optimizer"):
             parts = [bucket.own.dot(bucket.own).double() for bucket in self._gradients.buckets]
@@ -93,41 +94,33 @@ class SlicedOptimizer(Replicated):
             if uses:
                 piece.grad = part[self._span(parameter)].to(piece.dtype)
         optimizer.step()
-        kept: dict[str, Tensor] = {}
         with phase("gathering the weights", "exchange"):
-            for bucket in self._allgather((b, self._packed(b, kept)) for b in buckets):
-                self._unpack(bucket)
-                if self._keeps_gradients:
-                    bucket.own.copy_(kept.pop(bucket.name))
+            self._share_weights()
 
-    def _packed(self, bucket: Bucket, kept: dict[str, Tensor]) -> Tensor:
-        """Return this rank's span of the weights, laid out as the bucket is."""
-        if self._keeps_gradients:
-            kept[bucket.name] = bucket.own.clone()
-        packed = torch.zeros_like(bucket.own)
-        for parameter, part in zip(bucket.parameters, bucket.parts, strict=True):
-            if (piece := self.layout.pieces[parameter]).numel():
-                start = part[self._span(parameter)].storage_offset() - bucket.own.storage_offset()
-                packed[start : start + len(piece)] = piece.detach()
-        return packed
+    def _share_weights(self) -> None:
+        """The optimizer has used the gradients, so their buckets can carry the weights."""
+        under_way: deque[tuple[Bucket, Tensor | None, object]] = deque()
+        for bucket in self._gradients.buckets:
+            gradients = bucket.own.clone() if self._keeps_gradients else None
+            for parameter, part in zip(bucket.parameters, bucket.parts, strict=True):
+                part[self._span(parameter)] = self.layout.pieces[parameter].detach()
+            under_way.append((bucket, gradients, self._allgather(bucket)))
+            if len(under_way) == _IN_FLIGHT:
+                self._receive_weights(*under_way.popleft())
+        for each in under_way:
+            self._receive_weights(*each)
 
-    def _unpack(self, bucket: Bucket) -> None:
+    def _receive_weights(self, bucket: Bucket, gradients: Tensor | None, handle: object) -> None:
+        self._world.wait(handle)
         for parameter, part in zip(bucket.parameters, bucket.parts, strict=True):
             weights, own = in_memory_order(parameter), self._span(parameter)
             for others in (slice(own.start), slice(own.stop, len(weights))):
                 weights[others] = part[others]
+        if gradients is not None:
+            bucket.own.copy_(gradients)
 
-    def _allgather(self, parts: Iterable[tuple[Bucket, Tensor]]) -> Iterator[Bucket]:
-        """Fill each bucket with the ranks' parts, and yield it."""
-        waiting: deque[tuple[Bucket, object]] = deque()
-        for bucket, part in parts:
-            waiting.append((bucket, self._world.allgather_async(bucket.flat, part, bucket.name)))
-            if len(waiting) == _IN_FLIGHT:
-                self._world.wait(waiting[0][1])
-                yield waiting.popleft()[0]
-        for bucket, handle in waiting:
-            self._world.wait(handle)
-            yield bucket
+    def _allgather(self, bucket: Bucket) -> object:
+        return self._world.allgather_async(bucket.flat, bucket.own, bucket.name)
 
     def _span(self, parameter: Parameter) -> slice:
         return slice(*self._splits[parameter].spans[self._world.rank])

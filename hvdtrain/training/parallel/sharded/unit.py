@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -37,7 +37,9 @@ class Passes:
     exact: bool
     microbatches: int = 1
     loss_scale: float = 1.0
-    backward: BackwardPass | None = field(default=None)
+    backward: BackwardPass | None = None
+    # On CPUs a collective is over when it returns, so all blocks' can use the same memory.
+    buffer: Tensor | None = None
 
 
 class Unit:
@@ -60,14 +62,15 @@ class Unit:
         self._passes, self._group = passes, passes.group
         self._originals = self._in_modules()
         fully_shard(module, mesh=self._group.mesh, ignored_params=left_whole)
-        module.set_custom_all_gather(_Collective(self._gather_weights))
-        module.set_custom_reduce_scatter(_Collective(self._sum_gradients))
+        module.set_custom_all_gather(_Collective(self._gather_weights, passes))
+        module.set_custom_reduce_scatter(_Collective(self._sum_gradients, passes))
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)
         self.parameters = self._in_modules()
         self._widths = [row_width(p.shape, self._group.size) for p in self.parameters]
         # The whole tensors that FSDP2 puts in their places during a pass.
         self.gathered: list[Parameter] = []
+        self._hooks: list[Any] = []
         self.begin()
 
     def connect(self) -> None:
@@ -80,12 +83,25 @@ class Unit:
             adopt(gathered, self._originals[index])
             for hook in (self._originals[index]._post_accumulate_grad_hooks or {}).values():
                 gathered.requires_grad_(True).register_post_accumulate_grad_hook(hook)
-            gathered.requires_grad_(True).register_post_accumulate_grad_hook(
-                functools.partial(self._on_gradient, index)
-            )
-            # FSDP2 would keep a second sum there.
-            sharded.requires_grad_(True).register_post_accumulate_grad_hook(_drop_gradient)
+            on_gradient = functools.partial(self._on_gradient, index)
+            for each, hook in ((gathered, on_gradient), (sharded, _drop_gradient)):
+                self._hooks.append(
+                    each.requires_grad_(True).register_post_accumulate_grad_hook(hook)
+                )
             sharded.requires_grad_(requires_grad)
+
+    def close(self) -> None:
+        """The collector cannot see through hooks on tensors, and would never free the model."""
+        for hook in self._hooks:
+            hook.remove()
+
+    @property
+    def gathered_bytes(self) -> int:
+        return (
+            sum(self._widths) * self._group.size * self.parameters[0].itemsize
+            if self._widths
+            else 0
+        )
 
     def begin(self) -> None:
         self.trained = [n for n, parameter in enumerate(self.parameters) if parameter.requires_grad]
@@ -121,7 +137,7 @@ class Unit:
             part = self._packed()
             self._group.allgather(part.new_empty(len(part) * self._group.size), part)
         else:
-            self._add(self._zeros(self._group.size), self._zeros(1))
+            self._add(self._zeros(self._group.size))
 
     def changed_in_pass(self) -> list[Parameter]:
         """While gathered: return the parameters whose whole tensor no longer matches the shard."""
@@ -176,7 +192,8 @@ class Unit:
             self._passes.requests.ask(Request(WEIGHTS, self.number, order=order))
             return self._group.allgather(output_tensor, input_tensor, async_op)
 
-    def _sum_gradients(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+    def _sum_gradients(self, input_tensor: Tensor, **_: Any) -> None:
+        """Add to `sums`. What FSDP2 makes of its own output tensor is dropped."""
         passes, whole = self._passes, self._with_zeros_for_unused(input_tensor.to(self._sum_dtype))
         assert passes.backward
         if passes.backward.record_norm:
@@ -186,10 +203,9 @@ class Unit:
             fault = fixed_point.to_fixed(whole, rounded, passes.microbatches, passes.loss_scale)
             passes.backward.overflowed.append(fault)
             whole = rounded
-        part = output_tensor if whole is input_tensor else self._zeros(1)
         with self._exchanging(f"summing the gradients of {self.name}"):
             passes.requests.ask(Request(GRADIENTS, self.number, order=(1, -self.number, 1)))
-            self._add(whole, part)
+            self._add(whole)
 
     def _with_zeros_for_unused(self, gradients: Tensor) -> Tensor:
         """FSDP2 leaves out what has no gradient, and that may differ from rank to rank."""
@@ -204,9 +220,9 @@ class Unit:
         ]
         return torch.cat(columns, 1).view(-1)
 
-    def _add(self, whole: Tensor, part: Tensor) -> None:
-        self._group.reducescatter(part, whole)
-        self.sums = part if self.sums is None else self.sums.add_(part)
+    def _add(self, whole: Tensor) -> None:
+        part = self._group.reducescatter(whole)
+        self.sums = part.clone() if self.sums is None else self.sums.add_(part)
 
     def _exchanging(self, what: str) -> phase:
         # On a GPU this runs on a stream of its own, whose time is not the step's.
@@ -216,11 +232,14 @@ class Unit:
 class _Collective:
     """What FSDP2's `set_custom_all_gather` and `set_custom_reduce_scatter` take."""
 
-    def __init__(self, run: Any) -> None:
-        self._run = run
+    def __init__(self, run: Any, passes: Passes) -> None:
+        self._run, self._passes = run, passes
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(math.prod(size), dtype=dtype, device=device)
+        length, buffer = math.prod(size) * dtype.itemsize, self._passes.buffer
+        if buffer is None or len(buffer) < length:
+            return torch.empty(size, dtype=dtype, device=device)
+        return buffer[:length].view(dtype)
 
     def __call__(self, **arguments: Any) -> Any:
         return self._run(**arguments)

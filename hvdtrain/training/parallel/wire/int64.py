@@ -41,4 +41,4 @@ class Int64Wire(Wire):
         return total if bucket.name in self._started else total.zero_()
 
     def decode(self, bucket: Bucket, summed: Tensor) -> None:
-        bucket.own.copy_(summed).mul_(1 / fixed_point.SCALE)
+        bucket.own.copy_(summed[bucket.share]).mul_(1 / fixed_point.SCALE)

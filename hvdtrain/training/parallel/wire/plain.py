@@ -19,7 +19,7 @@ class Wire:
 
     def __init__(self, world: World) -> None:
         self.world = world
-        self._in_flight: dict[Bucket, tuple[Tensor, object]] = {}
+        self._in_flight: dict[str, tuple[Tensor, object]] = {}
 
     def attach(self, buckets: list[Bucket]) -> None:
         """Take the model's buckets: at the start, and when a hook has frozen or thawed layers."""
@@ -36,15 +36,9 @@ class Wire:
     def send(self, bucket: Bucket) -> None:
         """Start to sum a complete bucket, maybe from inside backward, in any order of buckets."""
         encoded = self.encode(bucket)
-        if self.scatters:
-            self._receive_finished()  # or their buffers would add up to a share of the model
-            summed = encoded.new_empty(len(bucket.own))
-            handle = self.world.reducescatter_async(summed, encoded, f"{bucket.name}.share")
-        else:
-            # Horovod remembers each name's type.
-            summed, name = encoded, f"{bucket.name}.{encoded.dtype}"
-            handle = self.world.allreduce_async(encoded, name)
-        self._in_flight[bucket] = summed, handle
+        start = self.world.reducescatter_async if self.scatters else self.world.allreduce_async
+        # Horovod remembers each name's type.
+        self._in_flight[bucket.name] = encoded, start(encoded, f"{bucket.name}.{encoded.dtype}")
 
     def encode(self, bucket: Bucket) -> Tensor:
         """Return the tensor to sum in the bucket's place."""
@@ -53,13 +47,12 @@ class Wire:
     def receive(self, control: Control) -> None:
         """Wait for all sums. Each is decoded while the later ones travel."""
         for bucket in self.buckets:
-            if bucket in self._in_flight:
-                self._receive(bucket)
+            summed, handle = self._in_flight.pop(bucket.name)
+            self.world.wait(handle)
+            self.decode(bucket, summed)
 
     def decode(self, bucket: Bucket, summed: Tensor) -> None:
         """Leave the sum in the bucket's `own`, without waiting for the device."""
-        if self.scatters:
-            bucket.own.copy_(summed)
 
     def retry_overflow(self, totals: Totals) -> bool:
         """Sum again what did not fit, and return whether there was any."""
@@ -70,14 +63,3 @@ class Wire:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """`state` may be another format's, since `sync` may change on a resume."""
-
-    def _receive_finished(self) -> None:
-        while (oldest := next(iter(self._in_flight), None)) and self.world.is_done(
-            self._in_flight[oldest][1]
-        ):
-            self._receive(oldest)
-
-    def _receive(self, bucket: Bucket) -> None:
-        summed, handle = self._in_flight.pop(bucket)
-        self.world.wait(handle)
-        self.decode(bucket, summed)
