@@ -36,6 +36,22 @@ def timings(data=0.01, compute=1.0, wire=0.05, decoding=1.0, microbatches=1):
     return result
 
 
+@pytest.mark.parametrize(
+    ("overrides", "advice"),
+    [
+        ("train.shard=weights", "train.shard_within=host"),
+        ("train.shard=weights train.shard_within=host", "batch.per_step=96"),
+        ("train.shard=optimizer", "batch.per_step=96"),
+    ],
+)
+def test_sharded_job_is_advised_only_what_works_with_it(overrides, advice):
+    diagnose = Diagnoser(load_config(Sources(), overrides.split()), PLACEMENTS, 24)
+    found = diagnose(timings(wire=1.0))
+    assert (found.verdict, found.advice) == ("network", [advice])
+    slow = diagnose(timings(compute=on([3], 2.0, 1.0)))
+    assert ("batch.deal=speed" in slow.advice) == ("optimizer" in overrides)
+
+
 def on(ranks, there, elsewhere):
     return np.where(np.isin(np.arange(24), ranks), there, elsewhere)
 

@@ -20,8 +20,8 @@ from hvdtrain import UsageError
 from hvdtrain.checkpoint import format as layout
 from hvdtrain.config.schema import TrainConfig
 from hvdtrain.data.transfer import check_fields, to_device
-from hvdtrain.recipes.supervised import Supervised
 from hvdtrain.distributed.world import World
+from hvdtrain.recipes.supervised import Supervised
 from hvdtrain.training.layout import Layout
 from hvdtrain.training.starting_weights import load_starting_weights
 

@@ -24,6 +24,13 @@ FAULTS = {
         '"forward", *loaded.microbatch.place(piece)',
         '"forward", loaded.microbatch.epoch, self._world.rank',
     ),
+    "a shard forgets a step's earlier gradients": (
+        2,
+        "sharding",
+        "training/parallel/sharded/unit.py",
+        "self.sums.add_(part)",
+        "part.clone()",
+    ),
     "a dead rank is not reported": (
         3,
         "kill",

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from hvdtrain.activity import activity
+from hvdtrain.distributed.advice import gpu_fault
 from hvdtrain.distributed.world import LinkError, World
 from hvdtrain.errors import UsageError
 
@@ -48,6 +49,8 @@ class ShardGroup:
         dist.group.WORLD = None
 
     def close(self) -> None:
+        if not gpu_fault():
+            self.finish()
         dist.group.WORLD = self._default
         dist.destroy_process_group()
 

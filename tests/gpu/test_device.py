@@ -74,3 +74,18 @@ def test_device_side_assert_names_its_rank_and_examples(tmp_path, ranks):
     report = Run(tmp_path).summary["error"]["report"]
     for phrase in ("device-side assert", "picture-41.png", "CUDA_LAUNCH_BLOCKING=1"):
         assert phrase in report, report
+
+
+def test_sharded_levels_give_the_unsharded_weights_and_resume_at_another(tmp_path):
+    settings = toy("transformer", "model._target_=transformer.Wayward", "optim=adamw", *SHARING)
+    settings += ["batch.size=3", "batch.per_step=5", "train.max_steps=3", "optim.clip_norm=0.5"]
+    settings += ["train.ema_decay=0.9", "optim.fused=false", "loader.workers=0", "data.val.count=4"]
+    sweep = ["train.exact=true,false", "train.shard=none,optimizer,weights", "train.stop_after=2"]
+    train(tmp_path, "-m", *settings, *sweep, ranks=2, timeout=280)
+    runs = [Run(tmp_path / str(number)) for number in range(6)]
+    assert len({run.sha for run in runs[:3]}) == 1
+    for run in runs[4:]:
+        assert run.summary["val"] == pytest.approx(runs[3].summary["val"], rel=1e-4)
+    exact = [*settings, "train.exact=true"]
+    resumed = train(runs[1].path, *exact, "train.shard=weights", ranks=2)
+    assert resumed.sha == train(runs[2].path, *exact).sha
