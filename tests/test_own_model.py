@@ -20,7 +20,7 @@ from hvdtrain import UsageError
 from hvdtrain.checkpoint import format as layout
 from hvdtrain.config.schema import TrainConfig
 from hvdtrain.data.transfer import check_fields, to_device
-from hvdtrain.distributed.world import World
+from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.recipes.supervised import Supervised
 from hvdtrain.training.layout import Layout
 from hvdtrain.training.starting_weights import load_starting_weights
@@ -252,7 +252,7 @@ def test_starting_weights_that_do_not_match_are_listed_and_a_new_head_allowed(tm
     model = ConvNet()
     head = model.layers[5].weight.clone()
     with pytest.raises(
-        UsageError, match=r"layers.5.weight is \[7, 128\] there(.|\n)*init_new=\[layers.5\]"
+        SharedError, match=r"layers.5.weight is \[7, 128\] there(.|\n)*init_new=\[layers.5\]"
     ):
         load_starting_weights(model, TrainConfig(init_from=str(file)), ALONE)
     load_starting_weights(model, TrainConfig(init_from=str(file), init_new=["layers.5"]), ALONE)
@@ -265,7 +265,7 @@ def test_starting_weights_may_hold_tied_ones_once_but_may_not_be_a_pickle(tmp_pa
     load_starting_weights(model := LanguageModel(), TrainConfig(init_from=str(tmp_path)), ALONE)
     assert model.output.weight.equal(state["embedding.weight"])
     torch.save(state, tmp_path / "model.pt")
-    with pytest.raises(UsageError, match="Pickles are never loaded"):
+    with pytest.raises(SharedError, match="Pickles are never loaded"):
         load_starting_weights(model, TrainConfig(init_from=str(tmp_path / "model.pt")), ALONE)
 
 

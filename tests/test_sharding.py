@@ -105,7 +105,11 @@ def test_sharded_ranks_match_a_plain_pytorch_loop(tmp_path, level):
     torch.testing.assert_close(run.weights, dict(start.state_dict()), atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("more", [[], ["batch.split=2"], ["train.precision=bf16"]], ids="".join)
+@pytest.mark.parametrize(
+    "more",
+    [[], ["batch.split=2"], ["train.precision=bf16"], ["model._target_=transformer.Quirky"]],
+    ids="".join,
+)
 @pytest.mark.parametrize("level", LEVELS)
 def test_float_sums_agree_after_a_step(unsharded, tmp_path, level, more):
     settings = [*FLOATS, "optim=sgd", "train.max_steps=1", "schedule.warmup=0", *more]
@@ -142,6 +146,7 @@ CASES = {
         "batch.per_step=4",
         "train.epochs=2",
         "optim.clip_norm=0.1",
+        "train.weight_noise=0.01",
         "log.every_steps=1",
     ),
 }
@@ -192,10 +197,10 @@ def test_eval_predict_and_export_of_a_sharded_run(unsharded, tmp_path):
         ("model._target_=transformer.Clamping", "changes weights of blocks.1"),
         ("model._target_=transformer.Penalized", "a backward pass of its own"),
         ("model._target_=transformer.Forgetful", "leaves blocks.0.norms.0.weight"),
+        ("model._target_=transformer.TiesLate", "replaces blocks.1.up.weight"),
         ("train.shard_units=[Blok]", "The classes are Embedding, Block"),
         ("train.shard_units=[head]", "head, which shares weights"),
         ("train.compile=true", "does not work with train.compile"),
-        ("train.weight_noise=0.1", "does not work with train.weight_noise"),
         ("batch.deal=speed", "Set batch.deal=even"),
         ("train.exact=true batch.split=2", "Set batch.split=1"),
         ("train.exact=true optim.fused=true", "Set optim.fused=false"),
@@ -233,10 +238,18 @@ def test_sharded_optimizer_takes_any_task(unsharded, tmp_path, model):
 
 
 @pytest.mark.launches
-def test_hook_that_changes_one_ranks_weights_is_an_error(tmp_path):
-    words = [*FLOATS, "train.shard=weights", "hooks.a._target_=transformer.OneSided"]
+@pytest.mark.parametrize(
+    ("hook", "phrase"),
+    [
+        ("OneSided", "norm.weight is changed on some ranks only"),
+        ("Unfollowed,how:state", "run.optimizer.state is divided"),
+        ("Unfollowed,how:call", "replaced, as by functional_call"),
+    ],
+)
+def test_hook_that_sharding_cannot_follow_is_an_error(tmp_path, hook, phrase):
+    words = [*FLOATS, "train.shard=weights", f"hooks.a={{_target_:transformer.{hook}}}"]
     result = hvdtrain(*words, f"run.dir={tmp_path}", ranks=2, launcher="gloo")
-    assert "norm.weight is changed on some ranks only" in result.output and result.status
+    assert phrase in result.output and result.status
     assert not Run(tmp_path).checkpoints
 
 

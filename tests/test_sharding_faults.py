@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from harness import TESTS, Job, Run, command, execute, hvdtrain, toy, train
+from released import samples
 from test_faults import PATIENCE, report_of
 from test_sharding import EXACT, FLOATS, LEVELS
 
@@ -81,14 +82,15 @@ def test_checkpoint_of_another_shape_is_refused(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["ring", "average"])
-def test_released_run_goes_on_sharded_as_it_does_unsharded(tmp_path, name):
+@pytest.mark.parametrize("name", ["ring", "average", "las", "mmi"])
+def test_released_run_goes_on_sharded_as_it_does_unsharded(tmp_path, cache, name):
     runs, stored = [], next(TESTS.glob(f"released/*/{name}/run"))
-    step = Run(stored).summary["step"]
+    step, data = Run(stored).summary["step"], samples.SAMPLES[name].corpus(tmp_path)[0]
     for level in ("none", "optimizer", "weights"):
         copy = Path(shutil.copytree(stored, tmp_path / level))
         words = ["--config-path", copy, f"train.shard={level}", f"train.stop_after={step + 1}"]
-        runs.append(train(copy, *words, *(["batch.per_step=2"] * (name == "average")), ranks=2))
+        words += data
+        runs.append(train(copy, *words, "batch.per_step=4", ranks=2))
     for run in runs[1:]:
         torch.testing.assert_close(run.weights, runs[0].weights, atol=1e-5, rtol=0)
 

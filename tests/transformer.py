@@ -1,5 +1,6 @@
 """A language model with tied weights and dropout, and variants that are hard to shard."""
 
+import copy
 import os
 import resource
 
@@ -105,6 +106,55 @@ class Wayward(Transformer):
         return {**super().statistics(batch), "tokens": sum(map(sum, self.predict(batch)))}
 
 
+class Table(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows = nn.Parameter(torch.randn(20, 22), requires_grad=False)
+
+    def forward(self, length):
+        return self.rows[:length]
+
+
+class Routed(Block):
+    """Leaves a second loss in an attribute, after its output is made."""
+
+    def forward(self, x):
+        output = super().forward(x)
+        self.penalty = self.up(output).square().mean() + self.down.weight.square().sum()
+        return output
+
+
+class Quirky(Transformer):
+    """Has side outputs and views of weights, and knows its parameters by identity."""
+
+    def __init__(self):
+        super().__init__()
+        self.tables = nn.ModuleList(Table() for _ in range(2))
+        self.blocks = nn.ModuleList(Routed(22, 53, 2, 0.1) for _ in range(2))
+        self.fast = set(self.blocks.parameters())
+
+    def body(self, x, tokens):
+        return super().body(x + sum(table(x.shape[1]) for table in self.tables), tokens)
+
+    def loss(self, batch):
+        loss, count = super().loss(batch)
+        return loss + sum(block.penalty for block in self.blocks), count
+
+    @torch.inference_mode()
+    def statistics(self, batch):
+        return super().statistics(batch)
+
+    def parameter_groups(self):
+        slow = [p for p in self.parameters() if p not in self.fast]
+        return [
+            {"params": slow},
+            {
+                "params": [p for p in self.parameters() if p in self.fast],
+                "lr": self.norm.weight.norm().item() / 50,
+            },
+        ]
+
+
 class Regularized(Transformer):
     """Uses its blocks' weights outside their forward."""
 
@@ -132,6 +182,13 @@ class Penalized(Transformer):
         return x + slope
 
 
+class TiesLate(Initialized):
+    def initialize(self, module):
+        super().initialize(module)
+        if module is self:
+            self.blocks[1].up.weight = self.blocks[0].up.weight
+
+
 class Forgetful(Transformer):
     def initialize(self, module):
         if isinstance(module, nn.Linear):
@@ -143,7 +200,7 @@ class InitializesItself(Transformer):
 
     def __init__(self):
         super().__init__()
-        self.apply(self.initialize)
+        self.apply(lambda module: self.initialize(module))
 
     def initialize(self, module):
         if isinstance(module, nn.Linear):
@@ -159,7 +216,7 @@ class Meddler(hvdtrain.Hook):
     def on_start(self, run):
         run.task.blocks[2].requires_grad_(run.step >= 2)
         run.task.blocks[0].out.weight.register_hook(lambda gradient: gradient.tril())
-        self.live = run.task.norm.weight.data
+        self.live, self.task = run.task.norm.weight.data, run.task
 
     @torch.no_grad()
     def on_step(self, run, metrics):
@@ -169,7 +226,12 @@ class Meddler(hvdtrain.Hook):
         if run.folder:  # rank 0 alone
             figures = [task.blocks[1].up.weight.norm(), task.blocks[1].qkv.weight.grad.norm()]
             figures += [task.embedding.weight.grad.abs().max(), self.live.sum()]
+            grouped = run.optimizer.param_groups[0]["params"]
+            figures += [grouped[0].norm(), grouped[-1].grad.norm()]
             self.seen.append([each.item() for each in figures])
+        kept, task.blocks[1].out.weight.data = task.blocks[1].out.weight.data, torch.zeros(22, 22)
+        task.blocks[1].out.weight.data = kept
+        self.live.mul_(0.99)
         weight = task.blocks[1].up.weight
         weight.mul_(weight.abs() > weight.abs().median() / 4)
         task.embedding.weight.data[0] = 0
@@ -180,6 +242,9 @@ class Meddler(hvdtrain.Hook):
     def on_evaluation(self, run, scores):
         if run.folder:
             tokens = torch.tensor([[5, 7]], device=run.task.norm.weight.device)
+            head = copy.deepcopy(run.task.head)
+            head.weight.mul_(2)
+            self.seen.append(head(run.task.embedding(tokens)).sum().item())
             self.seen.append(run.task(tokens).argmax(2).tolist())
             self.seen.append(run.task.blocks[0](run.task.embedding(tokens)).sum().item())
 
@@ -188,7 +253,8 @@ class Meddler(hvdtrain.Hook):
             torch.save((self.seen, run.task.state_dict()), run.folder / "seen.pt")
 
     def state_dict(self):
-        return {"slow": self.slow, "seen": self.seen}
+        weight = self.task.blocks[0].up.weight
+        return {"slow": self.slow, "seen": self.seen, "weight": weight, "norm": weight.norm()}
 
     def load_state_dict(self, state):
         self.slow, self.seen = state["slow"], state["seen"]
@@ -198,6 +264,17 @@ class OneSided(hvdtrain.Hook):
     def on_step(self, run, metrics):
         if run.folder:
             run.task.norm.weight.data.mul_(2)
+
+
+class Unfollowed(hvdtrain.Hook):
+    def __init__(self, how):
+        self.how = how
+
+    def on_start(self, run):
+        if self.how == "state":
+            run.optimizer.state.pop(run.task.norm.weight, None)
+        others = {"norm.weight": torch.zeros(22)}
+        torch.func.functional_call(run.task, others, torch.tensor([[1, 2]]))
 
 
 class Lamb(torch.optim.Optimizer):

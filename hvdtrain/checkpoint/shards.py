@@ -23,7 +23,7 @@ def is_dtensor(value: Any) -> bool:
 
 def local(tensor: Tensor) -> Tensor:
     """Return what this rank holds of a tensor, not copied and outside autograd."""
-    return tensor.detach().to_local() if is_dtensor(tensor) else tensor.detach()  # type: ignore[attr-defined]
+    return (tensor._local_tensor if is_dtensor(tensor) else tensor).detach()  # type: ignore[attr-defined]
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:

@@ -125,7 +125,7 @@ class Assembly:
         task, parallel = model.task, build_parallel(model, config, self.on_gpu)
         self.job.cleanup.callback(parallel.close)
         with world.fail_together():
-            train_step = self._train_step(task, parallel, data, progress)
+            train_step = self._train_step(model, parallel, data, progress)
             hooks = self._hooks(task, train_step, progress)
             state = self._state(task, data, progress, train_step, hooks)
         if resumed:
@@ -191,7 +191,13 @@ class Assembly:
         room = room_on_device(world, self.placements)
         blueprint = construct(world, config, data.metadata, self.device)
         require_fit(world, blueprint.task, config, room)
+        with world.fail_together():
+            # The task may know its parameters by identity, so ask before any is replaced.
+            is_sharded = config.train.shard == "weights" and world.size > 1
+            is_early = is_sharded or blueprint.initializer
+            groups = blueprint.groups(config) if is_early else None
         model = place(blueprint, world, config.train, self.device, self.job.cleanup)
+        model.groups = groups
         if resumed:
             load_weights(model.task, resumed.saved, model.layout, self.device)
         elif config.train.init_from:
@@ -203,7 +209,7 @@ class Assembly:
     def _hooks(self, task: Task, train_step: TrainStep, progress: Progress) -> Hooks:
         config, optimizer = self.config, train_step.optimizer
         run = Run(task, config.to_dict(), self._own_folder, optimizer=optimizer.optimizer)
-        around = optimizer.check_untouched, train_step.parallel.as_if_whole
+        around = optimizer.check_untouched, train_step.as_if_whole
         return Hooks(config.hooks, run, progress, config.seed, self.world, self.device, *around)
 
     def _loop(
@@ -259,9 +265,10 @@ class Assembly:
         )
 
     def _train_step(
-        self, task: Task, parallel: Parallel, data: Data, progress: Progress
+        self, model: Model, parallel: Parallel, data: Data, progress: Progress
     ) -> TrainStep:
         world, config, train, plan = self.world, self.config, self.config.train, data.plan
+        task = model.task
         schedule = LrSchedule.of(
             config, progress.position.per_step, plan.length, len(plan.epoch(0))
         )
@@ -270,7 +277,7 @@ class Assembly:
         if warning := schedule.accumulation_warning(world.size):
             log.warning(warning)
         steps = train.max_steps or self._length.steps
-        optimizer = ScheduledOptimizer(task, config, schedule, steps, parallel.layout)
+        optimizer = ScheduledOptimizer(task, config, schedule, steps, parallel.layout, model.groups)
         average: Average | None = Ema(task, train.ema_decay) if train.ema_decay else None
         if has_modes(optimizer.optimizer):
             average = OptimizersAverage(task, optimizer.optimizer, config)
@@ -284,7 +291,7 @@ class Assembly:
             optimizer=optimizer,
             loss_scale=LossScale(enabled=train.precision == "fp16"),
             average=average,
-            weight_noise=WeightNoise(task, train, schedule, config.seed),
+            weight_noise=WeightNoise(task, train, schedule, config.seed, parallel.layout),
             clock=Clock(self.device, world),
         )
 

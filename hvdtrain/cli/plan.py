@@ -55,9 +55,10 @@ def main(argv: list[str]) -> int:
     facts = _shape(config, plan, ranks)
     del facts["load"]
     schedule = _schedule(config, plan, per_step)
+    groups = blueprint.groups(config)
     facts["memory"] = predict_memory(blueprint, config, source, plan, ranks, per_host)
     layout = Layout(World(), replaced=blueprint.replaced)
-    optimizer = ScheduledOptimizer(task, config, schedule, facts["steps"], layout)
+    optimizer = ScheduledOptimizer(task, config, schedule, facts["steps"], layout, groups)
     size = checkpoint_bytes(task, optimizer, config)
     kept = most_kept(config.checkpoint, facts["steps"], bool(config.val_nodes()))
     facts |= {"examples": plan.length, "checkpoint_bytes": size, "disk_bytes": size * kept}

@@ -33,7 +33,8 @@ _BY_PHRASE = {
         "train.shard=optimizer.",
     ),
     "FSDP does not support deepcopy": (
-        "Under train.shard=weights, copy a state_dict instead, or set train.shard=optimizer."
+        "Under train.shard=weights, copy a state_dict instead, or for an average set "
+        "train.ema_decay. Or set train.shard=optimizer."
     ),
     "Default process group has not been initialized": NO_COLLECTIVES,
     "Horovod has not been initialized": NO_COLLECTIVES,

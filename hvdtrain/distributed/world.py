@@ -50,11 +50,11 @@ class World:
         return None
 
     def reducescatter_async(self, tensor: "Tensor", name: str) -> object:
-        """Begin to sum a flat `tensor` in place. A rank gets its equal share; the rest is spoilt."""
+        """Begin to sum a flat `tensor` in place. Only this rank's equal share gets its sum."""
         return None
 
     def allgather_async(self, whole: "Tensor", part: "Tensor", name: str) -> object:
-        """Begin to join the ranks' flat parts, of any lengths. `part` may be its place in `whole`."""
+        """Begin to join the ranks' flat parts, of any lengths. `part` may lie in `whole`."""
         whole.copy_(part)
         return None
 

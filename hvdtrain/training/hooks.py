@@ -6,8 +6,10 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hvdtrain.activity import phase
+from hvdtrain.checkpoint.shards import is_dtensor
 from hvdtrain.config.targets import build
 from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
@@ -73,7 +75,11 @@ class Hooks:
             progress.stopped_by = f"the hook {name}"
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: hook.state_dict() for name, hook in self.by_name.items()}
+        with self._as_if_whole():
+            states = {name: hook.state_dict() for name, hook in self.by_name.items()}
+            # Detaching gathers a sharded parameter.
+            has_shards = any(map(is_dtensor, tree_leaves(states)))
+            return tree_map_only(is_dtensor, torch.detach, states) if has_shards else states
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, hook in self.by_name.items():

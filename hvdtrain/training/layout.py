@@ -29,6 +29,8 @@ class Layout:
     world: World
     # If the weights are sharded: each rank's place among those that share a copy of them.
     places: list[int] = field(default_factory=list)
+    # Of the sharded parameters that were not contiguous before, as with channels-last.
+    strides: dict[Parameter, tuple[int, ...]] = field(default_factory=dict)
     # What this rank's optimizer gets in place of a parameter, and by name how each is divided.
     pieces: dict[Parameter, Parameter] = field(default_factory=dict)
     splits: dict[str, Split] = field(default_factory=dict)

@@ -109,6 +109,12 @@ class TrainStep:
             yield
         self.buffers.restore()
 
+    @contextlib.contextmanager
+    def as_if_whole(self) -> Iterator[None]:
+        """Show a hook the model and the optimizer as they would be unsharded."""
+        with self.optimizer.as_hooks_see_it(), self.parallel.as_if_whole():
+            yield
+
     def _begin(self, microbatches: int) -> Control:
         control = Control(microbatches, self.world, self.device)
         self.objective.begin()

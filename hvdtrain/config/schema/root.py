@@ -85,8 +85,6 @@ class Config(Section):
             return
         if train.compile:
             yield "train.compile", "Set train.compile=false"
-        if train.weight_noise:
-            yield "train.weight_noise", "Set train.weight_noise=null"
         if batch.deal == "speed":
             yield "batch.deal=speed, since ranks move in step", "Set batch.deal=even"
         if train.exact and batch.split != 1:

@@ -32,6 +32,14 @@ class Bigram(nn.Module):
         return torch.cat([first[None], self.next.log_softmax(1)])
 
 
+class _AlongTime(nn.Conv1d):
+    """Convolves (batch, time, channels) as a channels-last image, which needs no transposing."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        image, weight, stride = x.mT[:, :, None], self.weight[:, :, None], (1, self.stride[0])
+        return nn.functional.conv2d(image, weight, self.bias, stride, (0, 1))[:, :, 0].mT
+
+
 class TdnnLstm(Recognizer):
     """Its count is utterances. `units` is for the data sets, which make `vocabulary` of it."""
 
@@ -58,7 +66,7 @@ class TdnnLstm(Recognizer):
             raise UsageError("Set model.criterion=mmi or ctc, and model.beam above 0.")
         self.stride, phones = vocabulary["stride"], len(self.vocabulary.lexicon.phones)
         self.convolutions = nn.ModuleList(
-            nn.Conv1d(inputs, width, 3, stride, padding=1)
+            _AlongTime(inputs, width, 3, stride, padding=1)
             for inputs, stride in ((self.features.bins, 1), (width, 1), (width, self.stride))
         )
         self.layers = nn.ModuleList(lstm(width, width) for _ in range(layers))
@@ -77,7 +85,7 @@ class TdnnLstm(Recognizer):
         frames = Frames(batch["frames"], x.shape[1], x.device)
         for number, convolution in enumerate(self.convolutions):
             frames = frames.strided(self.stride) if number == 2 else frames
-            x = frames.normalised(next(norms), _along_time(convolution, x).relu())  # type: ignore[arg-type]
+            x = frames.normalised(next(norms), convolution(x).relu())  # type: ignore[arg-type]
         for layer in self.layers:
             x = x + self.dropout(frames.normalised(next(norms), layer(x)[0]))  # type: ignore[arg-type]
         lengths = torch.tensor([max(1, count // self.stride) for count in batch["frames"]])
@@ -104,10 +112,3 @@ class TdnnLstm(Recognizer):
             return []
         shutil.copyfile(self._lm, folder / _EXPORTED_LM)
         return ["lm"]
-
-
-def _along_time(convolution: nn.Conv1d, x: Tensor) -> Tensor:
-    """Convolve (batch, time, channels) as a channels-last image, which needs no transposing."""
-    image, weight = x.mT[:, :, None], convolution.weight[:, :, None]
-    stride = (1, convolution.stride[0])
-    return nn.functional.conv2d(image, weight, convolution.bias, stride, (0, 1))[:, :, 0].mT

@@ -23,6 +23,7 @@ from hvdtrain.training.building.initializing import (
     parameters_on_meta,
 )
 from hvdtrain.training.building.pretrained import Pretrained
+from hvdtrain.training.optim.groups import Group, parameter_groups
 from hvdtrain.training.precision import guard_recurrent_layers
 
 
@@ -65,6 +66,10 @@ class Blueprint:
     def replaced(self) -> dict[Any, Any]:
         """Each tensor that has taken the place of one on the meta device."""
         return self.initializer.replaced if self.initializer else {}
+
+    def groups(self, config: Config) -> list[Group]:
+        with self.pretrained:
+            return parameter_groups(self.task, config)
 
     def initialize(
         self,

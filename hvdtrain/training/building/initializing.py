@@ -27,10 +27,17 @@ def has_initialize(kind: Any) -> bool:
     ):
         return False
     own = (v for base in kind.__mro__ for name, v in vars(base).items() if name != "initialize")
-    if any("initialize" in each.__code__.co_names for each in own if inspect.isfunction(each)):
+    functions = (inspect.unwrap(each) for each in own if inspect.isfunction(each))
+    if any(_names_initialize(getattr(each, "__code__", None)) for each in functions):
         return False
     arguments = inspect.signature(kind.initialize).parameters if callable(kind.initialize) else ()
-    return list(arguments) in (["self", "module"], ["module"])
+    return len(arguments) <= 2 and list(arguments)[-1:] == ["module"]
+
+
+def _names_initialize(code: Any) -> bool:
+    if not inspect.iscode(code):
+        return False
+    return "initialize" in code.co_names or any(map(_names_initialize, code.co_consts))
 
 
 @contextlib.contextmanager
@@ -93,8 +100,15 @@ class Initializer:
                 self._make_real(tensor)
         if not (parameters and parameters <= self._loaded):
             reseed(derive(self._seed, f"initialize {name}"))
+            before = dict(module.named_parameters(remove_duplicate=False))
             with torch.no_grad():
                 self._task.initialize(module)
+            now = module.named_parameters(name, remove_duplicate=False)
+            if new := [n for n, p in now if before.get(n.removeprefix(f"{name}.")) is not p]:
+                raise UsageError(
+                    f"{type(self._task).__name__}.initialize replaces {some(new, 3)}. Make and tie "
+                    "parameters in the constructor, and let it only write their values."
+                )
 
     def require_all_set(self) -> None:
         task = self._task

@@ -1,9 +1,10 @@
 """The optimizer's parameter groups."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
+from hvdtrain.config.schema import Config
 from hvdtrain.errors import UsageError
 from hvdtrain.task import Task
 from hvdtrain.text import some
@@ -11,18 +12,10 @@ from hvdtrain.text import some
 Group = dict[str, Any]
 
 
-def parameter_groups(
-    task: Task, decay_all: bool, may_thaw: bool, replaced: Mapping[Any, Any]
-) -> list[Group]:
-    """With `may_thaw`, a task that leaves out frozen parameters is asked as if none were.
-
-    A task may name a parameter that its constructor made, and that has been `replaced` since.
-    """
-    with _all_trainable(task) if may_thaw else contextlib.nullcontext():
-        groups = [
-            {**group, "params": [replaced.get(p, p) for p in group["params"]]}
-            for group in task.parameter_groups()
-        ]
+def parameter_groups(task: Task, config: Config) -> list[Group]:
+    """Where a hook may thaw them, a task that leaves out frozen ones is asked as if none were."""
+    with _all_trainable(task) if any(config.hooks.values()) else contextlib.nullcontext():
+        groups = [{**group, "params": list(group["params"])} for group in task.parameter_groups()]
     grouped = {parameter for group in groups for parameter in group["params"]}
     if lost := [n for n, p in task.named_parameters() if p.requires_grad and p not in grouped]:
         raise UsageError(
@@ -35,7 +28,7 @@ def parameter_groups(
             f"{min(list(p.shape) for p in strangers)} that is not among the task's parameters, so "
             "it would be neither trained nor saved. Make it an nn.Parameter or a layer of the task."
         )
-    if not decay_all:
+    if not config.optim.decay_norms_and_biases:
         groups = [
             {**group, **settings, "params": [p for p in group["params"] if (p.dim() > 1) == matrix]}
             for group in groups

@@ -17,7 +17,7 @@ from hvdtrain.errors import UsageError
 from hvdtrain.seeding import derive, reseed
 from hvdtrain.task import Task
 from hvdtrain.text import some
-from hvdtrain.training.layout import Layout
+from hvdtrain.training.layout import Layout, ShardingError
 from hvdtrain.training.optim.dividing import couples_parameters
 from hvdtrain.training.optim.groups import Group, parameter_groups
 from hvdtrain.training.optim.lr_schedule import LrSchedule
@@ -40,6 +40,19 @@ class _PausedError(Exception):
     """Leaves `optimizer.step(closure)` at the point where it asks for the gradient."""
 
 
+class _DividedState:
+    def __init__(self, state: dict[Any, Any]) -> None:
+        self.clear = state.clear
+
+    def __getattr__(self, *_: Any) -> NoReturn:
+        raise ShardingError(
+            "run.optimizer.state is divided among the ranks, so a hook can only clear it. To read "
+            "or change it, set train.shard=none."
+        )
+
+    __getitem__ = __setitem__ = __delitem__ = __contains__ = __iter__ = __len__ = __getattr__
+
+
 class ScheduledOptimizer:
     """A torch optimizer whose settings always come from the config, never from a checkpoint."""
 
@@ -50,13 +63,18 @@ class ScheduledOptimizer:
         schedule: LrSchedule,
         total_steps: int,
         layout: Layout | None = None,
+        groups: list[Group] | None = None,
     ) -> None:
+        """`groups` are the task's, if it was asked before `layout` replaced its parameters."""
         optim, layout = config.optim, layout or Layout(World())
         self._settings, self._pieces = optim, layout.pieces
+        self._is_divided = layout.is_sharded
         self._task, self._schedule, self._seed = task, schedule, config.seed
         self.skip_norm, self.clip_value = optim.skip_norm, optim.clip_value
-        may_thaw = any(config.hooks.values())
-        groups = parameter_groups(task, optim.decay_norms_and_biases, may_thaw, layout.replaced)
+        groups = [
+            {**group, "params": [layout.replaced.get(p, p) for p in group["params"]]}
+            for group in groups or parameter_groups(task, config)
+        ]
         optimized = {parameter for group in groups for parameter in group["params"]}
         self.optimizer, self._fused = _build(task, config, groups, layout)
         self._optimized = [p for group in self.optimizer.param_groups for p in group["params"]]
@@ -114,6 +132,24 @@ class ScheduledOptimizer:
                 "would overwrite. Name a torch scheduler in schedule._target_ instead, and give "
                 "groups in parameter_groups()."
             )
+
+    @contextlib.contextmanager
+    def as_hooks_see_it(self) -> Iterator[None]:
+        """Put the task's parameters in the groups, and refuse a look at a part of the state."""
+        if not self._is_divided:
+            yield
+            return
+        optimizer, wholes = self.optimizer, {piece: p for p, piece in self._pieces.items()}
+        lists = [(group["params"], list(group["params"])) for group in optimizer.param_groups]
+        state, optimizer.state = optimizer.state, _DividedState(optimizer.state)  # type: ignore[assignment]
+        for live, pieces in lists:
+            live[:] = [wholes.get(piece, piece) for piece in pieces]
+        try:
+            yield
+        finally:
+            optimizer.state = state
+            for live, pieces in lists:
+                live[:] = pieces
 
     def clip_factor(self, grad_norm: float) -> float:
         """Return what `optim.clip_norm` multiplies the gradient by, as in clip_grad_norm_."""

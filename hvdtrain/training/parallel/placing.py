@@ -13,6 +13,7 @@ from hvdtrain.distributed.world import World
 from hvdtrain.task import Task
 from hvdtrain.training.building.blueprint import Blueprint
 from hvdtrain.training.layout import Layout
+from hvdtrain.training.optim.groups import Group
 
 if TYPE_CHECKING:
     from hvdtrain.training.parallel.sharded.model import ShardedModel
@@ -27,6 +28,8 @@ class Model:
     task: Task
     layout: Layout
     sharded: "ShardedModel | None" = None
+    # The optimizer's, of the constructor's parameters, if those have been replaced since.
+    groups: list[Group] | None = None
 
 
 def construct(

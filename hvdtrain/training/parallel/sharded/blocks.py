@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import nn
 from torch.nn import Module, Parameter
+from torch.nn.utils.parametrize import ParametrizationList
 
 from hvdtrain.errors import UsageError
 from hvdtrain.text import some
@@ -58,6 +59,7 @@ def _blocks(task: Module) -> list[Module]:
     """Return the outermost members of lists whose class repeats, and transformers' own blocks."""
     declared = {n for m in task.modules() for n in getattr(m, "_no_split_modules", None) or ()}
     listed = {child for m in task.modules() if isinstance(m, _LISTS) for child in m.children()}
+    listed = {each for each in listed if not isinstance(each, ParametrizationList)}
     kinds, total = Counter(map(type, listed)), _size(task)
 
     def within(module: Module) -> Iterator[Module]:

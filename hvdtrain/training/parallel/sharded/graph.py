@@ -1,12 +1,12 @@
 """Keep autograd's graph round a unit both small and true to the unsharded one."""
 
 import contextlib
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hvdtrain.activity import phase
@@ -27,7 +27,9 @@ class Boundary:
         module.register_forward_pre_hook(self._after_gathering, prepend=True, with_kwargs=True)
         module.register_forward_hook(self._before_releasing)
 
-    def close(self) -> None:
+    def close(self, weights: Sequence[Tensor]) -> None:
+        """`weights` are the unit's whole tensors."""
+        self._weights = weights
         self._module.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True)
 
     def _before(self, module: Module, args: Any, kwargs: Any) -> None:
@@ -49,14 +51,27 @@ class Boundary:
         watched, self._watched = self._watched, []
         if not self._exact:
             torch.clear_autocast_cache()  # or it would come to hold the whole model in 16 bits
+        return copied(output, self._weights, watched, for_backward=True)
 
-        def needs_node(each: Any) -> bool:
-            # Changing a view in place would drop the hook that FSDP2 puts on it.
-            return torch.is_tensor(each) and each.requires_grad and bool(watched or each._is_view())
 
-        if not any(map(needs_node, tree_leaves(output))):
-            return None
-        return tree_map_only(needs_node, lambda each: _Copy.apply(each, *watched), output)
+def copied(
+    output: Any, weights: Sequence[Tensor], watched: Sequence[Tensor], for_backward: bool = False
+) -> Any:
+    """Copy the outputs that are views of a unit's weights, which are about to be freed.
+
+    `for_backward`, also copy those that have a gradient. FSDP2 gathers when that reaches them, so
+    they must be the unit's last operations, and must not be views that a caller changes in place.
+    """
+    freed = {weight.untyped_storage().data_ptr() for weight in weights}
+
+    def is_copied(each: Any) -> bool:
+        if type(each) not in (Tensor, Parameter) or each.layout != torch.strided:
+            return False
+        return (for_backward and each.requires_grad) or each.untyped_storage().data_ptr() in freed
+
+    if not any(map(is_copied, tree_leaves(output))):
+        return output
+    return tree_map_only(is_copied, lambda each: _Copy.apply(each, *watched), output)
 
 
 class _Copy(torch.autograd.Function):

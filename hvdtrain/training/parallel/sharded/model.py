@@ -1,20 +1,15 @@
 """A task under FSDP2: its units, and the ways into it."""
 
 import contextlib
-import functools
-import sys
-import traceback
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.modules.conv import _ConvNd
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from hvdtrain.activity import activity
 from hvdtrain.checkpoint.shards import is_dtensor, local, row_width
 from hvdtrain.config.schema import TrainConfig
 from hvdtrain.distributed.requests import Request, Requests
@@ -22,12 +17,12 @@ from hvdtrain.distributed.shard_group import ShardGroup
 from hvdtrain.task import Task
 from hvdtrain.text import some
 from hvdtrain.training.building.initializing import adopt, children_first
-from hvdtrain.training.building.metadata import needs_no_values
 from hvdtrain.training.building.pretrained import Pretrained
 from hvdtrain.training.layout import ShardingError
 from hvdtrain.training.loading import move_buffers
 from hvdtrain.training.parallel.sharded.blocks import shardable
-from hvdtrain.training.parallel.sharded.graph import Boundary, recasting
+from hvdtrain.training.parallel.sharded.entries import Entry, Strays
+from hvdtrain.training.parallel.sharded.graph import Boundary, copied, recasting
 from hvdtrain.training.parallel.sharded.unit import GRADIENTS, WEIGHTS, Passes, Unit, padded
 from hvdtrain.training.parallel.sharded.whole import WholeTensors
 from hvdtrain.training.strides import dense_strides
@@ -93,7 +88,7 @@ class ShardedModel:
         module.register_forward_hook(lambda *_: self._check_unchanged(number))
         self.units.append(unit := Unit(name, number, module, where, self._left_whole, self.passes))
         if is_block:
-            boundary.close()
+            boundary.close(unit.gathered)
         for old, new in zip(originals, unit.parameters, strict=True):
             self._replace(old, new)
             self.strides |= {new: strides[old]} if old in strides else {}
@@ -104,6 +99,8 @@ class ShardedModel:
 
     def connect(self) -> None:
         """All ranks must call this."""
+        for unit in self.units:
+            unit.require_own_parameters()
         self.depth += 1
         self._root(lambda: None)  # FSDP2 takes the first module that runs for the root
         self.abandon_pass()
@@ -174,7 +171,7 @@ class ShardedModel:
             )
 
     def _spare_host_memory(self) -> None:
-        """New pages cost more than the collective that fills them, and prefetching hides nothing."""
+        """New pages cost more than the collective that fills them. Prefetching hides nothing."""
         blocks = self.units[:-1]
         for unit in blocks:
             unit.module.set_modules_to_backward_prefetch([unit.module])  # which is gathered already
@@ -227,9 +224,9 @@ class ShardedModel:
         entries += [(module, "forward") for module in task.modules() if module not in blocks]
         entries += [(unit.module, "_call_impl") for unit in self.units[:-1]]
         for module, method in entries:
-            vars(module)[method] = _through(self._enter, getattr(module, method))
+            vars(module)[method] = Entry(self._enter, getattr(module, method))
         for method in ("scores", "reports"):
-            vars(task)[method] = _through(self._with_whole, getattr(task, method))
+            vars(task)[method] = Entry(self._with_whole, getattr(task, method))
 
     def _with_whole(self, call: Callable[[], Any]) -> Any:
         with self._whole:
@@ -242,6 +239,8 @@ class ShardedModel:
         try:
             with self._watching():
                 result = self._root(call)
+            if not self.backward_follows:
+                result = copied(result, self.units[-1].gathered, ())
             keeps_graph = self.backward_follows
             return result
         finally:
@@ -249,12 +248,18 @@ class ShardedModel:
                 self.abandon_pass()
             self.depth = 0
 
-    def _watching(self) -> contextlib.AbstractContextManager[Any]:
-        if self.rehearsing:
-            return _Strays(self)
-        if self.backward_follows and self._autocasts:
-            return recasting(self._gathered)
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            # Before step 1, the memory probe runs backward too.
+            if self.rehearsing or (self.backward_follows and not activity.step):
+                stack.enter_context(Strays(self._is_shard, self.refuse_outside))
+            if self.backward_follows and self._autocasts:
+                stack.enter_context(recasting(self._gathered))
+            yield
+
+    def _is_shard(self, tensor: Tensor) -> bool:
+        return tensor in self.numbers or tensor in self.replaced
 
     def _whole_gradient(self, parameter: Parameter, site: str) -> Tensor | None:
         if parameter not in self.gradients:
@@ -280,38 +285,6 @@ class ShardedModel:
             self._allgather(parameter, part)
         self.depth -= 1
         self.group.finish()
-
-
-class _Strays(TorchFunctionMode):
-    """Refuses any use of a shard in a forward pass, which might give a wrong result or hang."""
-
-    def __init__(self, model: ShardedModel) -> None:
-        super().__init__()
-        self._model = model
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        model = self._model
-        for tensor in () if needs_no_values(func) else tree_leaves((args, kwargs)):
-            is_shard = torch.is_tensor(tensor) and (
-                tensor in model.numbers or tensor in model.replaced
-            )
-            if is_shard and not _is_called_by_engine(sys._getframe(1)):
-                model.refuse_outside(tensor)
-        return func(*args, **(kwargs or {}))
-
-
-def _is_called_by_engine(frame: FrameType) -> bool:
-    modules = (each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame))
-    caller = next(name for name in modules if not name.startswith(("torch._", "torch.overrides")))
-    return caller.startswith(("torch.distributed.", "hvdtrain.training.", "hvdtrain.checkpoint."))
-
-
-def _through(enter: Callable[[Callable[[], Any]], Any], method: Callable[..., Any]) -> Any:
-    @functools.wraps(method)
-    def entry(*arguments: Any, **named: Any) -> Any:
-        return enter(lambda: method(*arguments, **named))
-
-    return entry
 
 
 def _make_contiguous(parameter: Parameter, owner: Module) -> None:

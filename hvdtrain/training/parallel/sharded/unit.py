@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -70,13 +71,13 @@ class Unit:
         self._widths = [row_width(p.shape, self._group.size) for p in self.parameters]
         # The whole tensors that FSDP2 puts in their places during a pass.
         self.gathered: list[Parameter] = []
-        self._hooks: list[Any] = []
+        self._hooks = [module.register_forward_pre_hook(self.require_own_parameters, prepend=True)]
         self.begin()
 
     def connect(self) -> None:
         """Gather once, to meet the whole tensors. All ranks must call this."""
         self.module.unshard()
-        self.gathered = self._in_modules()
+        self.gathered += self._in_modules()
         self.module.reshard()
         for index, sharded in enumerate(self.parameters):
             gathered, requires_grad = self.gathered[index], sharded.requires_grad
@@ -102,6 +103,17 @@ class Unit:
             if self._widths
             else 0
         )
+
+    def require_own_parameters(self, *_: Any) -> None:
+        """FSDP2 would put its own back without a word."""
+        now = self._in_modules()
+        known = (own for own in (self.parameters, self.gathered) if len(own) == len(now))
+        if not any(all(map(operator.is_, now, own)) for own in known):
+            raise ShardingError(
+                f"Parameters of {self.name} have been replaced, as by functional_call or an "
+                "assignment, which train.shard=weights cannot follow. Copy values into them, "
+                "or set train.shard=optimizer."
+            )
 
     def begin(self) -> None:
         self.trained = [n for n, parameter in enumerate(self.parameters) if parameter.requires_grad]

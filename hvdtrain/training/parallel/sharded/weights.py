@@ -35,7 +35,7 @@ class ShardedWeights(Replicated):
         self._units = [unit for unit in model.units if unit.parameters]
         super().__init__(model.task, wire, settings)
         layout, places = self.layout, self._group.places
-        layout.places, layout.has_owners = places, by_owner
+        layout.places, layout.strides, layout.has_owners = places, model.strides, by_owner
         named = {name: p for name, p in model.task.named_parameters() if p in model.numbers}
         owners = assign_owners(named, self._group.size) if by_owner else {}
         self._owners = {named[name]: owner for name, owner in owners.items()}

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -63,7 +64,7 @@ class WholeTensors(WholeGradients):
     def __enter__(self) -> Any:
         # A hook that has kept `p.data` expects it to follow the training.
         for parameter, _ in list(self._copies.values()):
-            self._whole(parameter, "")
+            self._whole(parameter, "", {})
         return super().__enter__()
 
     def _call(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
@@ -71,19 +72,24 @@ class WholeTensors(WholeGradients):
             return func(*args, **kwargs)
         if getattr(func, "__name__", "") in _HOOKS and args[0] in self._parameters:
             return func(self._model.in_passes(args[0]), *args[1:], **kwargs)
-        if property_of(func) == ("data", "__set__") and args[0] in self._parameters:
-            func = _assign
-        elif needs_no_values(func):
-            return super()._call(func, args, kwargs, caller)
         site = _site(caller)
-        args, kwargs = tree_map_only(Tensor, lambda each: self._whole(each, site), (args, kwargs))
+        if property_of(func) == ("data", "__set__") and args[0] in self._parameters:
+            return self._assign(args[0], self._whole(args[1], site, {}), site)
+        if getattr(func, "__name__", "") == "__deepcopy__" and args[0] in self._parameters:
+            whole = self._whole(args[0], site, {}).clone()
+            return args[1].setdefault(id(args[0]), Parameter(whole, args[0].requires_grad))
+        if needs_no_values(func):
+            return super()._call(func, args, kwargs, caller)
+        asked: dict[Any, bool] = {}
+        args, kwargs = tree_map_only(Tensor, lambda t: self._whole(t, site, asked), (args, kwargs))
         result = func(*args, **kwargs)
         for tensor in filter(_has_storage, tree_leaves((args, kwargs))):
             if copy := self._copies.get(storage := tensor.untyped_storage()):
-                self._model.write(copy[0], _on(storage, copy[0]), copy[1])
+                self._model.write(copy[0], _on(storage, copy[0]), asked.get(id(storage), copy[1]))
         return result
 
-    def _whole(self, tensor: Tensor, site: str) -> Tensor:
+    def _whole(self, tensor: Tensor, site: str, asked: dict[Any, bool]) -> Tensor:
+        """`asked` learns, for the copy's memory, whether all ranks are making this call."""
         if (number := self._model.numbers.get(tensor)) is None:
             return tensor
         # Even if a copy is alive, since it need not be on the other ranks.
@@ -91,16 +97,21 @@ class WholeTensors(WholeGradients):
         if (storage := self._storages.get(number)) is None:
             # Not the transport's own buffer, which it may hold on to for a moment.
             storage = self._storages[number] = torch.empty_like(values).untyped_storage()
-        self._copies[storage] = tensor, on_all_ranks
+        self._copies[storage] = tensor, on_all_ranks or self._copies.get(storage, (0, False))[1]
+        asked[id(storage)] = on_all_ranks
         return _on(storage, tensor).copy_(values)
 
-
-def _assign(target: Tensor, values: Tensor) -> None:
-    target.copy_(values.detach().view(target.shape))
+    def _assign(self, parameter: Tensor, values: Tensor, site: str) -> None:
+        """As in torch, what a hook has kept of `p.data` stays as it was."""
+        storage = self._storages.get(number := self._model.numbers[parameter])
+        if storage is not None and storage is not values.untyped_storage():
+            del self._storages[number], self._copies[storage]
+        _, on_all_ranks = self._model.gather(parameter, site)
+        self._model.write(parameter, values.detach().reshape(parameter.shape), on_all_ranks)
 
 
 def _has_storage(value: Any) -> bool:
-    return type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided
+    return type(value) in (Tensor, Parameter) and value.layout == torch.strided
 
 
 def _on(storage: Any, like: Tensor) -> Tensor:
