@@ -117,6 +117,7 @@ class ThreeHosts(World):
 def test_model_that_does_not_fit_is_told_the_cheapest_override(gigabytes, remedy):
     with torch.device("meta"):
         task = Transformer(width=4096, hidden=16384, layers=32, words=32000)
+    task.register_buffer("graph", torch.eye(3).to_sparse(), persistent=False)
     config = load_config(Sources(), ["optim=adamw"])
     require_fit(ThreeHosts(), task, config, 110e9)
     with pytest.raises(SharedError, match=f"take 105.2 GB on each rank.*{remedy}"):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+import torch
 from torch.nn import Parameter
 
 from hvdtrain.config.schema import Config
@@ -59,15 +60,20 @@ class Footprints:
             config.batch.microbatches_per_step(ranks) > ranks or config.batch.split != 1
         )
         self._config, self._activations = config, activations
+        cluster = config.cluster
+        is_elsewhere = bool(cluster.hosts) or cluster.scheduler != "none"
+        self._on_gpus = cluster.device != "cpu" and (
+            cluster.device == "cuda" or is_elsewhere or torch.cuda.is_available()
+        )
         self._by_owner = needs_whole_tensors(locate(config.optim._target_, "optim"))
         parameters = list(task.parameters())
-        self._all, self._buffers = _Sizes.of(parameters), sum(b.nbytes for b in task.buffers())
+        dense = (buffer for buffer in task.buffers() if buffer.layout == torch.strided)
+        self._all, self._buffers = _Sizes.of(parameters), sum(b.nbytes for b in dense)
         self._largest = max((_Sizes.of([p]).gradients for p in parameters), default=0)
-        left, units = dict.fromkeys(parameters), []
-        named = config.train.shard_units
-        for module in [*reversed(find_units(task, named)), task]:
+        left, units = set(parameters), []
+        for module in [*reversed(find_units(task, config.train.shard_units)), task]:
             units.append(shardable([p for p in module.parameters() if p in left]))
-            left = dict.fromkeys(left.keys() - set(units[-1]))
+            left.difference_update(units[-1])
         *blocks, self._root = map(_Sizes.of, units)
         self._block = max(blocks, key=lambda each: each.weights, default=_Sizes.of([]))
         self._whole = _Sizes.of(left)
@@ -92,14 +98,16 @@ class Footprints:
         whole = self._kept(self._whole, copies)
         divided = self._kept(self._all, copies) - whole + 2 * self._all.trained * self._by_owner
         divided -= self._all.gradients * train.exact  # whole numbers take the floats' place
-        # A unit's gradient is copied once to be sent, and the transport copies it again.
-        sending = 6 if train.exact else 2.5
-        in_block = root.weights + root.gradients + 2 * block.weights + sending * block.gradients
-        working = max(in_block + self._activations / 2, sending * root.gradients)
-        at_the_turn = root.weights + 2 * block.weights + self._activations
-        if not self._accumulates:
-            at_the_turn -= self._all.gradients / ranks  # there are none yet
-        return Footprint(divided / ranks + whole + self._buffers, max(working, at_the_turn))
+        # A unit's gradient is copied to be sent; an exact run's is also rounded.
+        sending = 4 if train.exact else 2
+        # A GPU also holds the next block's weights, and the last one's gradient.
+        in_block = block.weights + sending * block.gradients
+        in_block += (block.weights + block.gradients) * self._on_gpus
+        in_pass = root.weights + root.gradients + in_block
+        # Backward frees the activations as the gradients come, unless some are there already.
+        growth = self._activations - self._all.gradients / ranks * (not self._accumulates)
+        working = max(in_pass + max(growth, 0), root.weights + sending * root.gradients)
+        return Footprint(divided / ranks + whole + self._buffers, working)
 
 
 def require_fit(world: World, task: Task, config: Config, room: float) -> None:
