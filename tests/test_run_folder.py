@@ -18,6 +18,7 @@ from torch import nn
 from hvdtrain.checkpoint import format as layout
 from hvdtrain.checkpoint.export import read_trained
 from hvdtrain.checkpoint.store import Store
+from hvdtrain.checkpoint.tensor_files import TensorFile
 from hvdtrain.training.loading import load_into
 from hvdtrain.training.optim.optimizer_state import OptimizerState
 
@@ -151,7 +152,11 @@ def test_a_failed_write_gets_the_remedy_for_its_cause(
     def failing(*_, **__):
         raise layout.SafetensorError(f"I/O error: {os.strerror(code)} (os error {code})")
 
+    def failing_in_turn(*_):
+        raise OSError(code, os.strerror(code))
+
     monkeypatch.setattr(layout, "save_file", failing)
+    monkeypatch.setattr(TensorFile, "write", failing_in_turn)
     hvdtrain("export", unbroken.path, tmp_path / "export").refused(os.strerror(code), remedy)
     result = hvdtrain(*BASE, f"run.dir={tmp_path}/run")
     assert result.status == 1 and remedy in result.stderr and "Traceback" not in result.stderr

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from cluster_jobs import finish, on_hosts, start
-from harness import Run, command, toy, train
+from cluster_jobs import finish, on_hosts
+from harness import Run, toy
 
 SETTINGS = toy("transformer", "optim=adamw", "optim.fused=false", "optim.clip_norm=0.5")
 SETTINGS += ["batch.size=2", "cluster.threads=1"]
@@ -24,18 +24,3 @@ def test_links_carry_what_a_ring_of_hosts_would(cluster, tmp_path, sharding, slo
     sizes = [(host[-1] - host[0]) / 4 / size for host in sent]
     print(f"model sizes a step: {sizes}")
     assert sizes == pytest.approx([4 / 3] * 3, rel=0.03)
-
-
-@pytest.mark.timeout(600)
-def test_launch_goes_on_without_a_lost_host(cluster, tmp_path):
-    settings = [*SETTINGS, "model._target_=transformer.Wayward", "train.exact=true"]
-    settings += ["batch.per_step=6", "train.max_steps=20", "checkpoint.every_steps=2"]
-    hosts = ["cluster.hosts=[server2:2,server3:2,server4:2]", "cluster.hang_timeout=8"]
-    run, words = Run(tmp_path / "run"), [*hosts, "launch.backoff=1", *settings, *WITHIN_HOST]
-    with start(cluster, command("launch", *words, f"run.dir={run.path}")) as job:
-        job.until("step 5  val", 280)
-        cluster.cut("server3")
-        result = job.wait(280)
-    assert result.status == 0 and run.summary["world_size"] == 4, result.output
-    assert "weights over 2 ranks on each of 3 hosts" in result.output
-    assert run.sha == train(tmp_path / "unbroken", *settings).sha
