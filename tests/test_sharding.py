@@ -122,7 +122,7 @@ CASES = {
     "bf16": [*WAYWARD, "train.precision=bf16"],
     "fp16": [*EXACT, "train.precision=fp16"],
     "recomputation": [*EXACT, "model.recompute=true", "optim.clip_value=0.001"],
-    "initialize": [*EXACT, "model._target_=transformer.Initialized"],
+    "initialize": [*EXACT, "model._target_=transformer.Parametrized"],
     "named units": [*EXACT, "train.shard_units=[Block,blocks.*.up,norm]"],
     "muon": [*UNFUSED, "optim=muon", "model._target_=transformer.Wayward"],
     "adafactor": [*UNFUSED, "optim._target_=torch.optim.Adafactor"],

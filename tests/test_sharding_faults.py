@@ -2,17 +2,21 @@
 
 import errno
 import shutil
+import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
-from harness import TESTS, Job, Run, command, execute, hvdtrain, toy, train
+from harness import LAUNCHERS, TESTS, Job, Run, command, execute, hvdtrain, toy, train
 from released import samples
 from test_faults import PATIENCE, report_of
 from test_sharding import EXACT, FLOATS, LEVELS
+from toys import RANK, main_on_unlike_hardware
 
 import hvdtrain as package
+from hvdtrain.activity import activity
 from hvdtrain.checkpoint.tensor_files import TensorFile
 
 
@@ -35,6 +39,22 @@ class Nan(package.Hook):
     def on_step(self, run, metrics):
         if run.step == 2:
             run.task.blocks[1].up.weight.data[-1, -1] = torch.nan
+
+
+def main_on_two_unlike_hosts():
+    """The second host's optimizer rounds differently in step 1."""
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    def drift(optimizer, *_):
+        if RANK >= 2 and activity.step == 1:
+            for parameter, state in optimizer.state.items():
+                parameter.data.add_(1e-3), state["exp_avg"].add_(1e-3)
+
+    with (
+        mock.patch("socket.gethostname", lambda: f"host{RANK // 2}"),
+        register_optimizer_step_post_hook(drift),
+    ):
+        sys.exit(main_on_unlike_hardware(sys.argv[1:]))
 
 
 @pytest.mark.launches
@@ -71,6 +91,18 @@ def test_nan_in_one_ranks_shard_is_not_saved(tmp_path):
     result = hvdtrain(*settings, "train.shard=weights", f"run.dir={tmp_path}", ranks=3)
     result.refused("values in blocks.1.up.weight are not finite", "resume_from=1", status=1)
     assert len(Run(tmp_path).checkpoints) == 1
+
+
+@pytest.mark.launches
+def test_unlike_hosts_take_the_first_hosts_shards(tmp_path):
+    settings = [*FLOATS, "optim.eps=1e-4", "train.max_steps=3", "checkpoint.every_steps=1"]
+    code = "import test_sharding_faults as this; this.main_on_two_unlike_hosts()"
+    words = [*LAUNCHERS["mpi"], 4, sys.executable, "-c", code, *settings, "cluster.threads=1"]
+    words += ["train.shard=weights", "train.shard_within=host", f"run.dir={tmp_path}/run"]
+    result = execute(words)
+    assert result.status == 0 and result.output.count("All now take") == 1, result.output
+    expected = train(tmp_path / "whole", *settings).weights
+    torch.testing.assert_close(Run(tmp_path / "run").weights, expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from torch import nn
 from transformer import Transformer
 
 from hvdtrain import UsageError
-from hvdtrain.checkpoint.shards import Split
+from hvdtrain.checkpoint.shards import Split, own_rows
 from hvdtrain.checkpoint.tensor_files import TensorFile, drop_pages
 from hvdtrain.cli.arguments import load_config
 from hvdtrain.config.sources import Sources
@@ -35,6 +35,9 @@ def test_rows_are_divided_as_torch_chunks_them_and_gathered_once(shape, parts, h
     chunks = [chunk.flatten().tolist() for chunk in whole.view(shape).chunk(parts)]
     chunks += [[]] * (parts - len(chunks))
     assert [whole[a:b].tolist() for a, b in split.spans] == chunks * hosts
+    assert [
+        own_rows(whole.view(shape), n, parts).flatten().tolist() for n in range(parts)
+    ] == chunks
     sent = [whole[where] for window in split.windows(torch.int64, once=True) for where in window]
     assert torch.cat(sent).equal(whole)
 

@@ -79,6 +79,20 @@ class Initialized(Transformer):
                 nn.init.normal_(block.down.weight, std=0.02 / len(self.blocks))
 
 
+class Parametrized(Initialized):
+    """Computes some weights from others, which `initialize` has to set."""
+
+    def __init__(self):
+        super().__init__()
+        for block in self.blocks:
+            nn.utils.parametrizations.weight_norm(block.up)
+
+    def initialize(self, module):
+        if isinstance(module, nn.utils.parametrize.ParametrizationList):
+            nn.init.uniform_(module.original0), nn.init.normal_(module.original1)
+        super().initialize(module)
+
+
 class Wayward(Transformer):
     """Each microbatch takes a path of its own, and generates for as long as its tokens say."""
 

@@ -72,6 +72,12 @@ def row_width(shape: torch.Size, parts: int) -> int:
     return -(-shape[0] // parts) * math.prod(shape[1:])
 
 
+def own_rows(whole: Tensor, place: int, parts: int) -> Tensor:
+    """Return a view of one of those parts, without the padding."""
+    rows = -(-len(whole) // parts)
+    return whole.detach()[place * rows :][:rows]
+
+
 @dataclass(eq=False)
 class Shard:
     """Stands for a whole tensor in a state. `part` is flat, and is this rank's live span of it.

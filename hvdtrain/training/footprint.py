@@ -1,5 +1,6 @@
 """The memory that a rank needs at each level of `train.shard`, and whether it has that."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -59,7 +60,7 @@ class Footprints:
         self._accumulates = (
             config.batch.microbatches_per_step(ranks) > ranks or config.batch.split != 1
         )
-        self._config, self._activations = config, activations
+        self._task, self._config, self._activations = task, config, activations
         cluster = config.cluster
         is_elsewhere = bool(cluster.hosts) or cluster.scheduler != "none"
         self._on_gpus = cluster.device != "cpu" and (
@@ -70,13 +71,6 @@ class Footprints:
         dense = (buffer for buffer in task.buffers() if buffer.layout == torch.strided)
         self._all, self._buffers = _Sizes.of(parameters), sum(b.nbytes for b in dense)
         self._largest = max((_Sizes.of([p]).gradients for p in parameters), default=0)
-        left, units = set(parameters), []
-        for module in [*reversed(find_units(task, config.train.shard_units)), task]:
-            units.append(shardable([p for p in module.parameters() if p in left]))
-            left.difference_update(units[-1])
-        *blocks, self._root = map(_Sizes.of, units)
-        self._block = max(blocks, key=lambda each: each.weights, default=_Sizes.of([]))
-        self._whole = _Sizes.of(left)
 
     def at(self, level: str, ranks: int, copies: int | None = None) -> Footprint:
         """`ranks` share one copy of the model. `copies` is the optimizer's state, in weights."""
@@ -88,14 +82,26 @@ class Footprints:
         # A gradient on its way into its bucket, and a bucket on its way to the other ranks.
         return Footprint(state, self._activations + 2 * self._largest)
 
+    @functools.cached_property
+    def _units(self) -> tuple[_Sizes, _Sizes, _Sizes]:
+        """The task's own unit, its largest block, and what stays whole."""
+        task = self._task
+        left, units = set(task.parameters()), []
+        for module in [*reversed(find_units(task, self._config.train.shard_units)), task]:
+            units.append(shardable([p for p in module.parameters() if p in left]))
+            left.difference_update(units[-1])
+        *blocks, root = map(_Sizes.of, units)
+        block = max(blocks, key=lambda each: each.weights, default=_Sizes.of([]))
+        return root, block, _Sizes.of(left)
+
     def _kept(self, sizes: _Sizes, copies: float) -> float:
         train = self._config.train
         sums = sizes.gradients * (3 if train.exact else 1)
         return sizes.weights + sums + copies * sizes.trained + sizes.average * bool(train.ema_decay)
 
     def _sharded(self, ranks: int, copies: int) -> Footprint:
-        train, root, block = self._config.train, self._root, self._block
-        whole = self._kept(self._whole, copies)
+        train, (root, block, left_whole) = self._config.train, self._units
+        whole = self._kept(left_whole, copies)
         divided = self._kept(self._all, copies) - whole + 2 * self._all.trained * self._by_owner
         divided -= self._all.gradients * train.exact  # whole numbers take the floats' place
         # A unit's gradient is copied to be sent; an exact run's is also rounded.

@@ -45,6 +45,8 @@ class Blueprint:
         reseed(derive(config.seed, "model"), device)
         with contextlib.ExitStack() as stack:
             if lazy:
+                # A mode does not reach the threads that transformers would load in.
+                os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
                 stack.enter_context(pretrained)
             if on_meta:
                 stack.enter_context(parameters_on_meta(name))

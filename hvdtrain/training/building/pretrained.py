@@ -5,11 +5,9 @@ holds the model whole. Here it gets memory that is not yet written to, which cos
 of such a tensor writes it first, so a constructor sees the same values as ever.
 """
 
-import os
 import sys
 from collections.abc import Iterable
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -30,16 +28,6 @@ class Pretrained(TorchFunctionMode):
         super().__init__()
         # By address: the tensor that transformers got, and the one in the file, maybe the same.
         self._untouched: dict[int, tuple[Tensor, Tensor]] = {}
-        # A mode does not reach the threads that transformers would load in.
-        self._in_turn = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
-
-    def __enter__(self) -> Any:
-        self._in_turn.start()
-        return super().__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
-        self._in_turn.stop()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}

@@ -10,7 +10,7 @@ from torch.nn import Module, Parameter
 from torch.nn.modules.conv import _ConvNd
 
 from hvdtrain.activity import activity
-from hvdtrain.checkpoint.shards import is_dtensor, local, row_width
+from hvdtrain.checkpoint.shards import is_dtensor, local, own_rows, row_width
 from hvdtrain.config.schema import TrainConfig
 from hvdtrain.distributed.requests import Request, Requests
 from hvdtrain.distributed.shard_group import ShardGroup
@@ -144,8 +144,7 @@ class ShardedModel:
         own.copy_(new)
 
     def own_part(self, whole: Tensor) -> Tensor:
-        width = row_width(whole.shape, self.group.size)
-        return whole.detach().reshape(-1)[self.group.place * width :][:width]
+        return own_rows(whole, self.group.place, self.group.size).reshape(-1)
 
     def in_passes(self, parameter: Parameter) -> Tensor:
         return next((g for g, sharded in self._gathered.items() if sharded is parameter), parameter)
@@ -184,9 +183,8 @@ class ShardedModel:
         if (source := pretrained.in_file(parameter)) is not None:
             pretrained.forget(parameter)
             parameter.data = torch.empty(parameter.shape, dtype=parameter.dtype)
-            rows = -(-len(source) // self.group.size)
-            mine = slice(self.group.place * rows, (self.group.place + 1) * rows)
-            parameter.detach()[mine] = source[mine]
+            where = self.group.place, self.group.size
+            own_rows(parameter, *where).copy_(own_rows(source, *where))
 
     def _replace(self, old: Parameter, new: Parameter) -> None:
         self.numbers[new], self.replaced[old] = len(self.parameters), new

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn import Module, Parameter
 
 from hvdtrain.activity import phase
-from hvdtrain.checkpoint.shards import local, row_width
+from hvdtrain.checkpoint.shards import local, own_rows, row_width
 from hvdtrain.distributed.requests import Request, Requests
 from hvdtrain.distributed.shard_group import ShardGroup
 from hvdtrain.errors import UsageError
@@ -154,12 +154,9 @@ class Unit:
     def changed_in_pass(self) -> list[Parameter]:
         """While gathered: return the parameters whose whole tensor no longer matches the shard."""
         changed = []
-        for sharded, gathered, width in zip(
-            self.parameters, self.gathered, self._widths, strict=True
-        ):
-            own = local(sharded).view(-1)
-            now = gathered.detach().reshape(-1)[self._group.place * width :][: len(own)]
-            if not torch.allclose(own, now, rtol=0, atol=0, equal_nan=True):
+        for sharded, gathered in zip(self.parameters, self.gathered, strict=True):
+            now = own_rows(gathered, self._group.place, self._group.size)
+            if not torch.allclose(local(sharded), now, rtol=0, atol=0, equal_nan=True):
                 changed.append(sharded)
         return changed
 

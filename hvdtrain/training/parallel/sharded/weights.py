@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from hvdtrain.activity import phase
-from hvdtrain.checkpoint.shards import Split, local, row_width
+from hvdtrain.checkpoint.shards import Split, local, own_rows, row_width
 from hvdtrain.training.control import Control, Totals
 from hvdtrain.training.optim.optimizer import ScheduledOptimizer
 from hvdtrain.training.parallel.bucket import Bucket, make_buckets, partition
@@ -164,10 +164,8 @@ class ShardedWeights(Replicated):
             bucket = Bucket(0, like, device=group.device)
             for parameter, view in zip(named.values(), bucket.views, strict=True):
                 if parameter in parts:
-                    rows = local(parameter).shape
-                    view[group.place * -(-len(view) // group.size) :][: rows[0]] = parts[
-                        parameter
-                    ].view(rows)
+                    rows = own_rows(view, group.place, group.size)
+                    rows.copy_(parts[parameter].view(rows.shape))
                 elif group.place == 0:
                     view.copy_(views[parameter])
             with phase("the gradient exchange", "exchange"):
