@@ -107,7 +107,12 @@ def test_sharded_ranks_match_a_plain_pytorch_loop(tmp_path, level):
 
 @pytest.mark.parametrize(
     "more",
-    [[], ["batch.split=2"], ["train.precision=bf16"], ["model._target_=transformer.Quirky"]],
+    [
+        [],
+        ["batch.split=2"],
+        ["train.precision=bf16"],
+        *([f"model._target_=transformer.{name}"] for name in ("Quirky", "Sidelined")),
+    ],
     ids="".join,
 )
 @pytest.mark.parametrize("level", LEVELS)
@@ -123,6 +128,12 @@ CASES = {
     "fp16": [*EXACT, "train.precision=fp16"],
     "recomputation": [*EXACT, "model.recompute=true", "optim.clip_value=0.001"],
     "initialize": [*EXACT, "model._target_=transformer.Parametrized"],
+    "second losses": [*EXACT, "model._target_=transformer.Sidelined"],
+    "second losses, recomputed": [
+        *EXACT,
+        "model._target_=transformer.Sidelined",
+        "model.recompute=1",
+    ],
     "named units": [*EXACT, "train.shard_units=[Block,blocks.*.up,norm]"],
     "muon": [*UNFUSED, "optim=muon", "model._target_=transformer.Wayward"],
     "adafactor": [*UNFUSED, "optim._target_=torch.optim.Adafactor"],

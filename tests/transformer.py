@@ -138,6 +138,28 @@ class Routed(Block):
         return output
 
 
+class Sidelined(Transformer):
+    """Some calls of its blocks count for their second loss alone, and some not at all."""
+
+    def __init__(self, **sizes):
+        super().__init__(**sizes)
+        self.blocks = nn.ModuleList(Routed(22, 53, 2, 0.1) for _ in range(3))
+        self.blocks[2].requires_grad_(False)
+
+    def body(self, x, tokens):
+        self.penalty = 0
+        for turn, number in enumerate([0, 1, 0, 2, 1]):
+            block, use = self.blocks[number], int(tokens[0, turn]) % 3
+            output = checkpoint(block, x, use_reentrant=False) if self.recompute else block(x)
+            self.penalty = self.penalty + block.penalty if use else self.penalty
+            x = output if use == 2 else x
+        return x
+
+    def loss(self, batch):
+        loss, count = super().loss(batch)
+        return loss + self.penalty, count
+
+
 class Quirky(Transformer):
     """Has side outputs and views of weights, and knows its parameters by identity."""
 

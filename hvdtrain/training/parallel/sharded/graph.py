@@ -1,11 +1,13 @@
 """Keep autograd's graph round a unit both small and true to the unsharded one."""
 
+import bisect
 import contextlib
 from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.nn import Module, Parameter
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -24,6 +26,8 @@ class Boundary:
         self._module, self._name, self._exact = module, name, exact
         self._given: Any = None
         self._watched: list[Tensor] = []
+        # The numbers of the nodes that each call in this pass has added to the graph.
+        self.calls: list[range] = []
         module.register_forward_pre_hook(self._after_gathering, prepend=True, with_kwargs=True)
         module.register_forward_hook(self._before_releasing)
 
@@ -31,6 +35,17 @@ class Boundary:
         """`weights` are the unit's whole tensors."""
         self._weights = weights
         self._module.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True)
+
+    def watch(self, nodes: Sequence[Node]) -> None:
+        """Gather before backward enters a call. `nodes` are all that it will run, oldest first.
+
+        FSDP2 waits for the outputs, which a loss that the unit has left in an attribute goes round.
+        """
+        state = self._module._get_fsdp_state()  # type: ignore[operator]
+        for call in self.calls:
+            end = bisect.bisect_left(nodes, call.stop, key=_number)
+            if end and _number(nodes[end - 1]) in call:
+                nodes[end - 1].register_prehook(lambda _: state._pre_backward(None))
 
     def _before(self, module: Module, args: Any, kwargs: Any) -> None:
         self._given = args, kwargs
@@ -40,6 +55,7 @@ class Boundary:
     def _after_gathering(self, module: Module, args: Any, kwargs: Any) -> Any:
         self._waiting.__exit__(None)
         given, self._given = self._given, None
+        self._first_node = torch.autograd._get_sequence_nr()
         if not self._exact:
             return None
         known = set(map(id, tree_leaves(given)))
@@ -51,7 +67,22 @@ class Boundary:
         watched, self._watched = self._watched, []
         if not self._exact:
             torch.clear_autocast_cache()  # or it would come to hold the whole model in 16 bits
+        self.calls.append(range(self._first_node, torch.autograd._get_sequence_nr()))
         return copied(output, self._weights, watched, for_backward=True)
+
+
+def graph_nodes(loss: Tensor) -> list[Node]:
+    """Return the nodes that the backward pass of `loss` runs, oldest first."""
+    found, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found.add(node)
+            waiting += [each for each, _ in node.next_functions]
+    return sorted(found, key=_number)
+
+
+def _number(node: Node) -> int:
+    return node._sequence_nr()
 
 
 def copied(

@@ -22,7 +22,7 @@ from hvdtrain.training.layout import ShardingError
 from hvdtrain.training.loading import move_buffers
 from hvdtrain.training.parallel.sharded.blocks import shardable
 from hvdtrain.training.parallel.sharded.entries import Entry, Strays
-from hvdtrain.training.parallel.sharded.graph import Boundary, copied, recasting
+from hvdtrain.training.parallel.sharded.graph import Boundary, copied, graph_nodes, recasting
 from hvdtrain.training.parallel.sharded.unit import GRADIENTS, WEIGHTS, Passes, Unit, padded
 from hvdtrain.training.parallel.sharded.whole import WholeTensors
 from hvdtrain.training.strides import dense_strides
@@ -56,6 +56,7 @@ class ShardedModel:
         self.strides: dict[Parameter, tuple[int, ...]] = {}
         # After a step: this rank's part of each gradient.
         self.gradients: dict[Parameter, Tensor] = {}
+        self._boundaries: list[Boundary] = []
         self._left_whole: set[Parameter] = set()
         self._gathered: dict[Tensor, Parameter] = {}
         # Nodes that a gradient reaches only if a shard itself was used.
@@ -83,12 +84,12 @@ class ShardedModel:
                 strides[parameter] = dense_strides(parameter)
                 _make_contiguous(parameter, slots[parameter][0])
         if is_block := module is not self._root:
-            boundary = Boundary(module, name, self.passes.exact)
+            self._boundaries.append(Boundary(module, name, self.passes.exact))
         number, where = len(self.units) if is_block else -1, [slots[p] for p in originals]
         module.register_forward_hook(lambda *_: self._check_unchanged(number))
         self.units.append(unit := Unit(name, number, module, where, self._left_whole, self.passes))
         if is_block:
-            boundary.close(unit.gathered)
+            self._boundaries[-1].close(unit.gathered)
         for old, new in zip(originals, unit.parameters, strict=True):
             self._replace(old, new)
             self.strides |= {new: strides[old]} if old in strides else {}
@@ -158,6 +159,13 @@ class ShardedModel:
         for unit in self.units:
             if unit.pending:
                 unit.forget_pass()
+        for boundary in self._boundaries:
+            boundary.calls.clear()
+
+    def begin_backward(self, loss: Tensor) -> None:
+        nodes = graph_nodes(loss)
+        for boundary in self._boundaries:
+            boundary.watch(nodes)
 
     def end_backward(self) -> None:
         late = [unit.name for unit in self.units if unit.pending]

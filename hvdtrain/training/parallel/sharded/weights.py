@@ -125,6 +125,7 @@ class ShardedWeights(Replicated):
     def _run_backward(self, loss: Tensor, found: BackwardPass) -> None:
         self._model.passes.backward = found
         try:
+            self._model.begin_backward(loss)
             super()._run_backward(loss, found)
         except BaseException:
             self._model.abandon_pass()
