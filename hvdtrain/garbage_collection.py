@@ -9,6 +9,7 @@ _FULL_EVERY = 500
 
 @contextlib.contextmanager
 def automatic_collection(on: bool) -> Iterator[None]:
+    """Reading or writing a checkpoint makes many objects and no cycles, so it is off there too."""
     was_on = gc.isenabled()
     gc.enable() if on else gc.disable()
     try:

@@ -21,6 +21,7 @@ from hvdtrain.config.schema import CheckpointConfig
 from hvdtrain.distributed.world import World
 from hvdtrain.errors import JobError
 from hvdtrain.files import write_remedy
+from hvdtrain.garbage_collection import automatic_collection
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +61,7 @@ class Checkpointer:
         self._went_back: str | None = None
         self._recovery: Recovery
 
+    @automatic_collection(False)
     def open(self, go_back_to: int | None, settings: str) -> SharedSnapshot | None:
         """Claim the run folder. Returns the checkpoint to resume from, if there is one.
 
@@ -182,6 +184,7 @@ class Checkpointer:
                 is_there = not self._failure and step in self._store.steps()
         return self._world.broadcast_object(is_there)
 
+    @automatic_collection(False)
     def finish(self) -> None:
         """Return once the last checkpoint is on disk."""
         with self._world.fail_together():

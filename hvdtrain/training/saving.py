@@ -11,6 +11,7 @@ from hvdtrain.checkpoint.shards import Shard
 from hvdtrain.checkpoint.sharing import SharedSnapshot
 from hvdtrain.config.schema import EvalConfig
 from hvdtrain.distributed.world import SharedError, World
+from hvdtrain.garbage_collection import automatic_collection
 from hvdtrain.text import some
 from hvdtrain.training.divergence import DivergenceGuard
 from hvdtrain.training.loading import load_into
@@ -39,6 +40,7 @@ class Saver:
     repairs_replicas: bool
     compared: tuple[str, ...]
 
+    @automatic_collection(False)
     def save(self, progress: Progress) -> None:
         step = progress.step
         self._compare_replicas(step)

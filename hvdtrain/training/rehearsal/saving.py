@@ -8,10 +8,12 @@ from hvdtrain.checkpoint.format import Snapshot
 from hvdtrain.checkpoint.shards import Shard
 from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
+from hvdtrain.garbage_collection import automatic_collection
 from hvdtrain.text import some
 from hvdtrain.training.state import TrainingState
 
 
+@automatic_collection(False)
 def rehearse_save(state: TrainingState, world: World) -> list[str]:
     """Refuse state that cannot be saved, and return findings. All ranks must call this."""
     with phase("rehearsing a save", long_running=True), world.fail_together():
