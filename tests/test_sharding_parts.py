@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 from torch import nn
-from transformer import Transformer
+from transformer import Initialized, Transformer
 
 from hvdtrain import UsageError
 from hvdtrain.checkpoint.shards import Split, own_rows
@@ -21,6 +21,7 @@ from hvdtrain.config.sources import Sources
 from hvdtrain.distributed.placement import shard_places
 from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.recipes.image import ResNet
+from hvdtrain.training.building.blueprint import Blueprint
 from hvdtrain.training.footprint import require_fit
 from hvdtrain.training.parallel.bucket import Bucket, bucket_spans
 from hvdtrain.training.parallel.sharded.blocks import find_units
@@ -75,6 +76,22 @@ def test_file_written_in_any_order_is_read_by_safetensors(tmp_path):
     drop_pages(loaded["large"]), drop_pages(tensors["large"])
     torch.testing.assert_close(loaded, {**tensors, "large": kept}, rtol=0, atol=0)
     assert tensors["large"].equal(kept)
+
+
+def test_export_initializes_all_blocks_in_the_memory_of_one(monkeypatch):
+    addresses, initialize = set(), Initialized.initialize
+
+    def watched(self, module):
+        initialize(self, module)
+        if module is self:
+            addresses.update(block.down.weight.data_ptr() for block in self.blocks)
+
+    monkeypatch.setattr(Initialized, "initialize", watched)
+    config = load_config(Sources(), ["~model", "+model._target_=transformer.Initialized"])
+    weights = Transformer().state_dict()
+    task = Blueprint.of(config, {}, torch.device("cpu"), lazy=True).backed_by(dict(weights))
+    assert len(addresses) == 1
+    torch.testing.assert_close(task.state_dict(), weights, rtol=0, atol=0)
 
 
 def test_units_are_the_repeated_blocks():

@@ -104,11 +104,13 @@ class Blueprint:
                 # A file has a tied weight twice, and loading would copy one over the other.
                 weights[name] = by_parameter.setdefault(own, given)
         before = {module: list(module.parameters(recurse=False)) for module in self.task.modules()}
+        # A parent may write to its children's weights, so those of one shape share their memory.
+        scratch: dict[Any, torch.Tensor] = {}
 
         def release(module: Module) -> None:
             for old in before[module]:
                 if old in by_parameter and (real := self.replaced.get(old)) is not None:
-                    real.data = torch.empty_like(real)  # which takes no memory until it is written
+                    real.data = scratch.setdefault((real.shape, real.dtype), torch.empty_like(real))
 
         self.initialize(release)  # for the buffers that it sets
         for old, values in by_parameter.items():
