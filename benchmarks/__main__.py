@@ -11,6 +11,7 @@ import torch
 
 from benchmarks import (
     insight,
+    language,
     links,
     mirroring,
     overheads,
@@ -20,7 +21,7 @@ from benchmarks import (
     sharding,
     speech,
 )
-from benchmarks.measure import ROOT, Bench
+from benchmarks.measure import Bench
 from benchmarks.workloads import unpack
 from tests.testbed import why_unavailable
 
@@ -35,6 +36,7 @@ PARTS = {
     "resume": resuming.main,
     "watchdog": overheads.watchdog,
     "plan": planning.main,
+    "chat": language.beside_trl,
     "mmi": speech.loss_beside_network,
 }
 ON_THE_TEST_CLUSTER = {
@@ -56,7 +58,7 @@ def main() -> None:
     parser.add_argument(
         "--contenders", nargs="+", choices=peers.CONTENDERS, default=peers.CONTENDERS
     )
-    parser.add_argument("--data", type=Path, default=ROOT.parent / "shared/data")
+    parser.add_argument("--data", type=Path, default=Bench.data)
     parser.add_argument("--output", type=Path, default=Path("bench.json"))
     args = parser.parse_args()
     if not args.data.is_dir():
@@ -66,7 +68,7 @@ def main() -> None:
     results: dict[str, object] = {"machine": {**machine, "platform": platform.platform()}}
     with tempfile.TemporaryDirectory(prefix="hvdtrain-bench-") as scratch:
         os.environ["HVDTRAIN_CACHE"] = f"{scratch}/cache"
-        bench = Bench(Path(scratch), args.repeats, args.contenders)
+        bench = Bench(Path(scratch), args.repeats, args.contenders, data=args.data)
         unpack(args.data, bench.folder)
         for name in args.only:
             if name in ON_THE_TEST_CLUSTER and (reason := why_unavailable()):

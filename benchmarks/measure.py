@@ -35,6 +35,7 @@ class Bench:
     on_gpus: bool = ON_GPUS
     host: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
+    data: Path = ROOT.parent / "shared/data"
 
     @contextlib.contextmanager
     def linked(self, megabits: int | None) -> Iterator["Bench"]:

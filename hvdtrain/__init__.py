@@ -8,15 +8,17 @@ from hvdtrain.errors import UsageError
 if TYPE_CHECKING:
     from hvdtrain.cli.library import train
     from hvdtrain.hook import Hook
+    from hvdtrain.mixture import Mixture
     from hvdtrain.task import Task
     from hvdtrain.training.optim.muon import Muon
     from hvdtrain.writer import Writer
 
 __version__ = "0.1.0"
-__all__ = ["Hook", "Muon", "Task", "UsageError", "Writer", "train"]
+__all__ = ["Hook", "Mixture", "Muon", "Task", "UsageError", "Writer", "train"]
 
 _HOMES = {
     "Hook": "hook",
+    "Mixture": "mixture",
     "Muon": "training.optim.muon",
     "Task": "task",
     "Writer": "writer",

@@ -27,6 +27,10 @@ class InstallError(UsageError):
     """A process cannot join a job at all, so it does not wait for the other ranks to report."""
 
 
+class FetchError(JobError):
+    """A remote file cannot be had. Skipping its examples would change the result."""
+
+
 LESS_MEMORY = (
     "Set batch.split=auto, or a larger number: it runs each microbatch in pieces, and keeps the "
     "plan and the learning rate. Or try train.precision=bf16. If the model itself is too large, "

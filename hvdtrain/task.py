@@ -63,6 +63,17 @@ class Task(torch.nn.Module):
         """Return the parameters that `train.weight_noise` disturbs: by default, all matrices."""
         return [parameter for parameter in self.parameters() if parameter.dim() > 1]
 
+    def frozen_source(self) -> Mapping[str, Any] | None:
+        """Say which weights the constructor loads from elsewhere: `names`, `source`, `revision`.
+
+        While those are frozen, a checkpoint has only their checksums.
+        """
+        return None
+
+    def training_flops(self, length: float) -> float | None:
+        """Return the FLOPs of a forward and a backward pass over an example of that size."""
+        return None
+
     def inputs(self, files: list[str]) -> Any:
         """Return a dataset of the files given to `hvdtrain predict`."""
         raise UsageError(
@@ -74,8 +85,11 @@ class Task(torch.nn.Module):
         """Return a result for each example: text, numbers, or lists and dicts of those."""
         raise UsageError(f"{type(self).__name__} needs a method predict(batch), one result each.")
 
-    def export(self, folder: Path) -> Sequence[str]:
-        """Add files to an export. Returns the constructor arguments that should then name it."""
+    def export(self, folder: Path) -> Sequence[str] | Mapping[str, Any]:
+        """Add files to an export. Returns the constructor arguments that should then name it.
+
+        Or it returns the arguments' new values, with `folder` for those.
+        """
         return []
 
 

@@ -9,6 +9,7 @@ from hvdtrain import UsageError
 from hvdtrain.checkpoint import format as layout
 from hvdtrain.checkpoint.format import Snapshot
 from hvdtrain.checkpoint.lineage import Identity
+from hvdtrain.checkpoint.manifest import VERSION
 from hvdtrain.checkpoint.recovery import Recovery
 from hvdtrain.checkpoint.retention import to_keep
 from hvdtrain.checkpoint.run_folder import RunFolder
@@ -81,7 +82,7 @@ def test_no_good_checkpoint_is_refused_every_time(tmp_path):
 
 def test_newer_format_is_refused_and_not_taken_for_damage(tmp_path):
     store = filled(tmp_path, 1, 2)
-    (store.path(2) / layout.MANIFEST).write_text(json.dumps({"format": layout.VERSION + 1}))
+    (store.path(2) / layout.MANIFEST).write_text(json.dumps({"format": VERSION + 1}))
     with pytest.raises(UsageError, match="Upgrade"):
         to_resume(store)
     assert store.steps() == [1, 2]

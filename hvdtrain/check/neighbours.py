@@ -22,6 +22,11 @@ _TOLERANCE, _HALF_TOLERANCE = 1e-4, 3e-2
 
 
 def dependence_on_neighbours(stage: Stage, source: Source) -> Iterator[str]:
+    for part in source.parts:
+        yield from _test_source(stage, part)
+
+
+def _test_source(stage: Stage, source: Source) -> Iterator[str]:
     pairs = _pairs(source, stage.loader_options.seed)
     groups = [group for a, b in pairs for group in ([a], [b], [a, b], [a, a], [a, b])]
     batches = stage.batches(source, 0, groups)

@@ -1,11 +1,12 @@
 """A trained model on its own: read from checkpoints or an export, and written as an export."""
 
+import contextlib
 import json
 import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,13 +19,14 @@ from safetensors.torch import load_file
 from hvdtrain.checkpoint import format as layout
 from hvdtrain.checkpoint.backup.reading import is_mirror
 from hvdtrain.checkpoint.format import Snapshot
+from hvdtrain.checkpoint.manifest import VERSION, WHOLE
 from hvdtrain.checkpoint.selection import read_checkpoints
 from hvdtrain.checkpoint.tensor_files import TensorFile, drop_pages
 from hvdtrain.config.trees import from_yaml, repointed, to_yaml
 from hvdtrain.errors import UsageError
 from hvdtrain.files import cache_folder, sync, to_json, write_remedy
+from hvdtrain.text import some
 
-VERSION = 1
 EXPORT, CONFIG, METADATA, TENSORS = (
     "export.json",
     "config.yaml",
@@ -36,15 +38,21 @@ _SHARDS = f"{layout.WEIGHTS}.index.json"
 
 @dataclass
 class Trained:
-    """`weights` is empty when the model's constructor loads them itself."""
+    """`weights` is empty when the model's constructor loads them itself.
+
+    `base` records those that a checkpoint has left out, and `reference` has `Task.reference_rows`.
+    """
 
     config: dict[str, Any]
     metadata: dict[str, Any]
     weights: dict[str, Any]
     steps: list[int]
+    base: dict[str, Any] | None = None
+    reference: dict[str, Any] | None = None
 
     def pack(self) -> Snapshot:
-        return Snapshot.view(self.weights, {"config": self.config, "metadata": self.metadata})
+        names = ("config", "metadata", "base", "reference")
+        return Snapshot.view(self.weights, {name: getattr(self, name) for name in names})
 
 
 def read_trained(path: str, which: str = "last", count: int = 1, ema: bool = True) -> Trained:
@@ -53,13 +61,16 @@ def read_trained(path: str, which: str = "last", count: int = 1, ema: bool = Tru
         if which != "last" or count != 1 or not ema:
             raise UsageError(f"{path} is an export, with one set of weights. Choose from its run.")
         return _read_export(Path(path).expanduser().absolute())
-    steps, checkpoints = [], []
+    steps, checkpoints, bases = [], [], []
     for snapshot in read_checkpoints(path, which, count):
         weights, state = snapshot.unpack()
         averaged = state["average"] if ema and state["average"] else {}
-        weights |= {name: value.to(weights[name].dtype) for name, value in averaged.items()}
+        weights |= {n: value.to(weights[n].dtype) for n, value in averaged.items() if n in weights}
         steps.append(state["progress"]["step"])
         checkpoints.append(weights)
+        bases.append((state.get("base") or {}).get("checksums"))
+    if any(base != bases[0] for base in bases):
+        raise UsageError(f"Steps {some(steps)} of {path} froze other weights. Average fewer.")
     try:
         weights |= _mean(checkpoints) if count > 1 else {}
     except OSError as error:
@@ -67,13 +78,22 @@ def read_trained(path: str, which: str = "last", count: int = 1, ema: bool = Tru
             f"The mean of the checkpoints cannot be kept in {cache_folder()}: {error.strerror}."
         )
         raise UsageError(f"{problem} Name another folder in $HVDTRAIN_CACHE.") from error
-    return Trained(state["config"], state["metadata"], weights, steps)
+    more = state.get("base"), state.get("reference")
+    return Trained(state["config"], state["metadata"], weights, steps, *more)
 
 
-def read_weights(path: str) -> dict[str, Any]:
-    """Read the weights of a run, a checkpoint, an export, or a safetensors file or its folder."""
-    if is_mirror(path):
-        return read_trained(path).weights
+def read_weights(path: str) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """Read the weights of a run, a checkpoint, an export, or a safetensors file or its folder.
+
+    The record of any that were left out comes with them.
+    """
+    if not is_mirror(path) and (weights := _plain_weights(path)) is not None:
+        return weights, None
+    trained = read_trained(path)
+    return trained.weights, trained.base
+
+
+def _plain_weights(path: str) -> dict[str, Any] | None:
     place = Path(path).expanduser()
     if not place.exists():
         raise UsageError(f"{path} does not exist. Name a run, an export or a safetensors file.")
@@ -81,13 +101,20 @@ def read_weights(path: str) -> dict[str, Any]:
         if (place / _SHARDS).exists():
             shards = set(json.loads((place / _SHARDS).read_bytes())["weight_map"].values())
             return {k: v for name in sorted(shards) for k, v in _load(place / name).items()}
-        if (place / layout.WEIGHTS).exists():
+        is_partial = (place / EXPORT).exists() and "base" in _facts(place)
+        if (place / layout.WEIGHTS).exists() and not is_partial:
             return _load(place / layout.WEIGHTS)
-    return read_trained(path).weights if place.is_dir() else _load(place)
+    return None if place.is_dir() else _load(place)
+
+
+def _facts(folder: Path) -> dict[str, Any]:
+    with contextlib.suppress(OSError, ValueError):
+        return json.loads((folder / EXPORT).read_bytes())
+    return {}
 
 
 def write_export(
-    folder: Path, trained: Trained, add_files: Callable[[Path], Sequence[str]]
+    folder: Path, trained: Trained, add_files: Callable[[Path], Sequence[str] | Mapping[str, Any]]
 ) -> None:
     """Write a new folder, whole or not at all. `add_files` is the task's `export`."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -97,7 +124,7 @@ def write_export(
         staging.mkdir(parents=True)
         (staging / CONFIG).write_text(to_yaml({**trained.config, "run": {}}), encoding="utf-8")
         with layout.os_errors():
-            local = list(add_files(staging))
+            local = _changed_arguments(add_files(staging), trained.config, staging)
         own_weights = any((staging / name).exists() for name in (layout.WEIGHTS, _SHARDS))
         content = Snapshot.view({} if own_weights else trained.weights, trained.metadata)
         if not own_weights:
@@ -111,7 +138,9 @@ def write_export(
         # The config and the task's own files are the user's to edit.
         sums = {n: layout.sha256(staging / n) for n in files if n.endswith(".safetensors")}
         facts = {"steps": trained.steps, "local": local, "own_weights": own_weights, "sha256": sums}
-        (staging / EXPORT).write_text(to_json({"format": VERSION, **facts}, indent=2))
+        is_partial = trained.base and not own_weights
+        kind = {"format": VERSION, "base": trained.base} if is_partial else {"format": WHOLE}
+        (staging / EXPORT).write_text(to_json(kind | facts, indent=2))
         for name in (*files, EXPORT):
             sync(staging / name)
         os.rename(staging, folder)
@@ -120,6 +149,17 @@ def write_export(
         raise UsageError(f"{folder} cannot be written: {error}. {remedy}") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _changed_arguments(
+    said: Sequence[str] | Mapping[str, Any], config: dict[str, Any], folder: Path
+) -> list[str]:
+    """Write new values into the export's config. Returns the arguments that name the folder."""
+    if not isinstance(said, Mapping):
+        return list(said)
+    model = config["model"] | {name: value for name, value in said.items() if value != folder}
+    (folder / CONFIG).write_text(to_yaml({**config, "model": model, "run": {}}), encoding="utf-8")
+    return [name for name, value in said.items() if value == folder]
 
 
 def _write_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
@@ -167,7 +207,7 @@ def _read_export(folder: Path) -> Trained:
         old, config["model"][name] = config["model"].get(name), str(folder)
         config["data"] = repointed(config["data"], old, str(folder), below=False)
     weights = {} if facts["own_weights"] else {**_load(folder / layout.WEIGHTS), **extra}
-    return Trained(config, metadata, weights, facts["steps"])
+    return Trained(config, metadata, weights, facts["steps"], facts.get("base"))
 
 
 def _load(file: Path) -> dict[str, torch.Tensor]:

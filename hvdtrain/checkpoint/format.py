@@ -21,8 +21,8 @@ from hvdtrain.checkpoint.manifest import (
     MANIFEST,
     STATE,
     TENSORS,
-    VERSION,
     WEIGHTS,
+    WHOLE,
     Files,
     Manifest,
     opened,
@@ -123,7 +123,7 @@ def write_like(folder: Path, earlier: Path, structure: Any, facts: dict[str, Any
 
 
 def _seal(folder: Path, facts: dict[str, Any], checksums: dict[str, str]) -> None:
-    manifest = {"format": VERSION, **facts, "sha256": checksums}
+    manifest = {"format": WHOLE, **facts, "sha256": checksums}
     (folder / MANIFEST).write_text(to_json(manifest, indent=2))
     for name in (*FILES, MANIFEST, "."):
         sync(folder / name)

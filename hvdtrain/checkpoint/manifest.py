@@ -11,7 +11,8 @@ from typing import Any
 from hvdtrain.errors import UsageError
 from hvdtrain.files import short_hash
 
-VERSION = 1
+# Format 2 leaves out frozen weights. Every other checkpoint is still written as format 1.
+WHOLE, VERSION = 1, 2
 MANIFEST = "manifest.json"
 WEIGHTS, TENSORS, STATE = FILES = ("model.safetensors", "state.safetensors", "state.json")
 

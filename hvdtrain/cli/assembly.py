@@ -14,17 +14,17 @@ import torch
 
 from hvdtrain.activity import activity
 from hvdtrain.checkpoint.checkpointer import Checkpointer
-from hvdtrain.checkpoint.replicas import broadcast_state
 from hvdtrain.checkpoint.run_folder import PROFILE, STOP, SUMMARY, RunFolder
 from hvdtrain.cli.job import Job
+from hvdtrain.cli.model_setup import ModelSetup
 from hvdtrain.cli.startup import Data, open_data, set_up_rank
 from hvdtrain.cli.way_back import way_back
 from hvdtrain.config.schema import Config
+from hvdtrain.data.fetcher import Fetcher
 from hvdtrain.data.loader import load
 from hvdtrain.data.plan import Plan, Position
 from hvdtrain.data.prefetcher import Prefetcher
 from hvdtrain.distributed import compilers, preflight
-from hvdtrain.distributed.memory import room_on_device
 from hvdtrain.distributed.watchdog.heartbeat import Failure
 from hvdtrain.hook import Run
 from hvdtrain.monitor import first_screen
@@ -35,12 +35,13 @@ from hvdtrain.task import Task
 from hvdtrain.training.assignment import Balancer
 from hvdtrain.training.divergence import DivergenceGuard
 from hvdtrain.training.evaluation import Evaluator
-from hvdtrain.training.footprint import require_fit
+from hvdtrain.training.frozen_base import FrozenBase
 from hvdtrain.training.hooks import Hooks
 from hvdtrain.training.layer_flags import FrozenParameters, LayersInEvalMode
 from hvdtrain.training.loop import Loop
 from hvdtrain.training.metrics import StepMetrics
-from hvdtrain.training.model import checkpoint_bytes, describe_task, load_weights
+from hvdtrain.training.mixing import MixtureProgress, continue_plan
+from hvdtrain.training.model import checkpoint_bytes, describe_task
 from hvdtrain.training.objective import Objective
 from hvdtrain.training.optim.ema import Average, Ema
 from hvdtrain.training.optim.loss_scale import LossScale
@@ -49,8 +50,9 @@ from hvdtrain.training.optim.optimizer import ScheduledOptimizer
 from hvdtrain.training.optim.schedule_free import OptimizersAverage, has_modes
 from hvdtrain.training.parallel import Parallel, build_parallel
 from hvdtrain.training.parallel.buffers import Buffers
-from hvdtrain.training.parallel.placing import Model, construct, place
+from hvdtrain.training.parallel.placing import Model
 from hvdtrain.training.progress import Progress
+from hvdtrain.training.reference import Reference
 from hvdtrain.training.rehearsal.examples import read_sample
 from hvdtrain.training.rehearsal.habits import coarse_weights
 from hvdtrain.training.rehearsal.memory import MemoryProbe, describe_split, split_after
@@ -70,7 +72,6 @@ from hvdtrain.training.resume import (
 from hvdtrain.training.saving import Saver
 from hvdtrain.training.skipped_steps import SkipReporter
 from hvdtrain.training.source_files import source_digests, warn_of_changed_sources
-from hvdtrain.training.starting_weights import load_starting_weights
 from hvdtrain.training.state import TrainingState
 from hvdtrain.training.step import TrainStep
 from hvdtrain.training.stream import StepStream
@@ -105,6 +106,7 @@ class Assembly:
         self.placements, self.loader_options = set_up_rank(self.world, config)
         self.device = self.loader_options.device
         self.on_gpu = self.device.type == "cuda"
+        self.reference: Reference = {}
         self._own_folder = self.folder.path if self.world.rank == 0 else None
         mixed_hardware = len({placement.hardware for placement in self.placements}) > 1
         self._repairs_replicas = mixed_hardware and not config.train.exact
@@ -119,7 +121,9 @@ class Assembly:
         resumed = ResumeInfo.read(saved, world) if saved else None
         self.data = data = open_data(world, config, resumed.metadata if resumed else {})
         self._sample = read_sample(data.train, self.loader_options, world)
+        drawn = continue_plan(data.plan, resumed.saved.take("mixture") if resumed else None)
         progress = self._progress(data, resumed)
+        self._mixture = MixtureProgress.of(data.plan, progress, drawn)
         self._length = RunLength.of(config.train.epochs, data.plan, progress, resumed)
         model = self._model(data, resumed)
         task, parallel = model.task, build_parallel(model, config, self.on_gpu)
@@ -138,7 +142,7 @@ class Assembly:
         if not loop.triggers.why_finished(progress):
             self.warn_after_rehearsal(loop)
         # Where shapes repeat, the search for the fastest kernel pays.
-        fixed_shapes = data.plan.sizes is None
+        fixed_shapes = not data.plan.has_sizes
         torch.backends.cudnn.benchmark = self.on_gpu and fixed_shapes and not config.train.exact
         self._begin(loop, data)
         return loop
@@ -187,23 +191,10 @@ class Assembly:
         return progress
 
     def _model(self, data: Data, resumed: ResumeInfo | None) -> Model:
-        world, config = self.world, self.config
-        room = room_on_device(world, self.placements)
-        blueprint = construct(world, config, data.metadata, self.device)
-        require_fit(world, blueprint.task, config, room)
-        with world.fail_together():
-            # The task may know its parameters by identity, so ask before any is replaced.
-            is_sharded = config.train.shard == "weights" and world.size > 1
-            is_early = is_sharded or blueprint.initializer
-            groups = blueprint.groups(config) if is_early else None
-        model = place(blueprint, world, config.train, self.device, self.job.cleanup)
-        model.groups = groups
-        if resumed:
-            load_weights(model.task, resumed.saved, model.layout, self.device)
-        elif config.train.init_from:
-            load_starting_weights(model.task, config.train, model.layout)
-        if not (resumed or model.sharded):
-            broadcast_state(world, model.task.state_dict())
+        setup = ModelSetup(self.world, self.config, self.loader_options)
+        model = setup.placed(data, self.placements, self.job.cleanup)
+        self._base = FrozenBase.of(model.task, model.layout)
+        self.reference = setup.load(self._base, data, resumed, self.reference)
         return model
 
     def _hooks(self, task: Task, train_step: TrainStep, progress: Progress) -> Hooks:
@@ -228,11 +219,15 @@ class Assembly:
         guard = DivergenceGuard(world, stage, data.train, checkpointer, self.recorder, words)
         # Under sync=local each rank has an optimizer of its own.
         compared = ("average", "optimizer") if config.sync.method != "local" else ()
+        repairs = self._repairs_replicas, compared
         hears_stop = folder or checkpointer.backups.keeps_copy
         return Loop(
             world=world,
             progress=progress,
             stream=stream,
+            fetcher=Fetcher(
+                data.train, stream.ahead(), progress.step + 1, config.batch.shard_window
+            ),
             train_step=train_step,
             triggers=Triggers(train, config.eval, config.checkpoint, has_val=bool(data.val)),
             request_poller=RequestPoller(
@@ -250,16 +245,14 @@ class Assembly:
                 config.loader.max_unreadable,
                 guard.advice,
             ),
-            metrics=StepMetrics(config.log, task, train_step, stream, self.recorder),
+            metrics=StepMetrics(config.log, task, train_step, stream, self.recorder, self._mixture),
             hooks=hooks,
             evaluator=Evaluator(
                 data.val, world, self.loader_options, config.batch, train.precision
             ),
             state=state,
             checkpointer=checkpointer,
-            saver=Saver(
-                world, state, checkpointer, guard, config.eval, self._repairs_replicas, compared
-            ),
+            saver=Saver(world, state, self._base, checkpointer, guard, config.eval, *repairs),
             recorder=self.recorder,
             profiler=Profiler(config.profile, world, self.on_gpu, folder and folder / PROFILE),
         )
@@ -278,7 +271,8 @@ class Assembly:
             log.warning(warning)
         steps = train.max_steps or self._length.steps
         optimizer = ScheduledOptimizer(task, config, schedule, steps, parallel.layout, model.groups)
-        average: Average | None = Ema(task, train.ema_decay) if train.ema_decay else None
+        fixed = () if any(config.hooks.values()) else self._base.names  # a hook may thaw them
+        average: Average | None = Ema(task, train.ema_decay, fixed) if train.ema_decay else None
         if has_modes(optimizer.optimizer):
             average = OptimizersAverage(task, optimizer.optimizer, config)
         buffers = Buffers(task, world, train.exact)
@@ -322,6 +316,7 @@ class Assembly:
                 "labels": self._sample.labels,
                 "length": vars(self._length),
                 "sources": source_digests(self.config),
+                **({"reference": self.reference} if self.reference else {}),
             },
             parts={
                 "progress": progress,
@@ -330,6 +325,7 @@ class Assembly:
                 "optimizer": train_step.optimizer,
                 "scheduler": train_step.optimizer.scheduler,
                 "plan": PlanDigest(data.plan, progress),
+                **({"mixture": self._mixture} if self._mixture else {}),
                 "loss_scale": train_step.loss_scale,
                 "sync": train_step.parallel,
                 "hooks": hooks,
@@ -359,7 +355,7 @@ class Assembly:
                 most = int(np.diff(plan.epoch(progress.epoch).bounds).max())
                 split = probe.find_split(least, most)
             split = max(world.allgather(split))
-        elif plan.sizes is not None:  # otherwise all are alike, and the first step will tell
+        elif plan.has_sizes:  # otherwise all are alike, and the first step will tell
             with world.fail_together():
                 probe.require_fit(split)
         describe_split(state.task, split, before, self.config.train.exact)
@@ -377,7 +373,9 @@ class Assembly:
             shape = progress.position.per_step, self.loader_options.split, data.train.length
             unit = data.train.size_unit(config.batch)
             scores = progress.val, loop.best(), progress.evaluation_due
-            self.recorder.begin(config, environment, Start(progress.step, *shape, unit, *scores))
+            flops = _flops_per_unit(loop.state.task, data, progress) if unit else None
+            begun = Start(progress.step, *shape, unit, *scores, flops)
+            self.recorder.begin(config, environment, begun)
             start = f"resumes after step {progress.step:,}" if progress.step else "new"
             log.info(f"Run folder: {self.folder} ({start})")
             checkpointer.note_good(progress.good_until)
@@ -391,3 +389,9 @@ class Assembly:
         with contextlib.suppress(Exception):
             if self.world.rank and self.folder.run_id == run_id:
                 self.folder.note_failure(failure.report, vars(failure))
+
+
+def _flops_per_unit(task: Task, data: Data, progress: Progress) -> float | None:
+    epoch = data.plan.epoch(progress.epoch)
+    length = float(epoch.sizes.sum()) / len(epoch.order)
+    return (flops := task.training_flops(length)) and flops / length

@@ -111,6 +111,7 @@ class _Check:
         config.batch.split = options.split
         config.train.exact = options.split > 1 and device.type == "cpu"
         trained = {name: p.requires_grad for name, p in loop.state.task.named_parameters()}
+        self._reference = assembly.reference
         del loop, assembly
         gc.collect()
 
@@ -135,4 +136,5 @@ class _Check:
         self.findings += irreproducible(lambda *how: self._trial(*how)[0], unbroken, tolerance)
 
     def _trial(self, name: str, steps: int, reverse: bool) -> tuple[Trace, Task]:
-        return trial_run(self.job, self.config, f"{self.folder}/{name}", steps, reverse)
+        folder = f"{self.folder}/{name}"
+        return trial_run(self.job, self.config, folder, steps, reverse, self._reference)

@@ -18,9 +18,9 @@ def main(argv: list[str]) -> int:
     parser.add_config()
     parser.add_argument("--output", "-o", metavar="DIR", help="write the model's reports there")
     args = parser.read(argv)
-    with loaded_model(args) as model:
+    with loaded_model(args, with_val=True) as model:
         world = model.job.world
-        scores, reports = model.evaluator(model.open_val()).run(model.task)
+        scores, reports = model.evaluator(model.val).run(model.task)
         log.info(f"val: {format_scores(scores)}")
         if model.job.console:
             print(to_json(scores), end="", flush=True)

@@ -11,8 +11,10 @@ from hvdtrain.cli.trained import add_model_arguments, read_chosen
 from hvdtrain.config.checks import to_config
 from hvdtrain.distributed.launcher import detect
 from hvdtrain.distributed.world import World
+from hvdtrain.errors import UsageError
 from hvdtrain.monitor.console import Console, showing
 from hvdtrain.training.building.blueprint import Blueprint
+from hvdtrain.training.frozen_base import FrozenBase
 from hvdtrain.training.layout import Layout
 from hvdtrain.training.model import load_weights
 
@@ -21,6 +23,7 @@ def main(argv: list[str]) -> int:
     parser = Parser("export", "Write a trained model's weights, config and labels or tokenizer.")
     add_model_arguments(parser)
     parser.add_argument("folder", metavar="DIR", help="a new or empty folder")
+    parser.add_argument("--merge", action="store_true", help="add a LoRA adapter into its base")
     args = parser.read(argv)
     if detect().rank:
         return 0
@@ -33,8 +36,17 @@ def main(argv: list[str]) -> int:
         )
         blueprint = Blueprint.of(config, trained.metadata, cpu, lazy=is_large)
         task = blueprint.backed_by(trained.weights) if is_large else blueprint.whole(cpu)
+        if args.merge and not (
+            config.model.get("lora") is not None and hasattr(task, "merge_adapter")
+        ):
+            raise UsageError(f"{args.run} has no adapter (model.lora). Leave out --merge.")
+        if trained.base:
+            FrozenBase(task, Layout(World())).verify(trained.base)
         if trained.weights:
-            load_weights(task, SharedSnapshot(World(), trained.pack()), Layout(World()), cpu)
+            saved = SharedSnapshot(World(), trained.pack())
+            load_weights(task, saved, Layout(World()), cpu, trained.base)
+        if args.merge:
+            task.merge_adapter()  # type: ignore[operator]
         write_export(Path(args.folder).expanduser(), trained, task.eval().export)
     print(f"Exported to {args.folder}")
     return 0

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from hvdtrain.config.schema import Config
+from hvdtrain.data.fetcher import check_cache_fits
+from hvdtrain.data.formats import shard_cache
 from hvdtrain.data.loader import LoaderOptions
 from hvdtrain.data.opening import open_source
 from hvdtrain.data.plan import EpochPlan
@@ -72,12 +74,14 @@ def open_data(world: World, config: Config, saved_metadata: dict[str, Any]) -> D
         epochs = None if config.train.max_steps else config.train.epochs
         plan = train.plan(config.batch, config.seed, epochs)
         plan.check_fits(train.where)
+        check_cache_fits(train, config.batch)
     return Data(train, val, plan, metadata, fingerprints)
 
 
 def open_set(
     world: World, config: Config, node: dict[str, Any], where: str, metadata: dict[str, Any]
 ) -> Source:
+    shard_cache.set_limit(config.loader.cache_gb)
     source = open_source(world, node, where, config.seed, metadata, config.batch.needs_sizes)
     free = room_on_host(world)
     with world.fail_together():

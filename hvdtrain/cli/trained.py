@@ -2,27 +2,31 @@
 
 import argparse
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from hvdtrain.checkpoint.export import Trained, read_trained
 from hvdtrain.checkpoint.sharing import SharedSnapshot
 from hvdtrain.cli.arguments import Parser, sources_of
 from hvdtrain.cli.job import Job, joined
+from hvdtrain.cli.model_setup import ModelSetup
 from hvdtrain.cli.startup import open_val, set_up_rank
 from hvdtrain.config.checks import parse, refuse
 from hvdtrain.config.compose import override
 from hvdtrain.config.schema import ClusterConfig, Config
 from hvdtrain.config.targets import target_problems
-from hvdtrain.data.loader import LoaderOptions
 from hvdtrain.data.source import Source
+from hvdtrain.distributed.world import SharedError
 from hvdtrain.errors import UsageError
 from hvdtrain.task import Task
 from hvdtrain.training.evaluation import Evaluator
+from hvdtrain.training.frozen_base import FrozenBase
 from hvdtrain.training.model import load_weights
 from hvdtrain.training.parallel.placing import construct, place
+from hvdtrain.training.reference import attach_reference
 
 
 @dataclass
@@ -31,14 +35,12 @@ class LoadedModel:
     config: Config
     task: Task
     metadata: dict[str, Any]
-    loader_options: LoaderOptions
+    setup: ModelSetup
+    # The sets to score, if those were asked for.
+    val: dict[str, Source] = field(default_factory=dict)
 
     def evaluator(self, sources: dict[str, Source]) -> Evaluator:
-        world, config = self.job.world, self.config
-        with world.fail_together():
-            return Evaluator(
-                sources, world, self.loader_options, config.batch, config.train.precision
-            )
+        return self.setup.evaluator(sources)
 
     def open_val(self) -> dict[str, Source]:
         with self.job.world.fail_together():
@@ -66,7 +68,7 @@ def read_chosen(args: argparse.Namespace) -> Trained:
 
 
 @contextlib.contextmanager
-def loaded_model(args: argparse.Namespace) -> Iterator[LoadedModel]:
+def loaded_model(args: argparse.Namespace, with_val: bool = False) -> Iterator[LoadedModel]:
     """Join the job, read the model on rank 0 alone, and build it on every rank."""
     with joined(ClusterConfig(), quiet_stdout=True) as job:
         world = job.world
@@ -88,6 +90,26 @@ def loaded_model(args: argparse.Namespace) -> Iterator[LoadedModel]:
         _, loader_options = set_up_rank(world, config)
         blueprint = construct(world, config, metadata, device := loader_options.device)
         model = place(blueprint, world, config.train, device, job.cleanup)
+        setup, base = (
+            ModelSetup(world, config, loader_options),
+            FrozenBase(model.task, model.layout),
+        )
+        loaded = LoadedModel(job, config, model.task, metadata, setup)
+        if left_out := saved.take("base"):
+            base.verify(left_out)
+        if with_val:
+            loaded.val, known = loaded.open_val(), saved.take("reference") or {}
+            start = functools.partial(setup.start, base) if saved.has_weights else _no_reference
+            attach_reference(model.task, loaded.val.values(), known, setup.evaluator, start)
         if saved.has_weights:
-            load_weights(model.task, saved, model.layout, device)
-        yield LoadedModel(job, config, model.task.eval(), metadata, loader_options)
+            load_weights(model.task, saved, model.layout, device, left_out)
+        model.task.eval()
+        yield loaded
+
+
+def _no_reference() -> None:
+    raise SharedError(
+        "This model is scored against the weights that it started from, which an export lacks. "
+        "Name its run folder.",
+        exit_status=2,
+    )

@@ -18,12 +18,13 @@ from hvdtrain.data.plan import EpochPlan, Plan, Position, Step
 from hvdtrain.hook import Hook, Run
 from hvdtrain.task import Task
 from hvdtrain.training.loop import Loop
+from hvdtrain.training.reference import Reference
 
 _MOST_EXAMPLES = 8
 
 
 def trial_run(
-    job: Job, config: Config, folder: str, steps: int, reverse: bool
+    job: Job, config: Config, folder: str, steps: int, reverse: bool, reference: Reference
 ) -> tuple[Trace, Task]:
     """Train up to `steps` on small microbatches, or resume the run in `folder`."""
     config, trace = copy.deepcopy(config), Trace()
@@ -33,7 +34,9 @@ def trial_run(
     most = max(_MOST_EXAMPLES, 4 * config.batch.split)
     config.batch.size = min(config.batch.size or most, most)
     with quietly(), job.cleanup:
-        loop = TrialAssembly(job, config, folder, reverse).build_loop()
+        assembly = TrialAssembly(job, config, folder, reverse)
+        assembly.reference = reference
+        loop = assembly.build_loop()
         loop.triggers = replace(loop.triggers, has_val=False)
         hooks = {f"hooks.{name}": hook for name, hook in loop.hooks.by_name.items()}
         loop.hooks.by_name["hvdtrain check"] = _Tracer(trace)

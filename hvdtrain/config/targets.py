@@ -50,11 +50,11 @@ def build(node: Any, where: str, offered: Mapping[str, Any] | None = None) -> An
     if not isinstance(node, dict):
         return node
     arguments = {name: value for name, value in node.items() if name not in _HYDRA_KEYS}
-    if node.get("_recursive_", True):
+    target: Any = locate(node["_target_"], where) if "_target_" in node else None
+    if node.get("_recursive_", getattr(target, "_recursive_", True)):
         arguments = {name: build(v, f"{where}.{name}", offered) for name, v in arguments.items()}
-    if "_target_" not in node:
+    if target is None:
         return arguments
-    target = locate(node["_target_"], where)
     for name in parameters(target):
         if offered and name in offered and arguments.get(name) is None:
             arguments[name] = offered[name]
@@ -128,13 +128,13 @@ def target_problems(config: Config, within: tuple[str, ...] = ("",)) -> list[str
         if not where.startswith(within):
             continue
         if isinstance(node, dict) and "_target_" in node:
-            problems += _node_problems(node, where)
+            problems += node_problems(node, where)
         else:
             problems.append(f"{where} needs a _target_, the dotted name of its class.")
     return problems
 
 
-def _node_problems(node: dict[str, Any], where: str) -> list[str]:
+def node_problems(node: dict[str, Any], where: str) -> list[str]:
     if node["_target_"] == "???":
         return []  # reported as a key with no value
     try:
@@ -155,7 +155,7 @@ def _node_problems(node: dict[str, Any], where: str) -> list[str]:
             hint = f"Did you mean {where}.{near[0]}?" if near else f"Remove it with ~{key}."
             problems.append(f"{key} is not an argument of {node['_target_']}. {hint}")
         elif isinstance(value, dict) and "_target_" in value and node.get("_recursive_", True):
-            problems += _node_problems(value, key)
+            problems += node_problems(value, key)
     return problems
 
 

@@ -65,6 +65,8 @@ def load(
             activity.examples = numbers = f"numbers {some(microbatch.examples, 16)}"
             loaded = next(stream)
             activity.examples = loaded.names or numbers
+            if loaded.outage:
+                raise loaded.outage
             if loaded.unreadable and not skip_unreadable:
                 raise _unreadable(source, loaded)
             if unchecked and loaded.batches:

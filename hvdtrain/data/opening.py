@@ -1,6 +1,7 @@
 """Build a config's datasets on every rank, preparing each once per disk."""
 
 import contextlib
+import functools
 import hashlib
 import logging
 from collections.abc import Callable, Iterator, Mapping
@@ -9,13 +10,16 @@ from typing import Any
 from filelock import FileLock
 
 from hvdtrain.activity import phase
+from hvdtrain.config.checks import refuse
 from hvdtrain.config.paths import paths_in
-from hvdtrain.config.targets import build
+from hvdtrain.config.targets import accepts, build, locate, node_problems
+from hvdtrain.data.mixed_source import MixedSource
 from hvdtrain.data.source import Source
 from hvdtrain.distributed.disks import disk_of
 from hvdtrain.distributed.world import World
-from hvdtrain.errors import file_error
+from hvdtrain.errors import UsageError, file_error
 from hvdtrain.files import cache_folder
+from hvdtrain.mixture import Mixture
 from hvdtrain.seeding import derive, reseed
 
 log = logging.getLogger(__name__)
@@ -31,7 +35,11 @@ def open_source(
 ) -> Source:
     # The constructor may split or subsample at random.
     reseed(derive(seed, "dataset"))
-    return adopt_source(world, lambda: build(node, where, offered), where, node, seed, needs_sizes)
+    with world.fail_together(), _as_usage_error(where):
+        dataset = build(node, where, offered)
+    if isinstance(dataset, Mixture):
+        return _open_mixture(world, dataset, where, seed, offered, needs_sizes)
+    return adopt_source(world, lambda: dataset, where, node, seed, needs_sizes)
 
 
 def adopt_source(
@@ -52,6 +60,51 @@ def adopt_source(
     with world.fail_together(), _as_usage_error(where):
         source.length, source.sizes  # noqa: B018 - read now, to fail together
     return source
+
+
+def _open_mixture(
+    world: World,
+    mixture: Mixture,
+    where: str,
+    seed: int,
+    offered: Mapping[str, Any],
+    needs_sizes: bool,
+) -> Source:
+    with world.fail_together():
+        nodes = _source_nodes(mixture, where)
+    sources = {}
+    for name, node in nodes.items():
+        key = f"{where}.sources.{name}"
+        if "_target_" in node:
+            sources[name] = open_source(world, node, key, seed, offered, needs_sizes)
+        else:
+            make = functools.partial(build, node["dataset"], key, offered)
+            sources[name] = adopt_source(world, make, key, None, seed, needs_sizes)
+        with world.fail_together():
+            # So later sources use the first one's tokenizer or classes, as evaluation sets do.
+            offered = {**sources[name].metadata(), **offered}
+    return MixedSource(mixture, sources, where)
+
+
+def _source_nodes(mixture: Mixture, where: str) -> dict[str, dict[str, Any]]:
+    if where != "data.train":
+        remedy = "Name each set by itself: data.val.NAME" if "val" in where else "List its sources"
+        raise UsageError(f"{where} is a Mixture, but only data.train may be one. {remedy}.")
+    nodes, problems = {}, []
+    unused = {name for name, value in mixture.shared.items() if value is not None}
+    for name, node in mixture.sources.items():
+        key, target = f"{where}.sources.{name}", node.get("_target_", mixture.default)
+        if list(node) == ["dataset"]:
+            nodes[name] = node
+        elif not target:
+            problems.append(f"{key} needs a _target_, the dotted name of its class.")
+        else:
+            shared = {k: v for k, v in mixture.shared.items() if accepts(locate(target, key), k)}
+            nodes[name], unused = {"_target_": target, **shared, **node}, unused - set(shared)
+            problems += node_problems(nodes[name], key)
+    unknown = [f"{where}.{name} is an argument of no source. Remove it." for name in sorted(unused)]
+    refuse(problems or unknown)
+    return nodes
 
 
 def _prepare(world: World, source: Source, node: dict[str, Any], seed: int) -> None:

@@ -15,10 +15,13 @@ def check_plan_fits(source: Source, config: Config, ranks_on_host: int, free: fl
     plain, sized, microbatch = _LATER_EPOCHS if is_repeated else _FIRST_EPOCH
     size = config.batch.size or DEFAULT_BATCH_SIZE
     each = (plain if source.sizes is None else sized) + microbatch / size
-    if (needed := each * source.length) > free:
+    if (needed := each * source.epoch_length) > free:
+        remedy = "Let an example hold several records, or train on a part of them."
+        if source.where == "data.train":
+            remedy += " A Mixture, even of one source, plans only data.train.block at a time."
         raise UsageError(
-            f"{source.where} has {source.length:,} examples, and their order takes "
+            f"{source.where} has {source.epoch_length:,} examples, and their order takes "
             f"{byte_size(needed)} on each rank. This host has {byte_size(free)} free for each of "
             f"its {plural(ranks_on_host, 'rank')}, which is enough for {int(free / each):,}. "
-            "Let an example hold several records, or train on a part of them."
+            f"{remedy}"
         )

@@ -9,13 +9,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch.utils.data import Dataset
 
 from hvdtrain.activity import activity
 from hvdtrain.data.plan import EVALUATION, Microbatch
 from hvdtrain.data.source import Source
 from hvdtrain.data.transfer import pinned
-from hvdtrain.errors import UsageError, is_out_of_memory, is_transient
+from hvdtrain.errors import FetchError, JobError, UsageError, is_out_of_memory, is_transient
 from hvdtrain.seeding import derive, reseed
 from hvdtrain.text import clipped
 
@@ -36,6 +37,8 @@ class LoadedBatch:
     names: str = ""
     unreadable: dict[int, str] = field(default_factory=dict)
     failure: str = ""
+    # Why a remote shard could not be fetched, which is no fault of its examples.
+    outage: JobError | None = None
     seconds: float = 0.0
     processor_seconds: float = 0.0
 
@@ -58,22 +61,27 @@ class Reader(Dataset[LoadedBatch]):
         loaded = LoadedBatch(microbatch)
         started, used = time.perf_counter(), time.thread_time()
         if microbatch.epoch != EVALUATION:
-            self.source.set_epoch(microbatch.epoch, self.seed)
+            self._part(microbatch).set_epoch(microbatch.data_epoch, self.seed)
         # Named here, since the watchdog's thread must not call the dataset while it is in use.
         with contextlib.suppress(Exception):
             activity.examples = loaded.names = self.source.names(microbatch.examples)
-        examples = self._read(loaded)
-        anew = False
-        while not self._collate_pieces(loaded, examples, anew):
-            anew = True
+        try:
+            examples, anew = self._read(loaded), False
+            while not self._collate_pieces(loaded, examples, anew):
+                anew = True
+        except FetchError as error:
+            loaded.outage = error
         loaded.seconds = time.perf_counter() - started
         loaded.processor_seconds = time.thread_time() - used
         return loaded
 
+    def _part(self, microbatch: Microbatch) -> Source:
+        return self.source.locate(microbatch.examples[0])[0]
+
     def _read(self, loaded: LoadedBatch) -> dict[int, Any]:
         """All share one set of waits, or an outage would take long enough to pass for a hang."""
         examples, errors = {}, dict[int, BaseException]()
-        epoch, left = loaded.microbatch.epoch, loaded.microbatch.examples
+        epoch, left = loaded.microbatch.data_epoch, loaded.microbatch.examples
         for wait in (*_RETRIES, None):
             for index in left:
                 example, error = _tried(partial(self._example, epoch, index))
@@ -91,20 +99,22 @@ class Reader(Dataset[LoadedBatch]):
         return examples
 
     def _example(self, epoch: int, index: int) -> Any:
+        part, own = self.source.locate(index)
         reseed(derive(self.seed, "example", epoch, index))
-        return self.source.dataset[index]
+        return part.dataset[own]
 
     def _collate_pieces(self, loaded: LoadedBatch, examples: dict[int, Any], anew: bool) -> bool:
         """Fill `loaded`, or else take out the examples that fail to collate and return False."""
-        microbatch, collate = loaded.microbatch, self.source.collate
+        microbatch, collate = loaded.microbatch, self._part(loaded.microbatch).collate
         readable = [index for index in microbatch.examples if index in examples]
         loaded.pieces, loaded.batches = in_pieces(readable, self.split), []
 
         def collated(number: int, indices: list[int], anew: bool) -> Any:
             # A collate that has failed may have changed the examples that it was given.
-            items = [self._example(microbatch.epoch, i) if anew else examples[i] for i in indices]
+            epoch = microbatch.data_epoch
+            items = [self._example(epoch, i) if anew else examples[i] for i in indices]
             reseed(derive(self.seed, "collate", *microbatch.place(number)))
-            return collate(items)
+            return self._with_reference(collate(items), indices)
 
         for number, piece in enumerate(loaded.pieces):
             batch, error = _tried(partial(collated, number, piece, anew))
@@ -113,15 +123,20 @@ class Reader(Dataset[LoadedBatch]):
             if not error:
                 loaded.batches.append(batch)
                 continue
-            if not (
-                odd := _odd_ones(piece, self.source.length, partial(collated, number, anew=True))
-            ):
+            others = self.source.siblings(piece[0])
+            if not (odd := _odd_ones(piece, others, partial(collated, number, anew=True))):
                 raise error if isinstance(error, Exception) else RuntimeError(repr(error))
             for index, cause in odd.items():
                 loaded.note_unreadable(index, cause, "in collate, ")
                 del examples[index]
             return False
         return True
+
+    def _with_reference(self, batch: Any, indices: list[int]) -> Any:
+        places = list(map(self.source.locate, indices))
+        if (rows := places[0][0].reference) is None:
+            return batch
+        return batch, torch.from_numpy(rows[[index for _, index in places]])
 
 
 def in_pieces(examples: list[int], count: int) -> list[list[int]]:
@@ -140,7 +155,7 @@ def _tried(
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # a panic in a Rust library is no Exception
-        if isinstance(error, MemoryError) or is_out_of_memory(repr(error)):
+        if isinstance(error, MemoryError | FetchError) or is_out_of_memory(repr(error)):
             raise
         if not (waits and is_transient(error)):
             return None, error
@@ -150,7 +165,7 @@ def _tried(
 
 
 def _odd_ones(
-    piece: list[int], length: int, collate: Callable[[list[int]], Any]
+    piece: list[int], others: range, collate: Callable[[list[int]], Any]
 ) -> dict[int, BaseException]:
     """Return the examples that fail alone, or beside what most others are like, with the errors.
 
@@ -161,7 +176,7 @@ def _odd_ones(
     if failing := {index: error for index, error in alone.items() if error}:
         return failing if len(failing) < len(piece) or len(piece) == 1 else {}
     # Two that disagree need others to tell which is the odd one.
-    voters = list(dict.fromkeys([*piece, *range(min(length, 5 - len(piece)))]))
+    voters = list(dict.fromkeys([*piece, *others[: max(0, 5 - len(piece))]]))
     for usual in piece[:4]:
         beside = {index: _tried(partial(collate, [usual, index]))[1] for index in voters}
         if 2 * len(odd := {i: error for i, error in beside.items() if error}) < len(voters):

@@ -1,19 +1,26 @@
 """A user's dataset, with the defaults for all that it may leave out."""
 
+import contextlib
 import hashlib
+import logging
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch.utils.data import IterableDataset, default_collate
 
 from hvdtrain.config.schema import BatchConfig
 from hvdtrain.data.plan import EpochPlan, Sizes
+from hvdtrain.data.plan.draws import Draws
+from hvdtrain.data.plan.mixture import MixturePlan
 from hvdtrain.data.transfer import content_digest, leaves
 from hvdtrain.data.wrappers import offering, owner, sizes_of
 from hvdtrain.errors import UsageError
 from hvdtrain.seeding import derive, reseed
+
+log = logging.getLogger(__name__)
 
 
 class Source:
@@ -22,6 +29,9 @@ class Source:
     A `Subset` or `ConcatDataset` has the sizes of the datasets in it only with `needs_sizes`,
     since sizes change the plan.
     """
+
+    # A row of `Task.reference_values` for each example, if the task has that method.
+    reference: np.ndarray | None = None
 
     def __init__(self, dataset: Any, where: str, needs_sizes: bool = False) -> None:
         self.dataset, self.where, self._needs_sizes = dataset, where, needs_sizes
@@ -34,6 +44,23 @@ class Source:
                 "each record's file and offset once, in prepare(), and seek to it in __getitem__. "
                 "For a Hugging Face data set, set streaming=false."
             )
+
+    @property
+    def parts(self) -> list["Source"]:
+        """The sources of a mixture, or else this one."""
+        return [self]
+
+    @property
+    def epoch_length(self) -> int:
+        return self.length
+
+    def locate(self, example: int) -> tuple["Source", int]:
+        """Return the one of the `parts` that has an example of the plan, and its index there."""
+        return self, example % self.length
+
+    def siblings(self, example: int) -> range:
+        """Return the examples that may share a microbatch with that one."""
+        return range(self.length)
 
     def offers(self, method: str) -> bool:
         return bool(self.methods(method))
@@ -71,9 +98,11 @@ class Source:
             sizes = np.asarray(given, dtype=np.float32)
         except (TypeError, ValueError) as error:
             raise UsageError(f"{wanted}: {error}") from error
+        if sizes.ndim == 0 and 0 <= sizes < np.inf:
+            return np.broadcast_to(sizes, (self.length, 1))
         if sizes.ndim not in (1, 2) or len(sizes) != self.length:
             raise UsageError(f"{wanted} ({self.length:,}), but have the shape {sizes.shape}.")
-        sizes = sizes.reshape(self.length, -1)
+        sizes = np.ascontiguousarray(sizes.reshape(self.length, -1))
         if len(bad := np.flatnonzero(~(np.isfinite(sizes) & (sizes >= 0)).all(axis=1))):
             raise UsageError(f"{wanted}, finite and not negative; {bad[0]} has {sizes[bad[0]]}.")
         return sizes
@@ -99,9 +128,9 @@ class Source:
 
     def name(self, index: int) -> str:
         """Return what a person would call the example: its file or id, or else its number."""
-        dataset, place = owner(self.dataset, index, "example_name")
+        dataset, place = owner(self.dataset, index % self.length, "example_name")
         name = getattr(dataset, "example_name", None)
-        return str(name(place) if callable(name) else index)
+        return str(name(place) if callable(name) else index % self.length)
 
     def names(self, indices: list[int], most: int = 16) -> str:
         rest = f" and {len(indices) - most:,} more" if len(indices) > most else ""
@@ -119,26 +148,117 @@ class Source:
         return merged
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(b"" if self.sizes is None else self.sizes.tobytes())
+        digest, sizes = hashlib.sha256(), self.sizes
+        if sizes is not None:
+            digest.update(sizes.data if sizes.strides[0] else sizes[0].tobytes())
         if callable(getattr(self.dataset, "fingerprint", None)):
             digest.update(str(self.dataset.fingerprint()).encode())
         return f"{self.length:,} examples, {digest.hexdigest()[:16]}"
 
     def plan(self, batch: BatchConfig, seed: int, epochs: int | None = None) -> EpochPlan:
+        """Return the plan for training."""
+        if batch.weighted:
+            if (draws := self.draws("", batch)).weights is None:
+                raise UsageError(
+                    f"batch.weighted needs a weight for each example, but {self.where} has no "
+                    "`weights`. Add that attribute, or unset the key."
+                )
+            return MixturePlan([draws], [self.length], batch, seed, epochs)
+        self._require_sizes(batch)
+        self._weights(batch)
+        shards = self._shard_numbers(needed=True) if batch.shard_window else None
+        return EpochPlan(self.length, self.sizes, batch, seed, shards, epochs, self._is_packed)
+
+    def evaluation_plan(self, batch: BatchConfig, seed: int) -> EpochPlan:
+        """Return a plan whose epoch `EVALUATION` has every example once."""
+        self._require_sizes(batch)
+        # Sorted by length through all shards, they would be fetched again and again.
+        is_local = batch.shard_window and self._shard_lengths is not None
+        shards = self._shard_numbers(needed=False) if is_local else None
+        return EpochPlan(self.length, self.sizes, batch, seed, shards, packed=self._is_packed)
+
+    def draws(self, name: str, batch: BatchConfig) -> Draws:
+        self._require_sizes(batch)
+        lengths, by_shard = self._shard_lengths if batch.shard_window else None, None
+        if batch.shard_window and lengths is None:
+            # In a mixture, a source that has no shards is read as one.
+            shards = self._shard_numbers(needed=not name)
+            if shards is not None:
+                lengths, by_shard = np.bincount(shards), np.argsort(shards, kind="stable")
+        bounds = None if lengths is None else np.concatenate([[0], np.cumsum(lengths)])
+        weights = self._weights(batch)
+        return Draws(name, self.length, self.sizes, self._is_packed, weights, bounds, by_shard)
+
+    def shards_of(self, indices: np.ndarray) -> np.ndarray:
+        """Return the shard of each of those examples."""
+        if self._shard_lengths is None:
+            return self._shards[indices]
+        return np.searchsorted(self._shard_ends, indices, "right")
+
+    @cached_property
+    def _shards(self) -> np.ndarray:
+        return np.asarray(self.dataset.shards)
+
+    @cached_property
+    def _shard_ends(self) -> np.ndarray:
+        return np.cumsum(self.dataset.shard_lengths)
+
+    @property
+    def _is_packed(self) -> bool:
+        packing = offering(self.dataset, "packs_examples")
+        return all(getattr(each, "packs_examples", False) is True for each in packing)
+
+    @cached_property
+    def _shard_lengths(self) -> np.ndarray | None:
+        if (given := getattr(self.dataset, "shard_lengths", None)) is None:
+            return None
+        # A dataset that has `shards` too, or whose lengths do not add up, means something else.
+        fits = np.ndim(given) == 1 and np.sum(given) == self.length
+        return np.asarray(given) if fits and not hasattr(self.dataset, "shards") else None
+
+    def _shard_numbers(self, needed: bool) -> np.ndarray | None:
+        if (lengths := self._shard_lengths) is not None:
+            return np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+        shards: Any = getattr(self.dataset, "shards", None)
+        if np.shape(shards) == (self.length,):
+            return np.asarray(shards)
+        if needed:
+            raise UsageError(
+                f"batch.shard_window needs each example's shard number, but {self.where} has no "
+                "such `shards`. Add that attribute, or unset the key."
+            )
+        return None
+
+    def _require_sizes(self, batch: BatchConfig) -> None:
         if batch.needs_sizes and self.sizes is None:
             limit = "bucket_bounds" if batch.bucket_bounds else f"max_{batch.unit}"
             raise UsageError(
                 f"batch.{limit} needs each example's length, but {self.where} has no "
                 "`sizes`. Add that attribute, or limit microbatches by batch.size alone."
             )
-        shards: Any = getattr(self.dataset, "shards", None) if batch.shard_window else None
-        if batch.shard_window and self.where == "data.train" and np.shape(shards) != (self.length,):
-            raise UsageError(
-                f"batch.shard_window needs each example's shard number, but {self.where} has no "
-                "such `shards`. Add that attribute, or unset the key."
-            )
-        shards = None if shards is None else np.asarray(shards)
-        return EpochPlan(self.length, self.sizes, batch, seed, shards, epochs)
+
+    def _weights(self, batch: BatchConfig) -> NDArray[np.float64] | None:
+        """They may as well be a loss's weights, so only `batch.weighted` makes them the plan's."""
+        with contextlib.suppress(Exception):
+            if batch.weighted is None and len(self.dataset.weights) == self.length:
+                log.warning(
+                    f"{self.where} has `weights`, but every example is drawn equally often. Set "
+                    "batch.weighted=true to draw by them, or false to end this warning."
+                )
+        if not batch.weighted or (given := getattr(self.dataset, "weights", None)) is None:
+            return None
+        wanted = f"{self.where}'s weights must hold a number for each of its examples"
+        try:
+            weights = np.asarray(given() if callable(given) else given, dtype=np.float64)
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"{wanted}: {error}") from error
+        if weights.shape != (self.length,):
+            raise UsageError(f"{wanted} ({self.length:,}), but have the shape {weights.shape}.")
+        if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
+            raise UsageError(f"{wanted}, finite and not negative; {bad[0]} has {weights[bad[0]]}.")
+        if not weights.any():
+            raise UsageError(f"{wanted}, and some above 0.")
+        return weights
 
 
 def _collate_of(dataset: Any) -> Callable[[list[Any]], Any]:

@@ -5,7 +5,7 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -90,17 +90,18 @@ def showing(console: Console | None) -> Iterator[None]:
 class ProgressDisplay:
     """A bar on a terminal, and plain lines elsewhere; both with the time left."""
 
-    def __init__(self, bar: bool, first_step: int) -> None:
+    def __init__(self, bar: bool, first_step: int, describe_rate: Callable[[float], str]) -> None:
+        self._describe_rate, self._size, self._rate = describe_rate, 0.0, ""
         self._bar = tqdm(initial=first_step, unit="step", leave=False) if bar else None
         self._mark = (time.monotonic(), first_step)
         self._next_line = 0.0
         self.steps_per_second = 0.0
 
-    def update(self, line: dict[str, Any], total: int) -> None:
-        now, step = time.monotonic(), line["step"]
+    def update(self, line: dict[str, Any], total: int, size: float) -> None:
+        now, step, self._size = time.monotonic(), line["step"], self._size + size
         if self._bar is not None:
             self._bar.total = total
-            self._bar.set_postfix_str(f"loss {line['loss']:.4g}", refresh=False)
+            self._bar.set_postfix_str(f"loss {line['loss']:.4g}{self._rate}", refresh=False)
             self._bar.update(step - self._bar.n)
         if now < self._next_line and step != total:
             return
@@ -111,11 +112,12 @@ class ProgressDisplay:
         if self._next_line:
             self.steps_per_second = (step - self._mark[1]) / (now - self._mark[0])
             left = tqdm.format_interval(max(0, total - step) / self.steps_per_second)
-            text += f"  {self.steps_per_second:.3g} steps/s  ETA {left}"
+            self._rate = self._describe_rate(self._size / (now - self._mark[0]))
+            text += f"  {self.steps_per_second:.3g} steps/s{self._rate}  ETA {left}"
         log.info(text, extra={"on_screen": self._bar is None})
         # The first lines come sooner, to show the speed early.
         gap = _PLAIN_LINE_SECONDS if self._next_line else 2
-        self._mark, self._next_line = (now, step), now + gap
+        self._mark, self._next_line, self._size = (now, step), now + gap, 0.0
 
     def close(self) -> None:
         if self._bar is not None:

@@ -80,10 +80,20 @@ class _Span:
 
 
 class Meter:
-    """`unit` is what the examples' sizes count, if they have any, and `examples` their number."""
+    """`unit` is what the examples' sizes count, if they have any, and `examples` their number.
 
-    def __init__(self, diagnose: Diagnoser, unit: str | None, examples: float = math.inf) -> None:
-        self._examples = examples
+    `flops` is what one unit costs, and `peak` the FLOP/s of all GPUs, where those are known.
+    """
+
+    def __init__(
+        self,
+        diagnose: Diagnoser,
+        unit: str | None,
+        examples: float = math.inf,
+        flops: float | None = None,
+        peak: float | None = None,
+    ) -> None:
+        self._examples, self._flops, self._peak = examples, flops, peak
         self._diagnose, self._unit, self._ranks = diagnose, unit, len(diagnose.placements)
         self._whole = _Span(Timings(self._ranks))
         # The whole, as it was after the warm-up, at the last verdict, and at the last line.
@@ -113,12 +123,27 @@ class Meter:
         self._said, self._reviewed = found, copy.deepcopy(self._whole)
         self._next_look = time.monotonic() + _VERDICT_SECONDS
 
+    def _speed(self, span: _Span) -> dict[str, Any]:
+        return span.speed(self._unit) | self._of_flops(span.size / span.timings.training_seconds)
+
+    def _of_flops(self, rate: float) -> dict[str, float]:
+        figures = {"flops_per_second": rate * self._flops} if self._flops else {}
+        if figures and self._peak:
+            figures["peak_flops_share"] = figures["flops_per_second"] / self._peak
+        return {name: float(f"{x:.4g}") for name, x in figures.items()}
+
+    def describe_rate(self, rate: float) -> str:
+        """Return what the screen says of that many units a second."""
+        share = self._of_flops(rate).get("peak_flops_share")
+        tokens = f"  {rate:,.0f} tokens/s" if self._unit == "tokens" else ""
+        return tokens + (f"  {share:.1%} of peak FLOPs" if share else "")
+
     def for_line(self) -> dict[str, Any]:
         """Return the speed since it was last asked for, at most once a second."""
         now = time.monotonic()
         if now < self._next_line or self._whole.timings.steps == self._logged.timings.steps:
             return {}
-        speed, estimate = self._whole.since(self._logged).speed(self._unit), self._noise.estimate()
+        speed, estimate = self._speed(self._whole.since(self._logged)), self._noise.estimate()
         self._logged, self._next_line = copy.deepcopy(self._whole), now + 1
         return {"speed": speed, **({"noise_scale": estimate.examples} if estimate else {})}
 
@@ -150,7 +175,7 @@ class Meter:
         return {
             "diagnosis": self._said and asdict(self._said),
             "noise_scale": noise,
-            "speed": steady.speed(self._unit) if steady.timings.steps else {},
+            "speed": self._speed(steady) if steady.timings.steps else {},
             "timing": {
                 "seconds": time.monotonic() - self._started,
                 "steps": self._whole.timings.steps,

@@ -21,6 +21,7 @@ from hvdtrain.files import replace_file, write_remedy, write_texts
 from hvdtrain.monitor.console import Console, ProgressDisplay, format_scores
 from hvdtrain.monitor.diagnosis import Diagnoser
 from hvdtrain.monitor.meter import Measured, Meter
+from hvdtrain.monitor.peak_flops import peak_flops
 from hvdtrain.monitor.writer_process import WriterProcess
 from hvdtrain.monitor.writers import JsonLines, TensorBoard
 from hvdtrain.text import plural
@@ -45,6 +46,8 @@ class Start:
     val: Facts
     best: Facts | None
     evaluation_due: bool
+    # What training on one `unit` costs, if the task says.
+    flops: float | None = None
 
 
 class Recorder:
@@ -111,10 +114,10 @@ class FolderRecorder(Recorder):
         self._console.copy_to(folder.path / names.LOG)
         chosen = (name for name, node in config.log.writers.items() if node is not None)
         self._writers = [WriterProcess(name, folder.path, run_id, tree) for name in chosen]
-        self._display = ProgressDisplay(self._console.wants_bar, step)
-        self._meter = Meter(
-            Diagnoser(config, environment["ranks"], per_step), start.unit, start.examples
-        )
+        diagnoser = Diagnoser(config, environment["ranks"], per_step)
+        peak = peak_flops(environment["ranks"], config.train.precision)
+        self._meter = Meter(diagnoser, start.unit, start.examples, start.flops, peak)
+        self._display = ProgressDisplay(self._console.wants_bar, step, self._meter.describe_rate)
         earlier = folder.read(names.SUMMARY)
         self._event("resumed" if step else "started", step, world_size=ranks)
         self._update(
@@ -135,7 +138,7 @@ class FolderRecorder(Recorder):
 
     def step(self, line: Facts, measured: Measured, total: int, write: bool) -> None:
         self._meter.add(measured)
-        self._display.update(line, total)
+        self._display.update(line, total, measured.step.size)
         self._summary.update(step=line["step"], total_steps=total)
         if write:
             self._write({**line, **self._meter.for_line()})

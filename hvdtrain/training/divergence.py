@@ -41,7 +41,7 @@ def note_step(progress: Progress, step: AssignedStep, result: StepResult) -> Non
     if not decision.skipped:
         slot = next(slot for slot, count in enumerate(totals["count"]) if count)
         microbatch = step.microbatches[slot]
-        progress.sample, progress.sample_epoch = microbatch.examples, microbatch.epoch
+        progress.sample, progress.sample_epoch = microbatch.examples, microbatch.data_epoch
         progress.sample_loss = totals["loss"][slot] / totals["count"][slot]
     if decision.skipped == "empty":
         is_good = progress.good_until == progress.step - 2

@@ -78,7 +78,7 @@ class Evaluator:
         # Asked after each microbatch. It need not be true on all ranks at once.
         self.should_stop: Callable[[], bool] = lambda: False
         self.plans = {
-            name: source.plan(batch, self._seed).epoch(EVALUATION)
+            name: source.evaluation_plan(batch, self._seed).epoch(EVALUATION)
             for name, source in sources.items()
         }
 
@@ -121,9 +121,12 @@ class Evaluator:
             )
         return found
 
-    def predict(self, task: Task, name: str) -> list[Any]:
-        """Return a result for each example of a set, in the set's order."""
-        results = self._each_piece(task, name, functools.partial(_predictions, task))
+    def predict(
+        self, task: Task, name: str, method: Callable[[Any], Any] | None = None
+    ) -> list[Any]:
+        """Return what `task.predict`, or that method, gives each example, in the set's order."""
+        work = functools.partial(_predictions, task, method or task.predict)
+        results = self._each_piece(task, name, work)
         by_example = dict(pair for pairs in results or () for pair in pairs)
         return [_plain(by_example[index]) for index in range(len(by_example))]
 
@@ -186,8 +189,10 @@ def _statistics(
     return sums, (logged, sums.get("count", len(examples)))
 
 
-def _predictions(task: Task, batch: Any, examples: list[int]) -> list[tuple[int, Any]]:
-    results = task.predict(batch)
+def _predictions(
+    task: Task, method: Callable[[Any], Any], batch: Any, examples: list[int]
+) -> list[tuple[int, Any]]:
+    results = method(batch)
     if isinstance(results, dict | str) or len(results) != len(examples):
         raise UsageError(f"{type(task).__name__}.predict must return one result for each example.")
     return list(zip(examples, results.cpu() if torch.is_tensor(results) else results, strict=True))

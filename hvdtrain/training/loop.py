@@ -12,6 +12,7 @@ import numpy as np
 from hvdtrain.activity import Timer, activity, phase
 from hvdtrain.checkpoint.checkpointer import Checkpointer
 from hvdtrain.checkpoint.run_folder import Interruption
+from hvdtrain.data.fetcher import Fetcher
 from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.garbage_collection import automatic_collection, collect_after
 from hvdtrain.monitor.profiling import Profiler
@@ -38,6 +39,7 @@ class Loop:
     world: World
     progress: Progress
     stream: StepStream
+    fetcher: Fetcher
     train_step: TrainStep
     triggers: Triggers
     request_poller: RequestPoller
@@ -65,6 +67,7 @@ class Loop:
             while not (pause or triggers.why_finished(progress)):
                 step = stream.next_step()
                 activity.step = step.number
+                self.fetcher.reached(step.number, step.epoch)
                 self.profiler.before(step.number)
                 requests = self.request_poller.poll()
                 result = self.train_step.run(step, stream.batches, progress, requests)
@@ -93,7 +96,8 @@ class Loop:
         self.evaluator.should_stop = self.request_poller.is_stopping
         self.request_poller.start()
         self.train_step.clock.start()
-        with phase("the training loop"), self.stream.batches, automatic_collection(False):
+        reading = self.stream.batches
+        with phase("the training loop"), reading, self.fetcher, automatic_collection(False):
             yield
 
     @contextlib.contextmanager

@@ -12,6 +12,7 @@ from hvdtrain.config.schema import LogConfig
 from hvdtrain.monitor.meter import Measured
 from hvdtrain.monitor.recorder import Recorder
 from hvdtrain.task import Task
+from hvdtrain.training.mixing import MixtureProgress
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.step import StepResult, TrainStep
 from hvdtrain.training.stream import AssignedStep, StepStream
@@ -24,6 +25,7 @@ class StepMetrics:
     train_step: TrainStep
     stream: StepStream
     recorder: Recorder
+    mixture: MixtureProgress | None
     _total_steps: int = 0
 
     def record(self, step: AssignedStep, result: StepResult, progress: Progress) -> dict[str, Any]:
@@ -33,16 +35,22 @@ class StepMetrics:
             if step.ends_epoch or not self._total_steps:  # epochs may differ in length
                 self._total_steps = self.stream.total_steps(progress)
             due = step.number % self.settings.every_steps == 0
-            due |= step.number in (1, self._total_steps)
+            is_last = step.number == self._total_steps
+            due |= step.number == 1 or is_last or bool(self.mixture and step.ends_epoch)
             # These cost a read from the device each.
             extras = self.train_step.objective.logged_values(result.totals) if due else {}
             if due and self.settings.weight_norm:
                 extras["weight_norm"] = _weight_norm(self.task, self.train_step)
+            if self.mixture:
+                self.mixture.note(step, result.totals, bool(decision.skipped))
+                extras |= self.mixture.metrics() if due else {}
             measured = Measured(
                 step, decision.count, decision.grad_norm, result.timings, _squared_norms(result)
             )
             write = due or bool(decision.skipped)
             self.recorder.step({**line, **extras}, measured, self._total_steps, write)
+            if self.mixture and (step.ends_epoch or is_last):
+                self.mixture.show(step.number)
         return line
 
     def _line(self, step: AssignedStep, result: StepResult) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from hvdtrain.errors import UsageError
 from hvdtrain.task import Task
 from hvdtrain.text import some
 from hvdtrain.training.building.blueprint import Blueprint
+from hvdtrain.training.frozen_base import Record, names_in_source
 from hvdtrain.training.layout import Layout
 from hvdtrain.training.loading import load_into, move_buffers
 from hvdtrain.training.optim.optimizer import ScheduledOptimizer, state_copies
@@ -22,10 +23,13 @@ def build_task(config: Config, metadata: dict[str, Any], device: torch.device) -
     return Blueprint.of(config, metadata, device, lazy=False).whole(device)
 
 
-def load_weights(task: Task, saved: SharedSnapshot, layout: Layout, device: torch.device) -> None:
-    """All ranks must call this."""
+def load_weights(
+    task: Task, saved: SharedSnapshot, layout: Layout, device: torch.device, base: Record | None
+) -> None:
+    """All ranks must call this. The weights in `base` stay, and must have been verified."""
     own = task.state_dict()
     weights = saved.take_weights(into=layout.shards(own))
+    weights |= {name: own[name] for name in (base or {}).get("checksums", ())}
     with layout.world.fail_together():
         _fill_empty_buffers(task, weights)
         try:
@@ -66,7 +70,8 @@ def describe_task(task: Task, train: TrainConfig) -> str:
 
 def checkpoint_bytes(task: Task, optimizer: ScheduledOptimizer, config: Config) -> int:
     """Estimate a checkpoint's size. An average or an outer momentum copies the weights."""
-    tensors = (value for value in task.state_dict().values() if hasattr(value, "nbytes"))
+    base, state = set(names_in_source(task)), task.state_dict()
+    tensors = (value for n, value in state.items() if hasattr(value, "nbytes") and n not in base)
     averages = config.train.ema_decay or has_modes(optimizer.optimizer)
     copies = 2 if averages or config.sync.method == "local" else 1
     trained = sum(parameter.nbytes for parameter in task.parameters() if parameter.requires_grad)

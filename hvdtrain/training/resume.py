@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 _PLAN_KEYS = (
     *("seed", "data.train", "batch.size", "batch.max_tokens", "batch.max_seconds"),
     *("batch.bucket_bounds", "batch.bucket_sizes", "batch.shard_window", "batch.shuffle"),
+    "batch.weighted",
 )
 _RESULT_KEYS = (
     *_PLAN_KEYS,
@@ -245,6 +246,7 @@ def _settings(config: Config) -> dict[str, Any]:
     tree = config.to_dict()
     tree["data"] = {name: tree["data"].get(name) for name in ("train", "val")}
     tree["eval"]["mode"] = config.eval.direction
+    tree["batch"]["weighted"] = bool(config.batch.weighted)
     tree["cluster"]["threads"] = config.cluster.threads or 1
     if config.batch.unit == "examples" and not config.batch.bucket_sizes:
         tree["batch"]["size"] = config.batch.limit

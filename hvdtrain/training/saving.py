@@ -6,6 +6,7 @@ from typing import Any
 
 from hvdtrain.checkpoint.checkpointer import Checkpointer
 from hvdtrain.checkpoint.format import Snapshot
+from hvdtrain.checkpoint.manifest import VERSION
 from hvdtrain.checkpoint.replicas import broadcast_state, diverged_ranks
 from hvdtrain.checkpoint.shards import Shard
 from hvdtrain.checkpoint.sharing import SharedSnapshot
@@ -14,6 +15,7 @@ from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.garbage_collection import automatic_collection
 from hvdtrain.text import some
 from hvdtrain.training.divergence import DivergenceGuard
+from hvdtrain.training.frozen_base import FrozenBase
 from hvdtrain.training.loading import load_into
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.state import TrainingState
@@ -21,7 +23,7 @@ from hvdtrain.training.state import TrainingState
 log = logging.getLogger(__name__)
 
 # These are counted, not computed, so they cannot drift.
-_NEVER_DIFFER = ("progress", "plan", "frozen", "in_eval_mode")
+_NEVER_DIFFER = ("progress", "plan", "frozen", "in_eval_mode", "mixture")
 
 
 @dataclass
@@ -34,6 +36,7 @@ class Saver:
 
     world: World
     state: TrainingState
+    base: FrozenBase
     checkpointer: Checkpointer
     guard: DivergenceGuard
     evaluation: EvalConfig
@@ -53,6 +56,9 @@ class Saver:
             "scores_from": min(progress.scores, default=step),
             "evaluation_due": progress.evaluation_due,
         }
+        if self.base.names:
+            self.state.constants["base"] = base = self.base.unchanged()
+            facts |= {"format": VERSION} if base else {}
         if self.state.layout.is_sharded:
             self.checkpointer.save_shards(step, self.state.view(), facts)
         else:

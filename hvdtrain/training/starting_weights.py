@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -11,21 +12,28 @@ from hvdtrain.checkpoint.format import Snapshot
 from hvdtrain.checkpoint.shards import Shard
 from hvdtrain.checkpoint.sharing import SharedSnapshot
 from hvdtrain.config.schema import TrainConfig, within
+from hvdtrain.distributed.world import SharedError
 from hvdtrain.errors import UsageError
 from hvdtrain.task import Task
 from hvdtrain.text import plural, some
-from hvdtrain.training.layout import Layout
+from hvdtrain.training.frozen_base import FrozenBase, Record
 from hvdtrain.training.loading import load_into
 
 log = logging.getLogger(__name__)
 
 
-def load_starting_weights(task: Task, train: TrainConfig, layout: Layout) -> None:
+def load_starting_weights(base: FrozenBase, train: TrainConfig) -> None:
     """Only rank 0 reads the source. All ranks must call this."""
-    world, fitting = layout.world, {}
+    assert train.init_from
+    task, layout, world, fitting = base.task, base.layout, base.layout.world, {}
+    with world.fail_together():
+        weights, left_out = read_weights(train.init_from) if world.rank == 0 else ({}, None)
+    kept: Collection[str] = ()
+    if left_out := world.broadcast_object(left_out):
+        kept = _verified(base, left_out, train)
     with world.fail_together():
         if world.rank == 0:
-            fitting = _fitting(task, train)
+            fitting = _fitting(task, train, weights, kept)
             if not layout.places:
                 load_into(task, fitting, strict=False)
     if not layout.places:
@@ -37,9 +45,24 @@ def load_starting_weights(task: Task, train: TrainConfig, layout: Layout) -> Non
         load_into(task, {n: v for n, v in given.items() if not isinstance(v, Shard)}, strict=False)
 
 
-def _fitting(task: Task, train: TrainConfig) -> dict[str, Any]:
-    assert train.init_from
-    own, given = task.state_dict(keep_vars=True), read_weights(train.init_from)
+def _verified(base: FrozenBase, left_out: Record, train: TrainConfig) -> Collection[str]:
+    """Return the frozen weights that the source has left out, and that the model has by itself."""
+    sums = {n: each for n, each in left_out["checksums"].items() if not within(n, train.init_new)}
+    if not sums.keys() <= base.task.state_dict().keys():
+        raise SharedError(
+            f"train.init_from={train.init_from} holds only what was trained on top of "
+            f"{left_out['source']}. Give the model the same base and model.lora, or run hvdtrain "
+            "export --merge, and name that folder in model.name.",
+            exit_status=2,
+        )
+    base.verify({**left_out, "checksums": sums})
+    return sums.keys()
+
+
+def _fitting(
+    task: Task, train: TrainConfig, given: dict[str, Any], kept: Collection[str]
+) -> dict[str, Any]:
+    own = task.state_dict(keep_vars=True)
     given = _renamed(given, own)
     if unknown := [name for name in train.init_new if not any(within(key, [name]) for key in own)]:
         raise UsageError(f"train.init_new names {some(unknown)}, but the model has {some(own)}.")
@@ -48,7 +71,7 @@ def _fitting(task: Task, train: TrainConfig) -> dict[str, Any]:
         key: given[key] for key in wanted if key in given and _shape(given[key]) == _shape(own[key])
     }
     # A file holds tied weights once.
-    loaded = {id(own[key]) for key in fitting}
+    loaded = {id(own[key]) for key in (*fitting, *kept)}
     faults = {
         key: f"is {_shape(given[key])} there and {_shape(own[key])} here"
         if key in given

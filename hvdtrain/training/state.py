@@ -23,7 +23,7 @@ class Stateful(Protocol):
 class TrainingState:
     """`constants` describe the run. A part that is None is switched off, and is saved as None.
 
-    The names are those of the checkpoint format.
+    The names are those of the checkpoint format. The constant `base` names weights to leave out.
     """
 
     task: Task
@@ -47,7 +47,8 @@ class TrainingState:
         """All ranks of a sharded run must call this. Only rank 0's has the small parts."""
         contents = self.of_parts(self.large) if self.layout.world.rank else self.contents()
         contents |= {name: self.layout.to_save(name, contents[name]) for name in self.large}
-        return Snapshot.view(self.weights(), contents)
+        base = (self.constants.get("base") or {}).get("checksums", ())
+        return Snapshot.view({n: w for n, w in self.weights().items() if n not in base}, contents)
 
     def contents(self) -> dict[str, Any]:
         """Return all but the weights, as this rank holds it and not copied."""

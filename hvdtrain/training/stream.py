@@ -50,13 +50,17 @@ class StepStream:
     ) -> None:
         self._plan, self._max_steps, self._rank, self.balancer = plan, max_steps, rank, balancer
         left = max_steps and max(0, max_steps - progress.step)
-        steps = itertools.islice(plan.steps(progress.position), left)
-        self._unassigned = enumerate(steps, progress.step + 1)
+        self._position, self._left = progress.position, left
+        self._unassigned = enumerate(self.ahead(), progress.step + 1)
         # Whichever reader is ahead assigns the next step, and fills both queues.
         self._for_loop: deque[AssignedStep] = deque()
         self._for_loader: deque[Microbatch] = deque()
         self._error: Exception | None = None
         self.batches = load(self._microbatches())
+
+    def ahead(self) -> Iterator[Step]:
+        """Return a walk of its own through this job's steps."""
+        return itertools.islice(self._plan.steps(self._position), self._left)
 
     def next_step(self) -> AssignedStep:
         if not self._for_loop:

@@ -8,12 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import fsspec
 from fsspec.callbacks import Callback
 from fsspec.implementations.local import LocalFileSystem
 
-from hvdtrain.errors import UsageError
 from hvdtrain.files import replacing
+from hvdtrain.storage import file_system
 
 # S3 takes up to 10,000 parts. s3fs holds those in flight in memory: by default 500 MiB.
 _PART_BYTES, _MOST_PARTS, _PARTS_AT_ONCE = 2**24, 9_000, 4
@@ -23,20 +22,9 @@ class Storage:
     """Names are relative to the URL. `on_progress` is called now and then during a transfer."""
 
     def __init__(self, url: str, on_progress: Callable[[], None] = lambda: None) -> None:
-        try:
-            # Other jobs write there too, so no listing may be cached.
-            self._fs, root = fsspec.core.url_to_fs(url, use_listings_cache=False)
-        except ImportError as error:
-            remedy = "pip install s3fs" if url.startswith("s3") else str(error)
-            raise UsageError(f"its file system is not installed: {remedy}") from error
-        except ValueError as error:
-            raise UsageError(f"fsspec does not take that URL: {error}") from error
+        self._fs, root = file_system(url)
         self._root, self._on_progress = root.rstrip("/"), on_progress
         self._is_s3, self.is_disk = "s3a" in self._fs.protocol, type(self._fs) is LocalFileSystem
-        if self._is_s3:
-            # s3fs's tries multiply botocore's, and by default an outage takes a minute to show.
-            self._fs.retries = 2
-            os.environ.setdefault("AWS_MAX_ATTEMPTS", "2")
 
     def find(self, folder: str) -> list[str]:
         """Return all files below a folder. s3fs asks for every page of 1,000."""

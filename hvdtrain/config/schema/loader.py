@@ -12,3 +12,4 @@ class LoaderConfig(Section):
     )
     prefetch: int = key(2, "Microbatches that each worker loads ahead", ge=1)
     max_unreadable: int = key(0, "Unreadable training examples to skip before stopping", ge=0)
+    cache_gb: float = key(50.0, "Most gigabytes of remote shards that a host keeps on disk", gt=0)

@@ -1,5 +1,6 @@
 """Read the records of CSV, TSV and JSON files, and notice them in what should be plain text."""
 
+import contextlib
 import itertools
 import json
 import logging
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain.data.formats import delimited
-from hvdtrain.data.formats.text_files import read_lines, read_text, suffix
+from hvdtrain.data.formats.text_files import LONGEST_LINE, read_lines, read_text, suffix
 from hvdtrain.errors import UsageError
 from hvdtrain.text import plural, some
 
@@ -28,16 +29,20 @@ class MissingColumnError(UsageError):
     """A CSV or TSV file as a whole lacks a column."""
 
 
-def read_json(path: str | Path, encoding: str | None = None) -> Iterator[tuple[str, int, Any]]:
+def read_json(
+    path: str | Path, encoding: str | None = None, longest: int | None = None
+) -> Iterator[tuple[str, int, Any]]:
     """Yield ("line", number, value) for JSON lines, or ("entry", number, value) for one array.
 
     Either is found under either suffix. NaN, which pandas writes for an empty cell, is None.
+    With `longest`, lines may be that long, and even a .json file of them is not held whole.
     """
     decoder = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
-    if suffix(path) == ".json":
+    if suffix(path) == ".json" and not (longest and _starts_with_object_line(path, encoding)):
         yield from _json_document(path, encoding, decoder)
         return
-    lines = (each for each in enumerate(read_lines(path, encoding), 1) if each[1].strip())
+    numbered = enumerate(read_lines(path, encoding, longest or LONGEST_LINE), 1)
+    lines = (each for each in numbered if each[1].strip())
     for count, (number, line) in enumerate(lines):
         if not count and re.match(r"\s*(\[|\{\s*$)", line):
             yield from _json_document(path, encoding, decoder)
@@ -46,6 +51,13 @@ def read_json(path: str | Path, encoding: str | None = None) -> Iterator[tuple[s
             yield "line", number, decoder.decode(line)
         except json.JSONDecodeError as error:
             raise _not_json(path, number, error) from error
+
+
+def _starts_with_object_line(path: str | Path, encoding: str | None) -> bool:
+    first = next((line for line in read_lines(path, encoding, longest=-1) if line.strip()), "")
+    with contextlib.suppress(ValueError):
+        return first.lstrip().startswith("{") and bool(json.loads(first))
+    return False
 
 
 def _json_document(

@@ -6,55 +6,19 @@ It depends on the examples' sizes, the limits, the seed and the epoch, and on no
 import hashlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdtrain.config.schema import DEFAULT_BATCH_SIZE, BatchConfig
-from hvdtrain.data.plan.interface import Microbatch, Position, Step
-from hvdtrain.errors import UsageError
+from hvdtrain.config.schema import BatchConfig
+from hvdtrain.data.plan.interface import Indices, Microbatch, Position, Sizes, Step
+from hvdtrain.data.plan.microbatches import Batcher, Epoch, even_cuts
 from hvdtrain.seeding import derive
-from hvdtrain.text import plural, some
-
-Indices = NDArray[np.int64]
-Sizes = NDArray[np.float32]
-
-# Lengths within this ratio count as equal, so that microbatches mix anew each epoch.
-SIMILAR = 1.03
-EVALUATION = -1
-
-
-@dataclass(frozen=True)
-class Epoch:
-    """Microbatch `i` is `order[bounds[i]:bounds[i + 1]]`, and `costs[i]` is its padded size.
-
-    `sizes[i]` is its size without padding. `windows[i]` numbers the group of shards that it
-    reads from, in the order of reading.
-    """
-
-    number: int
-    order: Indices
-    bounds: Indices
-    costs: NDArray[np.float64]
-    sizes: NDArray[np.float64]
-    windows: Indices
-
-    def __len__(self) -> int:
-        return len(self.costs)
-
-    def __getitem__(self, index: int) -> Microbatch:
-        examples = self.order[self.bounds[index] : self.bounds[index + 1]]
-        return Microbatch(self.number, int(index), examples.tolist())
 
 
 class EpochPlan:
-    """`sizes` has a row for each example, or is None. Without `epochs` the plan has no end.
-
-    With each example's shard in `shards`, an epoch shuffles the shards and then takes
-    `batch.shard_window` of them at a time.
-    """
+    """Without `epochs` the plan has no end. `Batcher` describes the other arguments."""
 
     def __init__(
         self,
@@ -64,29 +28,16 @@ class EpochPlan:
         seed: int,
         shards: Indices | None = None,
         epochs: int | None = None,
+        packed: bool = False,
     ) -> None:
-        self.epochs = epochs
-        self.length, self.seed, self.batch, self.shards = length, seed, batch, shards
-        # Seconds are in the first column; tokens are in all of them.
-        self.sizes = sizes[:, :1] if sizes is not None and batch.max_seconds else sizes
-        self.budget = batch.max_seconds or batch.max_tokens
-        unlimited = length if self.budget else DEFAULT_BATCH_SIZE
-        self.most = batch.size or max(batch.bucket_sizes, default=unlimited)
+        self.length, self.seed, self.batch, self.epochs = length, seed, batch, epochs
+        self._batcher = Batcher(length, sizes, batch, shards, packed)
+        self.has_sizes = sizes is not None
         # The loader is an epoch ahead of the loop at most.
         self.epoch = lru_cache(maxsize=2)(self._epoch)
 
     def check_fits(self, where: str) -> None:
-        """Refuse examples that are over the limit by themselves."""
-        if not self.budget or self.sizes is None:
-            return
-        alone = self.sizes.sum(axis=1)
-        if len(over := np.flatnonzero(alone > self.budget)):
-            key = f"batch.max_{self.batch.unit}"
-            raise UsageError(
-                f"{where} has {plural(len(over), 'example')} over {key}={self.budget:g} "
-                f"(number {some(over)}). Set {key}={math.ceil(alone.max())} or more, "
-                "or shorten them."
-            )
+        self._batcher.check_fits(where)
 
     def steps(self, position: Position) -> Iterator[Step]:
         while self.epochs is None or position.epoch < self.epochs:
@@ -121,9 +72,10 @@ class EpochPlan:
 
     def hardest(self, epoch: int) -> list[Microbatch]:
         """Return the microbatch with the largest padded size, and that with the longest example."""
-        planned, longest = self.epoch(epoch), 0
-        if self.sizes is not None and not self.batch.shuffle:
-            longest = int(np.searchsorted(planned.bounds, self.sizes[:, 0].argmax(), "right")) - 1
+        planned, longest, sizes = self.epoch(epoch), 0, self._batcher.sizes
+        if sizes is not None and (self._batcher.packed or not self.batch.shuffle):
+            place = sizes[planned.order, 0].argmax()
+            longest = int(np.searchsorted(planned.bounds, place, "right")) - 1
         return [planned[number] for number in dict.fromkeys([int(planned.costs.argmax()), longest])]
 
     def step_costs(self, per_step: int) -> list[NDArray[np.float64]]:
@@ -140,7 +92,7 @@ class EpochPlan:
         # microbatches of like cost, so that its ranks finish together; then the steps are shuffled.
         for part, (per_step, taken) in enumerate((*position.earlier, (position.per_step, 0))):
             random = np.random.default_rng(derive(self.seed, "steps", position.epoch, part))
-            edges = cuts = _even_cuts(len(order), per_step)
+            edges = cuts = even_cuts(len(order), per_step)
             if self.batch.shuffle:
                 order = random.permutation(order)
                 order = order[np.lexsort((-costs[order], windows[order]))]
@@ -155,81 +107,4 @@ class EpochPlan:
 
     def _epoch(self, number: int) -> Epoch:
         random = np.random.default_rng(derive(self.seed, "microbatches", number))
-        fixed = number == EVALUATION or not self.batch.shuffle
-        order = np.arange(self.length) if fixed else random.permutation(self.length)
-        if self.sizes is not None and (number == EVALUATION or not fixed):
-            order = order[np.argsort(_length_keys(self.sizes, random)[order], kind="stable")]
-        if self.sizes is not None and not fixed:
-            # Where no two lengths are similar, neighbours still trade places.
-            typical = (self.budget or math.inf) / max(float(self.sizes.mean(axis=0).sum()), 1e-9)
-            places = random.random(self.length) * max(min(typical, self.most) / 4, 3)
-            places += np.arange(self.length)
-            order = order[np.argsort(places, kind="stable")]
-        windows = np.broadcast_to(0, self.length)
-        if self.shards is not None and self.batch.shard_window and not fixed:
-            turns = random.permutation(self.shards.max() + 1) // self.batch.shard_window
-            windows = turns[self.shards]
-            order = order[np.argsort(windows[order], kind="stable")]
-
-        sizes = np.ones((self.length, 1), np.float32) if self.sizes is None else self.sizes[order]
-        if self.budget or self.batch.bucket_bounds:
-            bounds = _budget_cuts(sizes, self.budget or math.inf, self.most, self._caps(sizes))
-        else:
-            bounds = _even_cuts(self.length, self.most)
-        longest = np.maximum.reduceat(sizes, bounds[:-1]).sum(axis=1, dtype=np.float64)
-        real = np.add.reduceat(sizes, bounds[:-1]).sum(axis=1, dtype=np.float64)
-        costs = longest * np.diff(bounds)
-        return Epoch(number, order, bounds, costs, real, windows[order[bounds[:-1]]])
-
-    def _caps(self, sizes: Sizes) -> Indices | None:
-        """Return the size of each row's bucket, if there are buckets."""
-        if not self.batch.bucket_bounds:
-            return None
-        bounds = np.array(self.batch.bucket_bounds[:-1], np.float32)
-        return np.array(self.batch.bucket_sizes)[np.searchsorted(bounds, sizes[:, 0])]
-
-
-def _even_cuts(count: int, most: int) -> Indices:
-    """Cut `count` things into groups of `most`, with the last two evened out."""
-    cuts = np.append(np.arange(0, count, most), count)
-    if len(cuts) > 2:
-        cuts[-2] = (cuts[-3] + count + 1) // 2
-    return cuts
-
-
-def _length_keys(sizes: Sizes, random: np.random.Generator) -> Indices:
-    """Return keys that sort the longest first and keep similar rows together."""
-    keys = np.zeros(len(sizes), np.int64)
-    for column in sizes.T[:4]:
-        # bin = floor(log(length) / log(SIMILAR) + u). The random u moves the edges each epoch.
-        bins = np.log(np.maximum(column, 1e-6)) / np.float32(math.log(SIMILAR)) + random.random()
-        bins = np.floor(bins).astype(np.int32)
-        bins = bins.max() - bins
-        width = int(bins.max()) + 1
-        # Every other row runs backwards, so a microbatch that spans two rows pads little.
-        odd = (np.cumsum(np.bincount(keys) > 0) % 2 == 0)[keys] if keys.max() < 2**24 else False
-        keys = keys * width + np.where(odd, width - 1 - bins, bins)
-    return keys
-
-
-def _budget_cuts(sizes: Sizes, budget: float, most: int, caps: Indices | None) -> Indices:
-    """Cut rows into the largest groups within `budget`, padded, and within each row's cap."""
-    alone = sizes.sum(axis=1)
-    counts = np.arange(1, min(most, len(sizes)) + 1)
-
-    def fitting(start: int) -> int:
-        # The largest n with n * (sum over columns of the longest in n rows) <= budget.
-        room = int(min(most, budget / max(float(alone[start]), 1e-9) + 1))
-        if caps is not None:
-            least = np.minimum.accumulate(caps[start : start + room])
-            room = int((least >= counts[: len(least)]).sum())
-        longest = np.maximum.accumulate(sizes[start : start + room]).sum(axis=1)
-        return max(1, int(np.searchsorted(longest * counts[: len(longest)], budget, "right")))
-
-    cuts = [0]
-    while cuts[-1] < len(sizes):
-        cuts.append(cuts[-1] + fitting(cuts[-1]))
-    if len(cuts) > 2:
-        middles = range((cuts[-3] + cuts[-1] + 1) // 2, cuts[-2])
-        cuts[-2] = next((cut for cut in middles if cut + fitting(cut) == cuts[-1]), cuts[-2])
-    return np.array(cuts)
+        return self._batcher.cut(number, random)

@@ -4,11 +4,28 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+Sizes = NDArray[np.float32]
+# The epoch of a set that is read once, to be scored.
+EVALUATION = -1
+
 
 class Microbatch(NamedTuple):
+    """An example that a pass draws again is numbered index + length, index + 2 * length, ..."""
+
     epoch: int
     number: int
     examples: list[int]
+    # In a mixture, each source counts its own passes.
+    source_pass: int | None = None
+
+    @property
+    def data_epoch(self) -> int:
+        """The epoch as the dataset knows it."""
+        return self.epoch if self.source_pass is None else self.source_pass
 
     def place(self, piece: int) -> tuple[int, ...]:
         """Return what seeds one of its pieces. The first has the seed of a whole microbatch."""

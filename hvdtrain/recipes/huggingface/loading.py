@@ -10,6 +10,7 @@ import torch
 
 from hvdtrain import UsageError
 from hvdtrain.recipes.huggingface import heads, library, tokens
+from hvdtrain.recipes.huggingface.origin import Origin
 from hvdtrain.text import plural
 
 _ONE_CLASS = "single_label_classification"
@@ -32,7 +33,7 @@ def held_remarks() -> Iterator[list[tuple[int, str]]]:
 
 
 def load_model(
-    name: str,
+    origin: Origin,
     kind: str,
     options: Mapping[str, Any],
     classes: Sequence[str] | None,
@@ -45,12 +46,12 @@ def load_model(
         os.environ["USE_HUB_KERNELS"] = "YES"  # the engine turns them off
     else:
         settings["use_kernels"] = False  # on a GPU it would fetch code from the hub
-    loader = library.model_class(kind)
+    name, loader = origin.name, library.model_class(kind)
     if text.get("kind") == "regression" and kind.endswith("SequenceClassification"):
         kind = "regression"
 
     def load(**head: Any) -> Any:
-        return library.pretrained(loader, name, **{**settings, **head, **options})
+        return origin.load(loader, **{**settings, **head, **options})
 
     if kind != "regression" and not (classes and "classification" in kind.lower()):
         return load()

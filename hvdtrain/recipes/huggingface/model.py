@@ -11,13 +11,16 @@ from torch import Tensor
 
 from hvdtrain import UsageError
 from hvdtrain.modes import eval_mode
-from hvdtrain.recipes.huggingface import library, tokens
+from hvdtrain.recipes.huggingface import heads, library, tokens
 from hvdtrain.recipes.huggingface.images import ImageInputs
 from hvdtrain.recipes.huggingface.library import IGNORED
 from hvdtrain.recipes.huggingface.loading import check_data, held_remarks, load_model
+from hvdtrain.recipes.huggingface.lora import Adapter
+from hvdtrain.recipes.huggingface.origin import Origin
 from hvdtrain.recipes.huggingface.padding import Batch, Group, Padding
 from hvdtrain.recipes.huggingface.predictions import Generator, answers
 from hvdtrain.recipes.huggingface.prompts import Prompts
+from hvdtrain.recipes.huggingface.untrained import new_model
 from hvdtrain.recipes.image.preprocessing import Transform
 from hvdtrain.recipes.wrapper import Wrapper
 
@@ -33,7 +36,9 @@ class HuggingFace(Wrapper):
 
     `options` go to `from_pretrained`, and `generation` to `generate` when predicting. `transform`
     is for the image files given to `predict`. The arguments from `classes` to `preprocessing` come
-    from the training set's metadata.
+    from the training set's metadata. `lora` has the settings of `peft.LoraConfig`. `from_config`
+    starts from new weights, and may have changes to the config. `save_frozen` puts the frozen
+    pretrained weights in every checkpoint, and by default is true unless there is an adapter.
     """
 
     def __init__(
@@ -51,20 +56,48 @@ class HuggingFace(Wrapper):
         channels: int = 3,
         preprocessing: Mapping[str, Any] | None = None,
         transform: Transform = None,
+        lora: Mapping[str, Any] | None = None,
+        from_config: Mapping[str, Any] | bool | None = None,
+        save_frozen: bool | None = None,
     ) -> None:
         options, text = dict(options or {}), dict(text_data or {})
         names = list(map(str, range(classes) if isinstance(classes, int) else classes or ()))
-        hub = library.hub_options(options)
+        hub, origin = library.hub_options(options), Origin(name, options)
+        is_new, has_adapter = (each not in (None, False) for each in (from_config, lora))
+        if is_new and has_adapter:
+            raise UsageError(
+                "model.lora would freeze the new weights of model.from_config. Unset one."
+            )
         with held_remarks() as remarks:
-            model = load_model(name, kind, options, names, text)
+            if is_new:
+                head = heads.naming(names) if names and "classification" in kind.lower() else {}
+                model = new_model(name, kind, options, from_config, text.get("ids"), head)
+            else:
+                model = load_model(origin, kind, options, names, text)
             check_data(model, name, kind, text)
             if tokens.embedding_rows(model):
                 own = None if text else tokens.tokenizer_if_present(name, **hub)
                 ids = tokens.id_count(own) if own else text.get("ids", 0)
                 tokens.grow_embeddings(model, ids, name)
+        if getattr(model, "_hf_peft_config_loaded", False) and (
+            has_adapter or save_frozen is False
+        ):
+            raise UsageError(
+                f"model.name={name} is an adapter. To train it further, name its base there, and "
+                f"set train.init_from={name}. Or export its run with --merge, and name that."
+            )
+        adapter = Adapter(model, lora or {}, origin) if has_adapter else None
         super().__init__(model, freeze, groups)
+        self._adapter, self._is_new, self._is_merged = adapter, is_new, False
+        loaded, self._source = origin.take_loaded(model), None
+        save_frozen = not has_adapter if save_frozen is None else save_frozen
+        if not save_frozen and (not adapter or adapter.keeps_base):
+            self._source = {"source": name, "revision": origin.revision, "names": loaded}
         self.model: Any
         self.__dict__["model"] = model  # the same, untyped and not registered twice
+        self._options_in_fp32 = {
+            k: v for k, v in options.items() if k not in ("dtype", "torch_dtype")
+        }
         self._name, self._hub, self._text, self._remarks = name, hub, text, remarks
         self._positions = tokens.positions(model) if model.main_input_name == "input_ids" else None
         self._padding = Padding(model)
@@ -131,7 +164,15 @@ class HuggingFace(Wrapper):
             results |= zip(rows or range(len(found)), found, strict=True)
         return [results[row] for row in range(len(results))]
 
-    def export(self, folder: Path) -> Sequence[str]:
+    def frozen_source(self) -> Mapping[str, Any] | None:
+        return self._source
+
+    def merge_adapter(self) -> None:
+        assert self._adapter
+        self._adapter.merge()
+        self._adapter, self._is_merged = None, True
+
+    def export(self, folder: Path) -> Sequence[str] | Mapping[str, Any]:
         # An image or audio model has a processor, a text model a tokenizer, and some neither.
         processor = library.if_present("AutoProcessor", self._name, **self._hub)
         if processor and not hasattr(processor, "get_vocab"):
@@ -139,8 +180,13 @@ class HuggingFace(Wrapper):
         if tokenizer := self._load_tokenizer():
             tokenizer.save_pretrained(folder)
             self._padding.give_pad_id(tokenizer)
+        if self._adapter:
+            self._adapter.save(folder)
+            return []
         self.model.save_pretrained(folder)
-        return ["name"]
+        if self._is_merged:
+            return {"name": folder, "lora": None, "options": self._options_in_fp32}
+        return {"name": folder, "from_config": None} if self._is_new else ["name"]
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], *arguments: Any, **options: Any
@@ -169,7 +215,8 @@ class HuggingFace(Wrapper):
         if not isinstance(batch, Mapping):
             raise UsageError(
                 f"A transformers model needs dict batches, not a {type(batch).__name__}. For the "
-                "image data sets, set model.kind=image_classification."
+                "image data sets, set model.kind=image_classification. For data=chat or "
+                "data=tokens, set model=language_model."
             )
         return batch
 

@@ -55,7 +55,8 @@ class Generator:
         usual = {} if options.get("max_length") else {"max_new_tokens": _NEW_TOKENS}
         self._options = {**usual, **options}
 
-    def __call__(self, inputs: dict[str, Any], tokenizer: Any) -> list[Any]:
+    def __call__(self, inputs: dict[str, Any], tokenizer: Any, skip: int = 0) -> list[Any]:
+        """The first `skip` tokens are left out of the texts."""
         options = {"pad_token_id": tokenizer.pad_token_id, **self._options}
         continues = not self._model.config.is_encoder_decoder and "input_ids" in inputs
         given = inputs["input_ids"].shape[1] if continues else 1
@@ -72,7 +73,7 @@ class Generator:
         except ValueError as error:
             raise UsageError(f"generate failed: {error} Check model.generation.") from error
         texts = tokenizer.batch_decode(
-            getattr(output, "sequences", output), skip_special_tokens=True
+            getattr(output, "sequences", output)[:, skip:], skip_special_tokens=True
         )
         each = len(texts) // len(next(iter(inputs.values())))
         return texts if each == 1 else [texts[n : n + each] for n in range(0, len(texts), each)]

@@ -98,9 +98,8 @@ def _records(
     except UsageError as error:
         if column := _chat_column(path, encoding):
             raise UsageError(
-                f"{path} holds chats, in {column!r}, which data=text cannot train on. Write each "
-                "as one string in a 'text' column, with tokenizer.apply_chat_template(chat, "
-                "tokenize=False)."
+                f"{path} holds chats, in {column!r}, which data=text cannot train on. Use "
+                "experiment=sft, which applies the model's chat template."
             ) from error
         raise
 

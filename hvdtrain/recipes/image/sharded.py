@@ -31,23 +31,23 @@ class _Sharded(ImageDataset):
             raise UsageError(
                 f"data.classes={classes} is text. Give their number, or a list such as [cat,dog]."
             )
-        self._records, self._classes, self._first = records, classes, first_label
+        self.shard_set, self._classes, self._first = records, classes, first_label
 
     def prepare(self) -> None:
-        self._records.prepare()
+        self.shard_set.prepare()
 
     def __len__(self) -> int:
         return len(self._labels)
 
     @property
     def shards(self) -> np.ndarray:
-        return self._records.shard_numbers
+        return self.shard_set.shard_numbers
 
     def example_name(self, index: int) -> str:
-        return self._records.name(index)
+        return self.shard_set.name(index)
 
     def fingerprint(self) -> str:
-        content = np.column_stack([self._labels, self._records.rows[:, CHECKSUM]])
+        content = np.column_stack([self._labels, self.shard_set.rows[:, CHECKSUM]])
         return hashlib.sha256(content.tobytes()).hexdigest()
 
     def class_names(self) -> list[str]:
@@ -58,7 +58,7 @@ class _Sharded(ImageDataset):
         return [names.get(str(number + self._first), str(number)) for number in range(count)]
 
     def _noted(self, entry: str) -> dict[str, str]:
-        return {k: v for notes in self._records.metadata for k, v in notes.get(entry, {}).items()}
+        return {k: v for notes in self.shard_set.metadata for k, v in notes.get(entry, {}).items()}
 
     def _check_names(self) -> None:
         """Refuse shards that number a class differently, as when each split sorts its own."""
@@ -68,7 +68,7 @@ class _Sharded(ImageDataset):
         numbers: dict[str, list[int]] = {}  # ImageNet has two classes called crane
         for number, name in known.items():
             numbers.setdefault(name, []).append(number)
-        for shard, notes in zip(self._records.shards, self._records.metadata, strict=True):
+        for shard, notes in zip(self.shard_set.shards, self.shard_set.metadata, strict=True):
             for label, name in notes.get("names", {}).items():
                 if int(label) not in numbers.get(name, [int(label)]):
                     raise UsageError(
@@ -79,7 +79,7 @@ class _Sharded(ImageDataset):
 
     @cached_property
     def _labels(self) -> np.ndarray:
-        rows = self._records.rows
+        rows = self.shard_set.rows
         labels = rows[:, LABEL] - self._first if len(rows) else np.zeros(0, np.int64)
         count = len(self._classes) if isinstance(self._classes, Sequence) else self._classes
         if len(wrong := np.flatnonzero((labels < 0) | (labels >= (count or _MOST_CLASSES)))):
@@ -93,9 +93,9 @@ class _Sharded(ImageDataset):
 
     def read(self, index: int) -> tuple[bytes, int]:
         try:
-            return self._image(self._records.read(index), index), int(self._labels[index])
+            return self._image(self.shard_set.read(index), index), int(self._labels[index])
         except CorruptError as error:
-            raise error.about(self._records.shard_of(index).path) from None
+            raise error.about(self.shard_set.shard_of(index).path) from None
 
     def _image(self, record: bytes, index: int) -> bytes:
         raise NotImplementedError
@@ -129,7 +129,7 @@ class TFRecordImages(_Sharded):
         self._image_key = image_key
 
     def _image(self, record: bytes, index: int) -> bytes:
-        return tfrecord.features(record, self._records.rows[index, OFFSET])[self._image_key][0]
+        return tfrecord.features(record, self.shard_set.rows[index, OFFSET])[self._image_key][0]
 
 
 class WebDatasetImages(_Sharded):
@@ -178,7 +178,7 @@ class WebDatasetImages(_Sharded):
         return super()._labels
 
     def _image(self, record: bytes, index: int) -> bytes:
-        row = self._records.rows[index]
+        row = self.shard_set.rows[index]
         if google_crc32c.value(record) != row[CHECKSUM]:
             raise CorruptError(row[OFFSET], "an image has changed since it was indexed")
         return record

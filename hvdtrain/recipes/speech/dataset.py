@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from hvdtrain import UsageError
+from hvdtrain.config.urls import is_url
 from hvdtrain.files import cache_folder, short_hash
 from hvdtrain.recipes.speech import audio
 from hvdtrain.recipes.speech.augment import Noise, SpecAugment
@@ -57,7 +58,9 @@ class Speech(ABC):
         vocabulary: Mapping[str, Any] | None = None,
     ) -> None:
         paths = [path] if isinstance(path, str | Path) else path
-        self.paths = [os.path.abspath(os.path.expanduser(each)) for each in paths]
+        self.paths = [
+            p if is_url(p) else os.path.abspath(os.path.expanduser(p)) for p in map(str, paths)
+        ]
         self.allow_commands, self.encoding = allow_commands, encoding
         self._units, self._asked = (
             settings(Units, units, "units"),

@@ -1,6 +1,8 @@
 """Lingvo's TFRecords of features: uttid, transcript and frames."""
 
+import copy
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -10,35 +12,41 @@ from hvdtrain.data.formats import tfrecord
 from hvdtrain.data.formats.index import CorruptError, Format, ShardSet
 from hvdtrain.recipes.speech.dataset import Speech
 from hvdtrain.recipes.speech.features import Features
-from hvdtrain.recipes.speech.index import Utterance, read_at
+from hvdtrain.recipes.speech.index import Utterance
 
 _STORED = Features("lingvo")
 
 
 class LingvoRecords(Speech):
-    """`path` is a folder, a glob or a brace range."""
+    """`path` is a folder, a glob or a brace range, here or at a URL."""
+
+    @cached_property
+    def shard_set(self) -> ShardSet:
+        return ShardSet(self.paths, Format(_scan, tfrecord.has_header))
 
     def utterances(self) -> Iterator[Utterance]:
-        shards = ShardSet(self.paths, Format(_scan, tfrecord.has_header))
+        shards = copy.copy(self.shard_set)  # whose transcripts need not stay in memory
         utterances = (utterance for each in shards.metadata for utterance in each)
         for number, (name, text) in enumerate(utterances):
             offset, length, frames = shards.rows[number].tolist()
             source = [
-                str(shards.shard_of(number).uncompressed_path),
+                str(shards.shard_of(number).path),
                 offset,
                 length,
                 int(shards.shard_numbers[number]),
             ]
             yield Utterance(name, text, frames * _STORED.shift, source, "features only", _STORED)
 
-    @property
+    @cached_property
     def shards(self) -> list[int]:
         return [self._index[example].source[-1] for example in range(len(self))]
 
     def read_stored(self, utterance: Utterance) -> torch.Tensor:
-        file, offset, length, _ = utterance.source
+        file, offset, length, number = utterance.source
         try:
-            values = tfrecord.features(read_at(file, offset, length), offset)["frames"]
+            values = tfrecord.features(self.shard_set.shards[number].read(offset, length), offset)[
+                "frames"
+            ]
         except CorruptError as error:
             raise error.about(file) from None
         return torch.from_numpy(np.array(values, np.float32)).view(-1, _STORED.bins)

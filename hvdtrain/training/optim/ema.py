@@ -1,7 +1,7 @@
 """An exponential moving average of the weights."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, Protocol
 
 import torch
@@ -24,15 +24,19 @@ class Average(Protocol):
 
 
 class Ema:
-    """Covers float parameters and buffers, in fp32 or wider, under their `state_dict` names."""
+    """Covers float parameters and buffers, in fp32 or wider, under their `state_dict` names.
 
-    def __init__(self, task: Task, decay: float) -> None:
+    The `constant` ones need no average.
+    """
+
+    def __init__(self, task: Task, decay: float, constant: Collection[str] = ()) -> None:
         self._task, self._decay = task, decay
         copies: dict[int, Tensor] = {}
         self._names: list[str] = []
         self.weights: dict[str, Tensor] = {}
         for name, value in task.state_dict(keep_vars=True).items():
-            if torch.is_tensor(value) and value.is_floating_point() and _has_average(value):
+            is_float = torch.is_tensor(value) and value.is_floating_point()
+            if is_float and name not in constant and _has_average(value):
                 if id(value) not in copies:  # tied weights share one
                     wide = torch.promote_types(value.dtype, torch.float32)
                     copies[id(value)] = value.detach().to(wide, copy=True)

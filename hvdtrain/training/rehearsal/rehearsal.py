@@ -49,7 +49,7 @@ class Rehearsal:
         if drifting and world.size > 1:
             raise SharedError(drifting[0], exit_status=2)
         self.findings += drifting
-        examples = self._examples(step)
+        examples = self._examples(source, step)
         groups, batches = whole_and_parts(examples), []
         with self._weights_kept("a step"):
             with untouched(task):
@@ -97,11 +97,13 @@ class Rehearsal:
                 raise SharedError(f"{str(error).rstrip()}\n{_UNTRAINED}", 2) from None
             self._compare_replicas("An evaluation's")
 
-    def _examples(self, step: Step) -> list[int]:
+    def _examples(self, source: Source, step: Step) -> list[int]:
         """Return no more than fit in memory at once, but two if the step has them."""
         ordered = step.microbatches[self.world.rank % len(step.microbatches) :] + step.microbatches
         piece = -(-len(ordered[0].examples) // self.stage.loader_options.split)
-        examples = dict.fromkeys(index for each in ordered[:2] for index in each.examples)
+        siblings = source.siblings(ordered[0].examples[0])
+        alike = [each for each in ordered if source.siblings(each.examples[0]) == siblings]
+        examples = dict.fromkeys(index for each in alike[:2] for index in each.examples)
         return list(examples)[: min(max(piece, 2), _MOST_EXAMPLES)]
 
     def _forward(self, batch: object) -> None:

@@ -224,9 +224,8 @@ class ShardedModel:
     def _wrap_entries(self) -> None:
         """A hook may call any layer, and those outside the blocks need the task's own unit."""
         task, blocks = self.task, {m for unit in self.units[:-1] for m in unit.module.modules()}
-        entries: list[tuple[Module, str]] = [
-            (task, method) for method in ("loss", "statistics", "predict")
-        ]
+        methods = ("loss", "statistics", "predict", "reference_rows")
+        entries: list[tuple[Module, str]] = [(task, m) for m in methods if hasattr(task, m)]
         entries += [(module, "forward") for module in task.modules() if module not in blocks]
         entries += [(unit.module, "_call_impl") for unit in self.units[:-1]]
         for module, method in entries:

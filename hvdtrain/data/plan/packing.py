@@ -1,0 +1,60 @@
+"""Fill microbatches to their limit, for examples that are joined and not padded."""
+
+import bisect
+import math
+
+import numpy as np
+
+from hvdtrain.data.plan.interface import Indices, Sizes
+
+# How many examples wait to be chosen from. No example moves much further than this.
+_WAITING = 1024
+# A microbatch with this share of it free counts as full.
+_SLACK = 0.01
+
+
+def pack(lengths: Sizes, budget: float, most: int) -> tuple[Indices, Indices]:
+    """Return an order of the examples, and where each microbatch starts in it.
+
+    A microbatch takes examples as they come, and ends with the one that fits its gap best.
+    """
+    sizes, count = lengths.tolist(), len(lengths)
+    waiting = sorted((size, index) for index, size in enumerate(sizes[:_WAITING]))
+    is_taken, order, bounds = bytearray(count), list[int](), [0]
+    oldest, room = 0, budget
+
+    def longest_within(limit: float) -> int:
+        return bisect.bisect_right(waiting, (limit, math.inf)) - 1
+
+    while waiting:
+        held = len(order) - bounds[-1]
+        if held and (held == most or room < waiting[0][0]):
+            bounds.append(len(order))
+            held, room = 0, budget
+        while is_taken[oldest]:
+            oldest += 1
+        # A gap is easy to fill if some number of examples of a usual length would fill it.
+        low, middle, high = (waiting[len(waiting) * quarter // 4][0] for quarter in (1, 2, 3))
+        gap = room - sizes[oldest]
+        if not held or (gap > 0 and gap // max(low, 1) * high >= gap):
+            place = bisect.bisect_left(waiting, (sizes[oldest], oldest))
+        else:
+            place = longest_within(room)
+            if room - waiting[place][0] > _SLACK * budget and room >= 2 * waiting[0][0]:
+                parts = max(2, min(round(room / max(middle, 1)), room // max(waiting[0][0], 1)))
+                place = max(0, longest_within(room / parts))
+        size, index = waiting.pop(place)
+        is_taken[index], room = True, room - size
+        order.append(index)
+        if (coming := len(order) + _WAITING - 1) < count:
+            bisect.insort(waiting, (sizes[coming], coming))
+    return np.array(order, np.int64), np.array([*bounds, count])
+
+
+def pack_in_order(lengths: Sizes, budget: float, most: int) -> Indices:
+    """Return where each microbatch starts, if no example may move."""
+    ends, bounds = np.cumsum(lengths, dtype=np.float64), [0]
+    while (start := bounds[-1]) < len(lengths):
+        fitting = int(np.searchsorted(ends, ends[start] - lengths[start] + budget, "right"))
+        bounds.append(min(max(fitting, start + 1), start + most))
+    return np.array(bounds)

@@ -1,0 +1,93 @@
+"""Direct preference optimization (Rafailov et al. 2023)."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from hvdtrain import Task, UsageError
+from hvdtrain.modes import eval_mode
+from hvdtrain.recipes.language.batches import TokenBatch
+from hvdtrain.recipes.language.model import LanguageModel
+
+
+class DPO(LanguageModel):
+    """The loss is -log sigmoid(beta * (chosen's log-ratio to the reference - rejected's)).
+
+    `reference` is `once`, for the starting weights, run over the data before step 1. Or it is
+    `base`, for the model without its adapter, run in each step. That is the default with `lora`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        beta: float = 0.1,
+        label_smoothing: float = 0.0,
+        reference: str | None = None,
+        kind: str = "causal_lm",
+        options: Mapping[str, Any] | None = None,
+        checkpointing: bool = False,
+        generation: Mapping[str, Any] | None = None,
+        freeze: Sequence[str] = (),
+        groups: Sequence[Mapping[str, Any]] = (),
+        lora: Mapping[str, Any] | None = None,
+        save_frozen: bool = False,
+        dropout: float | None = 0.0,
+        samples: int = 0,
+        text_data: Mapping[str, Any] | None = None,
+        chat: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not (type(beta) in (int, float) and 0 < beta < math.inf):
+            raise UsageError(f"model.beta is {beta!r}, but must be a number above 0.")
+        if not (type(label_smoothing) in (int, float) and 0 <= label_smoothing < 0.5):
+            raise UsageError(f"model.label_smoothing is {label_smoothing!r}, but must be 0 to 0.5.")
+        if reference not in (None, "once", "base"):
+            raise UsageError(f"model.reference is {reference!r}, but must be once or base.")
+        usual = name, kind, options, checkpointing, generation, freeze, groups, lora, None
+        super().__init__(*usual, save_frozen, dropout, samples, text_data, chat)
+        self._beta, self._smoothing = beta, label_smoothing
+        has_base = self._adapter is not None and self._adapter.leaves_base_alone
+        if reference == "base" and not has_base:
+            raise UsageError(
+                "model.reference=base needs an adapter that leaves its base as it is. Set "
+                "model.lora, without biases or a special start, or model.reference=once."
+            )
+        if reference == "once" or not has_base:
+            self.reference_rows = self._pair_log_probs
+
+    def loss(self, batch: Any) -> tuple[Tensor, float | Tensor]:
+        batch, reference = batch if isinstance(batch, tuple) else (batch, None)
+        if reference is None:
+            reference = self._of_base(batch)
+        chosen, rejected = (self._beta * (self._pair_log_probs(batch) - reference)).unbind(1)
+        margins = chosen - rejected
+        self.log("reward_accuracy", (margins > 0).sum())
+        self.log("reward_chosen", chosen.sum())
+        self.log("reward_rejected", rejected.sum())
+        losses = torch.lerp(-logsigmoid(margins), -logsigmoid(-margins), self._smoothing)
+        return losses.sum(), len(losses)
+
+    def statistics(self, batch: Any) -> Mapping[str, Any]:
+        loss, count = self.loss(batch)
+        samples = self._sampled(batch[0] if isinstance(batch, tuple) else batch)
+        return {"loss": loss, "count": count, "samples": samples}
+
+    def scores(self, totals: Mapping[str, Any]) -> Mapping[str, Any]:
+        return Task.scores(self, {name: each for name, each in totals.items() if name != "samples"})
+
+    def _pair_log_probs(self, batch: Any) -> Tensor:
+        """Return a row for each pair: the chosen answer's log-probability, and the rejected's."""
+        if not (isinstance(batch, TokenBatch) and batch.examples[0].is_pair):
+            raise UsageError("model=dpo needs pairs of answers. Set data=preferences.")
+        log_probs = self._log_probs(batch)[0]
+        rows = torch.nn.utils.rnn.pad_sequence(log_probs.split(batch.counts), batch_first=True)
+        return rows.sum(1).view(-1, 2)
+
+    def _of_base(self, batch: TokenBatch) -> Tensor:
+        if not self._adapter:  # hvdtrain plan measures memory without the reference
+            return batch.targets.new_zeros(len(batch.examples), 2, dtype=torch.float32)
+        with torch.no_grad(), eval_mode(self.model), self._adapter.disabled():
+            return self._pair_log_probs(batch)
