@@ -37,6 +37,8 @@ PARTS = {
     "watchdog": overheads.watchdog,
     "plan": planning.main,
     "chat": language.beside_trl,
+    "mixture": language.large_mixture,
+    "tokenize": language.tokenizing,
     "mmi": speech.loss_beside_network,
 }
 ON_THE_TEST_CLUSTER = {

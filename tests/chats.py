@@ -1,6 +1,7 @@
 """Chats and preference pairs made from Multi30k, for the long tests and the benchmarks."""
 
 import gzip
+import itertools
 import json
 import random
 
@@ -32,8 +33,12 @@ def chats(sentences, count, turns=(1, 1, 1, 2, 2, 3, 5, 8)):
 
 def preferences(sentences, count):
     """The rejected answer is the translation of the next sentence."""
-    for (english, german), (_, other) in zip(sentences[:count], sentences[1:], strict=False):
-        yield {"prompt": [question(english)], "chosen": [answer(german)], "rejected": [answer(other)]}
+    for (english, german), (_, other) in itertools.pairwise(sentences[: count + 1]):
+        yield {
+            "prompt": [question(english)],
+            "chosen": [answer(german)],
+            "rejected": [answer(other)],
+        }
 
 
 def write(path, rows):

@@ -27,7 +27,9 @@ class Timer(transformers.TrainerCallback):
 
 
 def main(kind: str, model: str, file: str, settings: str) -> None:
-    config, make = {"sft": (trl.SFTConfig, trl.SFTTrainer), "dpo": (trl.DPOConfig, trl.DPOTrainer)}[kind]
+    config, make = {"sft": (trl.SFTConfig, trl.SFTTrainer), "dpo": (trl.DPOConfig, trl.DPOTrainer)}[
+        kind
+    ]
     rows = datasets.Dataset.from_list(list(map(json.loads, Path(file).read_text().splitlines())))
     quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     if not torch.cuda.is_available():
@@ -46,7 +48,7 @@ def main(kind: str, model: str, file: str, settings: str) -> None:
         trainer.train()
     result = {
         "losses": [line["loss"] for line in trainer.state.log_history if "loss" in line],
-        "tokens": tokens[: len(timer.ends)],
+        "tokens": sum(tokens),
         "ends": timer.ends,
         "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
     }

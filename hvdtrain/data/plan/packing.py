@@ -8,7 +8,7 @@ import numpy as np
 from hvdtrain.data.plan.interface import Indices, Sizes
 
 # How many examples wait to be chosen from. No example moves much further than this.
-_WAITING = 1024
+_WAITING = 4096
 # A microbatch with this share of it free counts as full.
 _SLACK = 0.01
 

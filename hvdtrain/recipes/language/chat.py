@@ -148,6 +148,11 @@ class Chat(TokenDataset):
             f"{total:,} tokens, {summed(shards, 'trained') / total:.0%} of them trained"
         )
         if self._shows_example:
+            if summed(shards, "chats") and self._encoder.chat_template.stop_token is None:
+                log.warning(
+                    "The chat template ends the last answer with no special token, so it does not "
+                    "teach the model to stop. Set data.train.template to one that does."
+                )
             shown = "\n".join(f"  {self._marked(each)}" for each in self[0].sequences)
             log.info(f"{self.example_name(0)}, with the trained tokens in [[ ]]:\n{shown}")
 

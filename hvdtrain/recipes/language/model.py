@@ -151,7 +151,11 @@ class LanguageModel(HuggingFace):
 
 def _prompt_and_answer(example: Example) -> tuple[list[int], list[int]]:
     """Split at the last answer. Of plain text, take the longest document."""
-    sequence = example.sequences[0] if example.is_pair else max(example.sequences, key=lambda each: (each < 0).sum())
+    sequence = (
+        example.sequences[0]
+        if example.is_pair
+        else max(example.sequences, key=lambda each: (each < 0).sum())
+    )
     end = int(np.flatnonzero(sequence < 0)[-1]) + 1
     given = np.flatnonzero(sequence[:end] >= 0)
     start = int(given[-1]) + 1 if len(given) else 0

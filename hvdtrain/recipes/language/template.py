@@ -4,6 +4,7 @@ import datetime
 import json
 import re
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -49,16 +50,14 @@ class ChatTemplate:
         turns = [n for n in answers if n >= chat.first and messages[n].get("weight", 1)]
         if not turns:
             return [], []
-        if "tool_calls" not in self._text and any(messages[n].get("tool_calls") for n in turns):
-            raise RowError(
-                "has tool_calls, which the chat template would leave out. Set data.train.template "
-                "to one that has them."
-            )
         if turns == answers and _MARKS_TURNS.search(self._text):
             marked = self._apply(
                 messages, options, return_dict=True, return_assistant_tokens_mask=True
             )
-            return marked["input_ids"], list(map(bool, marked["assistant_masks"]))
+            ids, trained = marked["input_ids"], list(map(bool, marked["assistant_masks"]))
+            for turn in (n for n in turns if messages[n].get("tool_calls")):
+                _require_answer(messages, turn, self._tokenizer.decode([*compress(ids, trained)]))
+            return ids, trained
         whole = self.render(messages, options)
         spans = [self._span(chat, turn, whole) for turn in turns]
         encoded = self._tokenizer(
@@ -70,7 +69,10 @@ class ChatTemplate:
     @cached_property
     def stop_token(self) -> int | None:
         """The special token that ends an answer."""
-        ids = self._tokenizer(self._closing, add_special_tokens=False)["input_ids"]
+        try:
+            ids = self._tokenizer(self._closing, add_special_tokens=False)["input_ids"]
+        except RowError:  # the template needs more than a question and an answer
+            return None
         return next((each for each in ids if each in self._special.values()), None)
 
     @cached_property
@@ -83,42 +85,47 @@ class ChatTemplate:
         chat = [_QUESTION, {"role": "assistant", "content": _STAND_IN}]
         return self.render(chat, {}).partition(_STAND_IN)[2]
 
+    @cached_property
+    def _inner_closing(self) -> str:
+        """What closes an answer that is not the last."""
+        chat = [_QUESTION, {"role": "assistant", "content": _STAND_IN}, _QUESTION]
+        return self._ending(self.render(chat, {}).partition(_STAND_IN)[2]).strip()
+
     def _span(self, chat: Conversation, turn: int, whole: str) -> Span:
         """An answer is what the template adds to the prompt that would ask for it."""
         messages, options = chat.messages, chat.options
         prompt = self.render(messages[:turn], options, ask=True) if turn else None
+        asked = len(prompt) if prompt is not None and whole.startswith(prompt) else None
         is_last = turn == len(messages) - 1
         so_far = whole if is_last else self.render(messages[: turn + 1], options)
-        follows = prompt is not None and whole.startswith(prompt)
-        if prompt is not None and follows and whole.startswith(so_far):
-            return len(prompt), len(so_far)
-        start, end = self._by_difference(chat, turn, whole)
-        return min(start, len(prompt or "")) if follows else start, end
+        if asked is not None and whole.startswith(so_far):
+            start, end = asked, len(so_far)
+        else:  # the template rewrites earlier turns
+            find = self._of_calls if messages[turn].get("tool_calls") else self._of_content
+            start, end = find(chat, turn, whole)
+            start = start if asked is None else min(start, asked)
+        _require_answer(messages, turn, whole[start:end])
+        return start, end
 
-    def _by_difference(self, chat: Conversation, turn: int, whole: str) -> Span:
-        """Some templates rewrite earlier turns. Then see what changes with another answer."""
+    def _of_content(self, chat: Conversation, turn: int, whole: str) -> Span:
+        before, found, after = self._with_stand_in(chat, turn).partition(_STAND_IN)
+        if not (found and whole.endswith(after)):
+            return 0, 0
+        return shared_length(before, whole), len(whole) - len(after) + len(self._ending(after))
+
+    def _of_calls(self, chat: Conversation, turn: int, whole: str) -> Span:
+        plain = [*chat.messages[:turn], {"role": "assistant", "content": _STAND_IN}]
+        start = shared_length(self.render(plain, chat.options), whole)
+        if turn == len(chat.messages) - 1:
+            return start, len(whole)
+        following = shared_length(self._with_stand_in(chat, turn + 1), whole)
+        end = whole.find(self._inner_closing, start, following)
+        return (start, end + len(self._ending(whole[end:]))) if end > start else (0, 0)
+
+    def _with_stand_in(self, chat: Conversation, turn: int) -> str:
         messages = list(chat.messages)
         messages[turn] = {**messages[turn], "content": _STAND_IN}
-        before, found, after = self.render(messages, chat.options).partition(_STAND_IN)
-        start = shared_length(before, whole)
-        if messages[turn].get("tool_calls"):
-            # The calls follow the content or replace it, and the turn's end follows them.
-            if not found:
-                start = shared_length(self._without_calls(chat, turn), whole)
-            closing = self._closing.strip()
-            if closing and (end := whole.find(closing, start)) >= 0:
-                return start, end + len(self._ending(whole[end:]))
-        elif found and whole.endswith(after):
-            end = len(whole) - len(after)
-            return start, end + len(self._ending(after))
-        raise RowError(
-            f"has a turn (number {turn + 1}) that cannot be found in what the chat template "
-            "writes. Set data.train.template to one that marks answers with {% generation %}."
-        )
-
-    def _without_calls(self, chat: Conversation, turn: int) -> str:
-        answer = {"role": "assistant", "content": _STAND_IN}
-        return self.render([*chat.messages[:turn], answer], chat.options)
+        return self.render(messages, chat.options)
 
     def _ending(self, rest: str) -> str:
         """Return the start of `rest` that closes an answer, which the model must learn too."""
@@ -139,3 +146,16 @@ class ChatTemplate:
                 f"is refused by the chat template ({type(error).__name__}: {error}). Mend it, or "
                 "set data.train.template."
             ) from error
+
+
+def _require_answer(messages: list[Message], turn: int, text: str) -> None:
+    """Look for its tools' names, or its last word. A template may drop its thoughts."""
+    calls = [call for call in messages[turn].get("tool_calls") or () if isinstance(call, dict)]
+    words = [str(call.get("function", call).get("name", "")) for call in calls]
+    said = messages[turn]["content"].rpartition("</think>")[2]
+    if not (text and all(word in text for word in words or re.findall("[A-Za-z0-9]+", said)[-1:])):
+        raise RowError(
+            f"has {'a tool call' if calls else 'an answer'} (message {turn + 1}) that cannot be "
+            "found in what the chat template writes. Set data.train.template to one that has it, "
+            "within {% generation %}."
+        )
