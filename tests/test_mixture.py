@@ -212,6 +212,12 @@ def test_new_weights_on_a_resume_go_on_from_where_each_source_is(tmp_path):
     assert (line["near/passes"], line["far/passes"]) == ((72 + 24) / 50, (24 + 24) / 7)
 
 
+def test_a_run_on_one_set_goes_on_as_a_mixture_from_each_sources_start(tmp_path):
+    alone = ["data=null", "+data.train={_target_:mixtures.Numbers,count:9}"]
+    train(tmp_path, *SMALL, *alone, "train.epochs=2")
+    assert train(tmp_path, *SMALL, "run.allow_changes=[data]").steps[-1]["far/passes"] == 12 / 7
+
+
 def test_a_mixture_of_built_sets_trains_and_passes_check_and_plan(tmp_path):
     own = toy("mean", "data=null", "+data.train._target_=mixtures.built")
     assert train(tmp_path, *own, "train.epochs=1").steps[-1]["b/passes"] == 1

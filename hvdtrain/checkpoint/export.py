@@ -139,7 +139,10 @@ def write_export(
         sums = {n: layout.sha256(staging / n) for n in files if n.endswith(".safetensors")}
         facts = {"steps": trained.steps, "local": local, "own_weights": own_weights, "sha256": sums}
         is_partial = trained.base and not own_weights
-        kind = {"format": VERSION, "base": trained.base} if is_partial else {"format": WHOLE}
+        kind: dict[str, Any] = {"format": VERSION if is_partial else WHOLE}
+        kind |= {"base": trained.base} if is_partial else {}
+        if trained.reference:
+            kind |= {"reference": {"start": trained.reference["start"], "rows": {}}}
         (staging / EXPORT).write_text(to_json(kind | facts, indent=2))
         for name in (*files, EXPORT):
             sync(staging / name)
@@ -158,7 +161,12 @@ def _changed_arguments(
     if not isinstance(said, Mapping):
         return list(said)
     model = config["model"] | {name: value for name, value in said.items() if value != folder}
-    (folder / CONFIG).write_text(to_yaml({**config, "model": model, "run": {}}), encoding="utf-8")
+    data = config["data"]
+    for name, old in config["model"].items():
+        if isinstance(old, str) and isinstance(model[name], str):
+            data = repointed(data, old, model[name], below=False)
+    tree = {**config, "model": model, "data": data, "run": {}}
+    (folder / CONFIG).write_text(to_yaml(tree), encoding="utf-8")
     return [name for name, value in said.items() if value == folder]
 
 
@@ -207,7 +215,8 @@ def _read_export(folder: Path) -> Trained:
         old, config["model"][name] = config["model"].get(name), str(folder)
         config["data"] = repointed(config["data"], old, str(folder), below=False)
     weights = {} if facts["own_weights"] else {**_load(folder / layout.WEIGHTS), **extra}
-    return Trained(config, metadata, weights, facts["steps"], facts.get("base"))
+    more = facts.get("base"), facts.get("reference")
+    return Trained(config, metadata, weights, facts["steps"], *more)
 
 
 def _load(file: Path) -> dict[str, torch.Tensor]:

@@ -121,7 +121,7 @@ class Assembly:
         resumed = ResumeInfo.read(saved, world) if saved else None
         self.data = data = open_data(world, config, resumed.metadata if resumed else {})
         self._sample = read_sample(data.train, self.loader_options, world)
-        drawn = continue_plan(data.plan, resumed.saved.take("mixture") if resumed else None)
+        drawn = continue_plan(data.plan, resumed)
         progress = self._progress(data, resumed)
         self._mixture = MixtureProgress.of(data.plan, progress, drawn)
         self._length = RunLength.of(config.train.epochs, data.plan, progress, resumed)

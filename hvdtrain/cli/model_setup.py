@@ -57,7 +57,7 @@ class ModelSetup:
         if resumed:
             known = resumed.saved.take("reference") or known
         sets = data.train, *data.val.values()
-        reference = attach_reference(base.task, sets, known, self.evaluator, start)
+        reference = attach_reference(base, sets, known, self.evaluator, start)
         if resumed:
             load_weights(base.task, resumed.saved, base.layout, self.options.device, saved_base)
         else:

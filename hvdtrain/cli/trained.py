@@ -100,7 +100,7 @@ def loaded_model(args: argparse.Namespace, with_val: bool = False) -> Iterator[L
         if with_val:
             loaded.val, known = loaded.open_val(), saved.take("reference") or {}
             start = functools.partial(setup.start, base) if saved.has_weights else _no_reference
-            attach_reference(model.task, loaded.val.values(), known, setup.evaluator, start)
+            attach_reference(base, loaded.val.values(), known, setup.evaluator, start)
         if saved.has_weights:
             load_weights(model.task, saved, model.layout, device, left_out)
         model.task.eval()

@@ -8,15 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from hvdtrain.activity import phase
 from hvdtrain.checkpoint.shards import Shard
 from hvdtrain.distributed.world import SharedError
+from hvdtrain.files import short_hash
 from hvdtrain.task import Task
 from hvdtrain.text import some
 from hvdtrain.training.layout import Layout
 
-# `source`, `revision`, and `checksums` by the tensors' names.
+# `source`, `revision`, `checksums` by the tensors' names, and the `settings` of what is on top.
 Record = dict[str, Any]
 
 _BLOCK = 2**18
@@ -36,7 +38,7 @@ class FrozenBase:
         base = cls(task, layout)
         if names := names_in_source(task):
             said = task.frozen_source() or {}
-            base.record = {"source": said["source"], "revision": said.get("revision")}
+            base.record = {key: said.get(key) for key in ("source", "revision", "settings")}
             base.record["checksums"] = base._checksums(names)
         return base
 
@@ -64,6 +66,12 @@ class FrozenBase:
                 f"settings{pin}.",
                 exit_status=2,
             )
+
+    def digest_of_all(self) -> str:
+        """Return a name for the present values of all parameters."""
+        state = self.task.state_dict(keep_vars=True)
+        names = sorted(name for name, each in state.items() if isinstance(each, Parameter))
+        return short_hash(self._checksums(names))
 
     def _checksums(self, names: Collection[str]) -> dict[str, str]:
         world, state = self.layout.world, self.layout.shards(self.task.state_dict())

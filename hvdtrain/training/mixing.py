@@ -1,20 +1,29 @@
 """How far each source of a mixture has come, and its loss."""
 
 import logging
-from typing import Any
+from typing import Any, TypeGuard
 
 from hvdtrain.data.plan import EpochPlan, Step
 from hvdtrain.data.plan.mixture import MixturePlan
 from hvdtrain.training.control import Totals
 from hvdtrain.training.progress import Progress
+from hvdtrain.training.resume import ResumeInfo
 
 log = logging.getLogger(__name__)
 
 
-def continue_plan(plan: EpochPlan, saved: dict[str, Any] | None) -> dict[str, int]:
+def _is_mixture(plan: EpochPlan) -> TypeGuard[MixturePlan]:
+    """A single dataset with weights has such a plan too, but its passes are the epochs."""
+    return isinstance(plan, MixturePlan) and bool(plan.sources[0].name)
+
+
+def continue_plan(plan: EpochPlan, resumed: ResumeInfo | None) -> dict[str, int]:
     """Let a plan go on from a checkpoint's `MixtureProgress`. Returns each source's draws."""
-    if not (saved and isinstance(plan, MixturePlan)):
+    if not (resumed and _is_mixture(plan)):
         return {}
+    # A run that had one data set until now starts each source at its beginning.
+    new = {"block": resumed.progress.epoch, "before": {}, "drawn": {}}
+    saved: dict[str, Any] = resumed.saved.take("mixture") or new
     plan.continue_from(saved["block"], saved["before"])
     return saved["drawn"]
 
@@ -32,9 +41,7 @@ class MixtureProgress:
     def of(
         cls, plan: EpochPlan, progress: Progress, drawn: dict[str, int]
     ) -> "MixtureProgress | None":
-        """A single dataset with weights has such a plan too, and nothing to report."""
-        is_mixture = isinstance(plan, MixturePlan) and plan.sources[0].name
-        return cls(plan, progress, drawn) if is_mixture else None  # type: ignore[arg-type]
+        return cls(plan, progress, drawn) if _is_mixture(plan) else None
 
     def note(self, step: Step, totals: Totals, is_skipped: bool) -> None:
         for slot, microbatch in enumerate(step.microbatches):

@@ -8,17 +8,18 @@ import numpy as np
 import torch
 
 from hvdtrain.data.source import Source
-from hvdtrain.task import Task
+from hvdtrain.distributed.world import SharedError
 from hvdtrain.training.evaluation import Evaluator
+from hvdtrain.training.frozen_base import FrozenBase
 
 log = logging.getLogger(__name__)
 
-# Each set's rows, by its fingerprint.
-Reference = dict[str, torch.Tensor]
+# `start` is a digest of the starting weights, and `rows` has each set's by its fingerprint.
+Reference = dict[str, Any]
 
 
 def attach_reference(
-    task: Task,
+    base: FrozenBase,
     sets: Iterable[Source],
     known: Reference,
     evaluator_of: Callable[[dict[str, Source]], Evaluator],
@@ -28,20 +29,27 @@ def attach_reference(
 
     `prepare_weights` puts the starting weights in place, and is called only if rows are missing.
     """
-    method: Any = getattr(task, "reference_rows", None)
+    method: Any = getattr(base.task, "reference_rows", None)
     if not callable(method):
         return {}
     sources = [(part.fingerprint(), part) for each in sets for part in each.parts]
-    found = {key: known[key] for key, _ in sources if key in known}
-    if missing := {key: source for key, source in sources if key not in known}:
+    start, found = known.get("start"), {key: known.get("rows", {}).get(key) for key, _ in sources}
+    if missing := {key: source for key, source in sources if found[key] is None}:
         prepare_weights()
+        if known.get("start", start := base.digest_of_all()) != start:
+            raise SharedError(
+                f"{next(iter(missing.values())).where} must be run through the weights that the "
+                "run started from, but model.name and train.init_from now give others. Restore "
+                "them.",
+                exit_status=2,
+            )
         evaluator = evaluator_of(missing)
         for key, source in missing.items():
             log.info(
                 f"Running the reference over the {source.length:,} examples of {source.where}."
             )
-            rows = evaluator.predict(task, key, method)
+            rows = evaluator.predict(base.task, key, method)
             found[key] = torch.from_numpy(np.array(rows, np.float32))
     for key, source in sources:
         source.reference = found[key].numpy()
-    return found
+    return {"start": start, "rows": found}

@@ -246,6 +246,10 @@ def _settings(config: Config) -> dict[str, Any]:
     tree = config.to_dict()
     tree["data"] = {name: tree["data"].get(name) for name in ("train", "val")}
     tree["eval"]["mode"] = config.eval.direction
+    schedule = config.schedule
+    counts_steps = schedule.warmup_steps or schedule.half_life_steps or config.train.weight_noise
+    if config.optim.scaling == "none" and not counts_steps:  # nothing reads it
+        tree["optim"]["reference_batch"] = None
     tree["batch"]["weighted"] = bool(config.batch.weighted)
     tree["cluster"]["threads"] = config.cluster.threads or 1
     if config.batch.unit == "examples" and not config.batch.bucket_sizes:

@@ -55,6 +55,15 @@ def _verified(base: FrozenBase, left_out: Record, train: TrainConfig) -> Collect
             "export --merge, and name that folder in model.name.",
             exit_status=2,
         )
+    own = base.record.get("settings") or {}
+    if unlike := [
+        f"{k}={v}" for k, v in (left_out.get("settings") or {}).items() if own.get(k, v) != v
+    ]:
+        raise SharedError(
+            f"train.init_from={train.init_from} was trained with {' '.join(unlike)}, and its "
+            "weights mean something else without that. Set it here too.",
+            exit_status=2,
+        )
     base.verify({**left_out, "checksums": sums})
     return sums.keys()
 

@@ -9,18 +9,70 @@ import pytest
 import torch
 import transformers
 from harness import TESTS, execute, hvdtrain, train
+from safetensors.torch import load_file
 from test_check_recipes import assert_no_findings
-from test_huggingface import GPT, logits_agree
+from test_huggingface import GPT
 
 from hvdtrain.config.schema import BatchConfig
 from hvdtrain.data.plan import Position
 from hvdtrain.data.source import Source
-from hvdtrain.recipes.huggingface import Text
+from hvdtrain.recipes.huggingface import HuggingFace, Text
 
 pytestmark = [pytest.mark.accept, pytest.mark.timeout(1800)]
 
 NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
 STEPS, COMPARED = 20, 5
+# Loads an export where hvdtrain cannot be imported and the hub cannot be asked.
+LOAD = """
+import os, sys
+os.environ["HF_HUB_OFFLINE"], sys.modules["hvdtrain"] = "1", None
+import safetensors.torch, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+assert model.lm_head.weight is model.transformer.wte.weight
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+tokens = tokenizer("Friday: clear", return_tensors="pt")
+results = {"logits": model(**tokens).logits, "ids": tokens.input_ids}
+safetensors.torch.save_file(results, sys.argv[2])
+"""
+
+
+def logits_agree(export, run, scratch, python=sys.executable):
+    result = execute([python, "-c", LOAD, export, scratch / "logits"], cwd=scratch)
+    assert result.status == 0, result.output
+    theirs, task = load_file(scratch / "logits"), HuggingFace(GPT).eval()
+    before = task(theirs["ids"]).logits
+    task.load_state_dict(run.weights)
+    torch.testing.assert_close(task(theirs["ids"]).logits, theirs["logits"])
+    assert not torch.allclose(before, theirs["logits"], atol=0.1)
+
+
+def test_example_trains_on_two_ranks_and_its_export_stands_alone(tmp_path):
+    folder = shutil.copytree(TESTS.parent / "examples/huggingface", tmp_path / "example")
+    settings = ["--config-dir", "conf", "experiment=forecasts", "eval.every_steps=2"]
+    run = train(
+        folder / "run",
+        *settings,
+        "checkpoint.every_steps=99",
+        "checkpoint.keep_best=0",
+        ranks=2,
+        cwd=folder,
+        timeout=600,
+    )
+    losses = [line["val"]["loss"] for line in run.lines if "val" in line]
+    assert losses[-1] < losses[0] and "Warning" not in run.result.output
+    assert hvdtrain("export", run.path, tmp_path / "export").status == 0
+    logits_agree(tmp_path / "export", run, tmp_path)
+
+    offline = {"HF_HOME": str(tmp_path / "empty"), "HF_HUB_OFFLINE": "1"}
+    scored = hvdtrain("eval", tmp_path / "export", f"data.val.path={folder}/val.txt", env=offline)
+    assert json.loads(scored.stdout)["loss"] == pytest.approx(losses[-1], rel=1e-5), scored.output
+    prompts, short = ["Monday: showery. Wind from", "Friday:"], "model.generation.max_new_tokens=4"
+    said = hvdtrain(
+        "predict", tmp_path / "export", short, stdin="\r\n".join(prompts).encode(), env=offline
+    )
+    lines = said.stdout.splitlines()
+    assert all(a.startswith(b) and a != b for a, b in zip(lines, prompts, strict=True)), said.output
+    shutil.rmtree(tmp_path)  # over a gigabyte
 
 
 def test_fine_tuning_matches_a_plain_loop_lowers_the_loss_and_exports(shared, tmp_path):

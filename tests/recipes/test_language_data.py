@@ -55,6 +55,7 @@ def read(kind, path, model, **options):
         ({"prompt": "calm day:", "completion": " ice"}, "calm day:[ ice</s>]"),
         ({"prompt": "calm ", "completion": "day</s>"}, "calm[ day</s>]"),
         ({"prompt": "1+1=", "completion": 2}, "1+1=[2</s>]"),
+        ({"system": "dry", "messages": [HI, ICE]}, "<turn>system\ndry<end>\n" + ONE),
         ({"text": "calm day"}, "[calm day</s>]"),
         (
             {
@@ -144,6 +145,27 @@ def test_tools_and_their_calls_go_to_the_template(tmp_path, model):
         read(Chat, path, model)
 
 
+def test_a_calls_arguments_reach_the_template_as_they_were_however_they_are_stored(tmp_path, model):
+    calls = "{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}<end>"
+    (file := tmp_path / "own.jinja").write_text(tiny.TEMPLATE.replace("<end>", calls))
+    function = {"name": "wind", "arguments": {"at": None}}
+    chats = [
+        [HI, says("assistant", "", tool_calls=[{"function": each}])]
+        for each in (function, {**function, "arguments": '{"at": null}'})
+    ]
+    texts = pyarrow.array(map(json.dumps, chats[0]), pyarrow.json_())
+    column = pyarrow.ListArray.from_arrays([0, 2], texts)
+    pyarrow.parquet.write_table(pyarrow.table({"messages": column}), tmp_path / "a.parquet")
+    paths = [
+        tiny.write(tmp_path / "a.jsonl", ({"messages": each} for each in chats)),
+        f"{tmp_path}/a.parquet",
+    ]
+    assert (
+        read(Chat, paths, model, template=str(file))
+        == [ONE.replace("ice", json.dumps(function))] * 3
+    )
+
+
 def test_every_kind_of_file_gives_the_same_examples(tmp_path, model):
     rows = [{"messages": tiny.chat(n)} for n in range(5)]
     rows[1]["messages"][0]["name"] = "Ann"  # so that Arrow gives all the others a null
@@ -157,8 +179,9 @@ def test_every_kind_of_file_gives_the_same_examples(tmp_path, model):
             saved / f"data-0000{number}-of-00002.arrow", table.schema
         ) as file:
             file.write_table(part)
-    for name in ("state.json", "dataset_info.json", "cache-12ab.arrow"):
-        (saved / name).write_text("{}")
+    listed = [{"filename": file.name} for file in sorted(saved.iterdir())]
+    for name in ("state.json", "dataset_info.json", "cache-1.arrow", "data-00000-of-00001.arrow"):
+        (saved / name).write_text(json.dumps({"_data_files": listed}))
     for name in ("b.json", "c.json.gz", "d.parquet", "saved"):
         assert read(Chat, str(tmp_path / name), model) == expected and len(expected) == 5
     (tmp_path / "e.csv").write_text('Prompt;Completion\r\n"calm;";day\r\n')
@@ -201,6 +224,9 @@ def test_the_first_screen_marks_an_example_and_counts_what_is_cut_at_every_start
         ),
         (Chat, {"input_ids": [3, 4], "labels": [4, 2]}, "Do not shift"),
         (Chat, {"input_ids": [3, 99999]}, "has the token 99999"),
+        (Preferences, {"question": "a", "chosen": "so b", "rejected": "so c"}, "has no prompt"),
+        (Preferences, {"chosen": [ICE], "rejected": [FOG]}, "has no prompt"),
+        (Chat, {"system": "a", "prompt": "b", "completion": "c"}, "beside plain text"),
         (Preferences, {"messages": [HI, ICE]}, "needs chosen and rejected"),
         (Tokens, {"messages": [HI, ICE]}, "for chats use data=chat"),
     ],
@@ -293,6 +319,13 @@ def test_worker_processes_give_the_same_tokens(tmp_path, model, monkeypatch):
 
 IDS = np.arange(5, 105)
 HEADER = np.array([20240520, 1, len(IDS), *[0] * 253], np.int32).tobytes()
+
+
+def test_end_tokens_part_a_flat_files_documents_though_the_tokenizer_adds_a_start(tmp_path):
+    tiny.save_tokenizer(tmp_path, starts=True)
+    np.save(tmp_path / "a.npy", [7, 8, 2, 9, 2, 0, 5, 6])
+    found = Tokens(f"{tmp_path}/a.npy", str(tmp_path))[0].sequences
+    assert [ids_of(each[:-1]).tolist() for each in found] == [[7, 8], [2, 9, 2], [0, 5]]
 
 
 def test_flat_files_of_each_kind_give_their_tokens(tmp_path, model):

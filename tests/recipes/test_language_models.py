@@ -3,6 +3,8 @@
 import copy
 import json
 import shutil
+import sys
+from pathlib import Path
 
 import peft
 import pytest
@@ -10,9 +12,10 @@ import tiny_chats as tiny
 import tiny_transformers
 import torch
 import transformers
-from harness import TESTS, Run, hvdtrain, train
+from harness import TESTS, Run, execute, hvdtrain, train
 from safetensors.torch import load_file, save_file
 
+import hvdtrain as library
 from hvdtrain import Hook, UsageError
 from hvdtrain.monitor.peak_flops import peak_flops
 from hvdtrain.recipes.language import Chat, LanguageModel, Pretraining, attention, scoring
@@ -41,7 +44,7 @@ def recipe(tmp_path):
             f"experiment={experiment}",
             f"model.name={tmp_path}/base",
             *paths,
-            "model.generation.max_new_tokens=4",
+            "model.generation={max_new_tokens:4,min_new_tokens:2}",
         ]
 
     return settings
@@ -136,6 +139,8 @@ def test_a_model_whose_examples_would_see_each_other_trains_only_unpacked(
     )
     with pytest.raises(UsageError, match=r"data\.train\.pack=false"):
         task.loss(batches[0])
+    with pytest.raises(UsageError), torch.autocast("cpu", torch.bfloat16):
+        LanguageModel(str(tmp_path), from_config={"initializer_range": 0.02}).loss(batches[0])
     loss, count = task.loss(batches[1])
     assert loss.item() / count == pytest.approx(validation_loss(model, tokenizer), rel=1e-5)
 
@@ -223,6 +228,51 @@ def test_a_new_set_gets_its_reference_from_the_starting_weights(tmp_path, recipe
     scores = json.loads(hvdtrain("eval", run.path, other).stdout)
     assert scores == pytest.approx(run.summary["val"], rel=1e-4) and scores["loss"] < 0.6
     hvdtrain("eval", exported(run)).refused("Name its run folder")
+    tiny.save(tmp_path / "base", hidden_size=32, intermediate_size=64, initializer_range=0.1)
+    assert json.loads(hvdtrain("eval", run.path).stdout) == run.summary["val"]
+    hvdtrain("eval", run.path, other).refused("data.val must be run through the weights")
+
+
+@pytest.mark.parametrize("layer", ["lm_head", "embed_tokens"])
+def test_an_adapter_on_a_tied_layer_is_merged_into_that_one_alone(tmp_path, recipe, layer):
+    tiny.save(tmp_path / "base", tie_word_embeddings=True)
+    targets = f"model.lora.target_modules=[q_proj,{layer}]"
+    run = train(tmp_path / "run", *recipe("sft_lora"), *EXACT, *STEADY, targets)
+    merged = validation_loss(*loaded(exported(run, "--merge")))
+    assert merged == pytest.approx(run.summary["val"]["loss"], rel=1e-5)
+
+
+def test_an_adapter_goes_on_only_at_its_own_scale_and_the_batch_may_grow(tmp_path, recipe):
+    settings = [*recipe("sft_lora"), "batch.max_tokens=128", "train.max_steps=2"]
+    train(tmp_path / "run", *settings, "batch.total=128", "train.stop_after=1")
+    assert (
+        "from 1 to 2 microbatches"
+        in train(tmp_path / "run", *settings, "batch.total=256").result.output
+    )
+    more = [
+        "model.lora.r=16",
+        "model.lora.target_modules=all-linear",
+        f"train.init_from={tmp_path}/run",
+    ]
+    hvdtrain(*recipe("dpo"), *more, f"run.dir={tmp_path}/dpo").refused("model.lora.lora_alpha=32")
+
+
+def test_predict_reads_a_chat_in_a_table_as_training_does(tmp_path, recipe):
+    (file := tmp_path / "a.tsv").write_text(f"messages\n{json.dumps(tiny.chat(1))}\n")
+    task = LanguageModel(f"{tmp_path}/base", chat={"template": tiny.TEMPLATE})
+    asked = loaded(tmp_path / "base")[1].apply_chat_template(
+        tiny.chat(1)[:-1], add_generation_prompt=True
+    )
+    assert task.inputs([str(file)])[0] == asked["input_ids"]
+
+
+def test_a_new_model_takes_the_size_and_special_tokens_of_another_tokenizer(tmp_path, recipe):
+    tiny_transformers.save(
+        tmp_path / "other", "llama", "causal_lm", eos_token_id=9, vocab_size=9000
+    )
+    text_data = Chat(f"{tmp_path}/sft.jsonl", f"{tmp_path}/base").metadata()["text_data"]
+    model = LanguageModel(f"{tmp_path}/other", from_config=True, text_data=text_data).model
+    assert (model.config.vocab_size, model.generation_config.eos_token_id) == (text_data["ids"], 2)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -258,7 +308,9 @@ def test_an_adapter_is_saved_alone_and_exports_for_peft_or_merged(tmp_path, reci
         asked = tokenizer.apply_chat_template(
             tiny.chat(0)[:1], add_generation_prompt=True, return_tensors="pt"
         )
-        new = model.generate(**asked, max_new_tokens=4)[0, asked["input_ids"].shape[1] :]
+        new = model.generate(**asked, max_new_tokens=4, min_new_tokens=2)[
+            0, asked["input_ids"].shape[1] :
+        ]
         answer = tokenizer.decode(new, skip_special_tokens=True)
         assert said.splitlines()[0] == answer.replace("\n", "\\n") != ""
         assert (
@@ -387,6 +439,24 @@ def test_the_peak_is_that_of_all_gpus_if_each_is_known(name, teraflops):
     assert peak_flops(ranks, "fp32") is peak_flops([{"gpu": None}], "bf16") is None
 
 
+@pytest.mark.timeout(900)
+def test_the_recipes_end_with_the_cpus_weights_on_a_gpu(tmp_path, recipe, standin_gpus):
+    runs = {"lora": [*recipe("sft_lora"), *LORA, "model.samples=1", "train.shard=weights"]}
+    runs |= {"dpo": recipe("dpo"), "pretrain": pretraining(tmp_path / "pretrain")}
+    common = [*EXACT, "cluster.threads=1", "train.precision=fp32", "loader.workers=0"]
+    common += ["batch.per_step=2", "train.max_steps=2", "model.generation.max_new_tokens=2"]
+    (prompts := tmp_path / "prompts.txt").write_text("calm day\n")
+    plans = [
+        [f"{tmp_path}/{n}", [*each, *common], [str(prompts)], None] for n, each in runs.items()
+    ]
+    words = ["horovodrun", "-np", 2, sys.executable, "lifecycle.py", json.dumps(plans)]
+    result = execute(words, 800)
+    assert result.status == 0 and result.output.count("each: Stand-in") == 12, result.output
+    for folder, settings, _, _ in plans:
+        cpu = library.train({"run.dir": f"{folder}/cpu"}, [*settings, "cluster.device=cpu"])
+        assert Run(Path(folder, "run")).sha == cpu["weights_sha256"], folder
+
+
 @pytest.mark.parametrize("experiment", ["sft_lora", "dpo"])
 def test_check_and_plan_take_the_recipes(recipe, experiment):
     settings = [*recipe(experiment), "data.val=null", "batch.max_tokens=128"]
@@ -398,7 +468,9 @@ def test_check_and_plan_take_the_recipes(recipe, experiment):
     ("experiment", "words", "phrase"),
     [
         ("sft_lora", "model.lora.rank=4", "Did you mean r?"),
-        ("sft_lora", "model.lora.target_modules=[nothing]", "model.lora does not fit"),
+        ("sft_lora", "model.lora.target_modules=[q_proj,vproj]", "names vproj, but the layers"),
+        ("sft_lora", "model.lora.modules_to_save=head", "modules_to_save names head, but"),
+        ("sft_lora", "model.lora.trainable_token_indices=[9999]", "model.lora does not fit"),
         ("sft_lora", "model.from_config=true", "Unset one"),
         ("sft", "model.from_config.hiden_size=4", "Did you mean hidden_size?"),
         ("sft", "model.from_config.vocab_size=9", "at least the tokenizer's"),

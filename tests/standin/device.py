@@ -67,6 +67,9 @@ class Stream:
         (event := Event()).record(self)
         return event
 
+    def is_capturing(self):
+        return False
+
     def wait_event(self, event):
         raise_if_asserted()
         for stream, issued in event.covers.items():

@@ -41,6 +41,7 @@ def install(_torch):
         current_stream=lambda which=None: device.streams[-1],
         synchronize=device.synchronize,
     )
+    torch.accelerator.current_stream = torch.cuda.current_stream  # for a prefetch that FSDP2 drops
     resize = torch.UntypedStorage.resize_
     torch.UntypedStorage.resize_ = lambda storage, size: shim.resize_storage(storage, size, resize)
     torch.Tensor.record_stream = device.record_stream

@@ -7,7 +7,7 @@ import numpy as np
 
 from hvdtrain.data.plan.interface import Indices, Sizes
 
-# How many examples wait to be chosen from. No example moves much further than this.
+# How many examples wait to be chosen from. So a microbatch's are near each other in the order.
 _WAITING = 4096
 # A microbatch with this share of it free counts as full.
 _SLACK = 0.01
@@ -33,15 +33,17 @@ def pack(lengths: Sizes, budget: float, most: int) -> tuple[Indices, Indices]:
             held, room = 0, budget
         while is_taken[oldest]:
             oldest += 1
-        # A gap is easy to fill if some number of examples of a usual length would fill it.
-        low, middle, high = (waiting[len(waiting) * quarter // 4][0] for quarter in (1, 2, 3))
-        gap = room - sizes[oldest]
-        if not held or (gap > 0 and gap // max(low, 1) * high >= gap):
-            place = bisect.bisect_left(waiting, (sizes[oldest], oldest))
-        else:
-            place = longest_within(room)
-            if room - waiting[place][0] > _SLACK * budget and room >= 2 * waiting[0][0]:
-                parts = max(2, min(round(room / max(middle, 1)), room // max(waiting[0][0], 1)))
+        place = longest_within(room)
+        # What no other of its size can join goes first, while short ones are left to go with it.
+        is_long = not held and waiting[-1][0] > budget / 2
+        if not is_long and (not held or room - waiting[place][0] > _SLACK * budget):
+            # A gap is easy to fill if some number of examples of a usual length would fill it.
+            low, middle, high = (max(waiting[len(waiting) * n // 4][0], 1) for n in (1, 2, 3))
+            gap, shortest = room - sizes[oldest], max(waiting[0][0], 1)
+            if not held or 0 < gap <= gap // low * high:
+                place = bisect.bisect_left(waiting, (sizes[oldest], oldest))
+            elif room >= 2 * shortest:
+                parts = max(2, min(round(room / middle), room // shortest))
                 place = max(0, longest_within(room / parts))
         size, index = waiting.pop(place)
         is_taken[index], room = True, room - size

@@ -9,10 +9,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from hvdtrain import UsageError
 from hvdtrain.recipes.extras import optional
 from hvdtrain.recipes.huggingface.origin import Origin
-from hvdtrain.text import suggestion
+from hvdtrain.text import some, suggestion
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +33,7 @@ class Adapter:
 
     def __init__(self, model: Any, settings: Mapping[str, Any] | bool, origin: Origin) -> None:
         peft = optional("peft", "language")
-        settings = _checked(peft, {} if settings is True else settings)
+        settings = _checked(peft, {} if settings is True else settings, model)
         kind = next(
             (task for end, task in _TASKS.items() if type(model).__name__.endswith(end)), None
         )
@@ -57,13 +59,16 @@ class Adapter:
                 usual = {"task_type": kind, "revision": origin.revision}
                 config = peft.LoraConfig(**usual | settings | {"modules_to_save": whole or None})
                 self._peft = peft.get_peft_model(model, config)
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, IndexError) as error:
             raise UsageError(f"model.lora does not fit {origin.name}: {error}") from error
         if os.path.isdir(origin.name):
             config.base_model_name_or_path = os.path.abspath(origin.name)
         # Starts such as PiSSA take a part out of the base's weights.
         self.keeps_base = config.init_lora_weights in (True, False, "gaussian", "orthogonal")
         self.leaves_base_alone = self.keeps_base and config.bias == "none"
+        # The same weights mean something else under other values of these.
+        scaling = ("lora_alpha", "use_rslora", "alpha_pattern")
+        self.scaling = {f"model.lora.{name}": getattr(config, name) for name in scaling}
         self._layers = [layer for layer in model.modules() if hasattr(layer, "_disable_adapters")]
         model.train()  # or layers that are all frozen would lose their dropout
 
@@ -84,10 +89,18 @@ class Adapter:
 
     def merge(self) -> None:
         """In fp32, since 16 bits would round much of what was learnt away."""
-        self._peft.float().merge_and_unload(safe_merge=True)
+        model = self._peft.float().get_base_model()
+        tables = model.get_input_embeddings(), model.get_output_embeddings()
+        is_adapted = any(hasattr(each, "lora_A") for each in tables)
+        if is_adapted and tables[1] is not None and tables[0].weight is tables[1].weight:
+            # Or one layer's adapter would be added to both.
+            head = getattr(tables[1], "base_layer", tables[1])
+            head.weight = torch.nn.Parameter(head.weight.detach().clone())
+            model.config.tie_word_embeddings = False
+        self._peft.merge_and_unload(safe_merge=True)
 
 
-def _checked(peft: Any, settings: Any) -> dict[str, Any]:
+def _checked(peft: Any, settings: Any, model: Any) -> dict[str, Any]:
     if not isinstance(settings, Mapping):
         raise UsageError(f"model.lora is {settings!r}, but is a section, as in model.lora.r=16.")
     # Activated LoRA works only inside peft's own wrapper of the model.
@@ -97,4 +110,18 @@ def _checked(peft: Any, settings: Any) -> dict[str, Any]:
     for name in settings.keys() - known:
         hint = suggestion(_OTHER_NAMES.get(name) or str(name), known) or " Remove it."
         raise UsageError(f"model.lora.{name} is not a setting of peft's LoraConfig.{hint}")
-    return dict(settings)
+    settings = dict(settings)
+    if isinstance(settings.get("modules_to_save"), str):
+        settings["modules_to_save"] = [settings["modules_to_save"]]
+    layers = [f".{name}" for name, _ in model.named_modules()]
+    # peft complains only if none of the targets matches.
+    for key in ("target_modules", "modules_to_save"):
+        names = settings[key] if isinstance(settings.get(key), list) else ()
+        if absent := [n for n in names if not any(each.endswith(f".{n}") for each in layers)]:
+            kinds = dict.fromkeys(
+                name.split(".")[-2] for name, _ in model.named_parameters() if "." in name
+            )
+            raise UsageError(
+                f"model.lora.{key} names {some(absent)}, but the layers are {some(kinds, 16)}."
+            )
+    return settings

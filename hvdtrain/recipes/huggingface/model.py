@@ -1,6 +1,7 @@
 """A `transformers` model as a task: its mean loss becomes a sum with the right count."""
 
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -70,8 +71,10 @@ class HuggingFace(Wrapper):
             )
         with held_remarks() as remarks:
             if is_new:
-                head = heads.naming(names) if names and "classification" in kind.lower() else {}
-                model = new_model(name, kind, options, from_config, text.get("ids"), head)
+                fitted = heads.naming(names) if names and "classification" in kind.lower() else {}
+                if text and text["tokenizer"] != name:
+                    fitted |= tokens.special_ids(tokens.load_tokenizer(text["tokenizer"]))
+                model = new_model(name, kind, options, from_config, text.get("ids"), fitted)
             else:
                 model = load_model(origin, kind, options, names, text)
             check_data(model, name, kind, text)
@@ -89,10 +92,12 @@ class HuggingFace(Wrapper):
         adapter = Adapter(model, lora or {}, origin) if has_adapter else None
         super().__init__(model, freeze, groups)
         self._adapter, self._is_new, self._is_merged = adapter, is_new, False
-        loaded, self._source = origin.take_loaded(model), None
+        self._source: dict[str, Any] | None = None
+        loaded = origin.take_loaded(model)
         save_frozen = not has_adapter if save_frozen is None else save_frozen
         if not save_frozen and (not adapter or adapter.keeps_base):
             self._source = {"source": name, "revision": origin.revision, "names": loaded}
+            self._source |= {"settings": adapter.scaling} if adapter else {}
         self.model: Any
         self.__dict__["model"] = model  # the same, untyped and not registered twice
         self._options_in_fp32 = {
@@ -182,7 +187,7 @@ class HuggingFace(Wrapper):
             self._padding.give_pad_id(tokenizer)
         if self._adapter:
             self._adapter.save(folder)
-            return []
+            return {"name": os.path.abspath(self._name)} if os.path.isdir(self._name) else []
         self.model.save_pretrained(folder)
         if self._is_merged:
             return {"name": folder, "lora": None, "options": self._options_in_fp32}

@@ -77,6 +77,13 @@ def id_count(tokenizer: Any) -> int:
     return max(tokenizer.get_vocab().values()) + 1
 
 
+def special_ids(tokenizer: Any) -> dict[str, int | None]:
+    """Return them as a model's config names them."""
+    return {
+        key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")
+    }
+
+
 def digest(tokenizer: Any) -> str:
     """Tell tokenizers apart, wherever they are saved."""
     sample = tokenizer(" Aé, 12\n", verbose=False)["input_ids"]

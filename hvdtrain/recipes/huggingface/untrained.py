@@ -19,9 +19,12 @@ def new_model(
     options: Mapping[str, Any],
     changes: Any,
     ids: int | None,
-    head: Mapping[str, Any],
+    fitted: Mapping[str, Any],
 ) -> Any:
-    """Return an untrained model with the config of `name`. `ids` is the tokenizer's number."""
+    """Return an untrained model with the config of `name`.
+
+    `ids` is the tokenizer's number of those, and `fitted` has the settings that follow the data.
+    """
     if not isinstance(changes := {} if changes is True else changes, Mapping):
         raise UsageError(f"model.from_config is {changes!r}, but must be true, or have keys.")
     hub, loader = library.hub_options(options), library.model_class(kind)
@@ -37,7 +40,7 @@ def new_model(
     values = values if is_own else {"vocab_size": ids, **values}
     settings = {"dtype": torch.float32, **{k: v for k, v in options.items() if k not in hub}}
     try:
-        config = _changed(config, {**head, **values})
+        config = _changed(config, {**fitted, **values})
         if not hasattr(loader, "from_config"):
             return loader._from_config(config, **settings)
         return loader.from_config(

@@ -147,8 +147,7 @@ class Tokens(TokenDataset):
         if loaded.eos_token_id is None:
             raise UsageError(f"{tokenizer} has no token to end a document. Choose another.")
         self._encoder: TextEncoder = TextEncoder.of(tokenizer, loaded, encoding, text, documents)
-        # Where there is no start token, the end token before a document serves as one.
-        (self._first_token,) = self._encoder.start or [loaded.eos_token_id]
+        self._start, self._end = self._encoder.start, loaded.eos_token_id
 
         def shard(file: File) -> Shard:
             if suffix(file.name) in FLAT:
@@ -181,7 +180,7 @@ class Tokens(TokenDataset):
         # One more, as the last one's target.
         ids = np.frombuffer(shard.read(offset, (self.max_length + 1) * dtype.itemsize), dtype)
         check_ids(ids, self._encoder.ids, self.example_name(index))
-        starts = np.flatnonzero(ids[1:-1] == self._first_token) + 1 if self.packs_examples else ()
+        starts = self._document_starts(ids) if self.packs_examples else ()
         edges, trained = [0, *starts, len(ids) - 1], ~ids.astype(np.int32)
         trained[: repeated + 1] = ids[: repeated + 1]
         return Example(index, [trained[a : b + 1] for a, b in itertools.pairwise(edges)])
@@ -212,6 +211,11 @@ class Tokens(TokenDataset):
     @cached_property
     def _bounds(self) -> np.ndarray:
         return np.concatenate([[0], np.cumsum(self.shard_lengths)])
+
+    def _document_starts(self, ids: np.ndarray) -> np.ndarray:
+        """Where a document has no start token, the end token before it serves as one."""
+        is_start = np.isin(ids, self._start)
+        return np.flatnonzero(is_start[1:-1] | ((ids[1:-1] == self._end) & ~is_start[2:])) + 1
 
     def _dtype(self, number: int) -> np.dtype:
         return np.dtype(self.shard_set.metadata[number].get("dtype", narrowest(self._encoder.ids)))

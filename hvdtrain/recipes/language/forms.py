@@ -11,6 +11,7 @@ from hvdtrain.text import some
 Message = dict[str, Any]
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
+_OTHER_PROMPTS = {"question", "instruction", "query"}
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function", "environment")
 # ShareGPT's names, and others that are common.
 _ALIASES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
@@ -55,7 +56,7 @@ def supervised(row: dict[str, Any]) -> Form:
     if "prompt" in row and "completion" in row:
         return _completed(row, row["prompt"], row["completion"], "completion")
     if column := next((name for name in _CHAT_COLUMNS if name in row), None):
-        return Conversation(_messages(row[column], column), 0, _options(row))
+        return Conversation(_with_system(row, _messages(row[column], column)), 0, _options(row))
     if "text" in row:
         return Continuation("", _text(row["text"], "text"))
     hint = " For preferences, use experiment=dpo." * ("chosen" in row)
@@ -84,6 +85,11 @@ def preference(row: dict[str, Any]) -> list[Form]:
     if prompt is None:
         shared = shared_length(*answers)
         shared -= answers[0][shared - 1 : shared] == " "  # a space belongs to the word after it
+        if not shared or (isinstance(answers[0], str) and _OTHER_PROMPTS.intersection(row)):
+            raise RowError(
+                f"has no prompt, and its answers do not start with one. Its columns are {some(row)}"
+                "; rename the one that has the prompt."
+            )
         prompt, answers = answers[0][:shared], [each[shared:] for each in answers]
     return [_completed(row, prompt, *each) for each in zip(answers, names, strict=True)]
 
@@ -93,9 +99,10 @@ def prompt_of(row: dict[str, Any], as_chat: bool) -> Conversation | str:
     row = _present(row)
     if (column := next((n for n in (*_CHAT_COLUMNS, "prompt", "text") if n in row), None)) is None:
         raise RowError(f"has {some(row) or 'no values'}, but needs messages, prompt or text.")
-    if not isinstance(row[column], list) and not as_chat:
-        return _text(row[column], column)
-    messages = _as_messages(row[column], column, "user")
+    value = _decoded(row[column], column) if column in _CHAT_COLUMNS else row[column]
+    if not isinstance(value, list) and not as_chat:
+        return _text(value, column)
+    messages = _with_system(row, _as_messages(value, column, "user"))
     while len(messages) > 1 and messages[-1]["role"] == "assistant":
         messages.pop()
     return Conversation(messages, 0, _options(row))
@@ -114,8 +121,10 @@ def _present(row: dict[str, Any]) -> dict[str, Any]:
 
 def _completed(row: dict[str, Any], prompt: Any, completion: Any, column: str) -> Form:
     if not (isinstance(prompt, list) or isinstance(completion, list)):
+        if row.get("system"):
+            raise RowError("has a system message beside plain text. Write its prompt as messages.")
         return Continuation(_text(prompt, "prompt"), _text(completion, column))
-    before = _as_messages(prompt, "prompt", "user") if prompt != [] else []
+    before = _with_system(row, _as_messages(prompt, "prompt", "user") if prompt != [] else [])
     after = _as_messages(completion, column, "assistant") if completion != [] else []
     return Conversation(before + after, len(before), _options(row))
 
@@ -130,7 +139,7 @@ def _messages(value: Any, column: str) -> list[Message]:
     value = _decoded(value, column)
     if not (isinstance(value, list) and value and all(isinstance(each, dict) for each in value)):
         raise RowError(f"needs a list of objects with role and content in {column!r}. Mend it.")
-    return [_message(_without_nulls(each), column) for each in value]
+    return [_message({k: v for k, v in each.items() if v is not None}, column) for each in value]
 
 
 def _message(given: Message, column: str) -> Message:
@@ -150,14 +159,27 @@ def _message(given: Message, column: str) -> Message:
     # OpenAI's files mark turns that are only context so.
     if given.get("weight", 1) not in (0, 1):
         raise RowError(f"has a message with the weight {given['weight']!r}. Use 0 or 1.")
+    if calls := given.get("tool_calls"):
+        given["tool_calls"] = [_call(each, column) for each in _decoded(calls, column)]
     return {"role": role, "content": _text("" if content is None else content, column), **given}
 
 
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object each key that any has."""
-    if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+def _call(call: Any, column: str) -> Any:
+    """OpenAI's files have the arguments as JSON text, which a template would quote again."""
+    function = call.get("function") if isinstance(call, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("arguments"), str)):
+        return call
+    return {
+        **call,
+        "function": {**function, "arguments": _decoded(function["arguments"] or "{}", column)},
+    }
+
+
+def _with_system(row: dict[str, Any], messages: list[Message]) -> list[Message]:
+    """ShareGPT keeps the system's message in a column of its own."""
+    if not row.get("system") or (messages and messages[0]["role"] == "system"):
+        return messages
+    return [{"role": "system", "content": _text(row["system"], "system")}, *messages]
 
 
 def _options(row: dict[str, Any]) -> dict[str, Any]:
@@ -168,7 +190,7 @@ def _options(row: dict[str, Any]) -> dict[str, Any]:
             f"of {', '.join(sorted(_RESERVED))}."
         )
     tools = _decoded(row.get("tools") or [], "tools")
-    return _without_nulls({**options, "tools": tools or None})
+    return {**options, "tools": tools} if tools else options
 
 
 def _decoded(value: Any, column: str) -> Any:

@@ -1,5 +1,6 @@
 """Find a language model's data files, and read their rows one at a time."""
 
+import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,8 @@ def data_files(files: list[File], suffixes: Sequence[str]) -> list[File]:
     if marker := next((file for file in files if file.name == "dataset_dict.json"), None):
         folder = str(marker).rpartition("/")[0] or "."
         raise UsageError(f"{folder} holds several splits. Name one, as in {folder}/train.")
+    if state := next((file for file in files if file.name == "state.json"), None):
+        files = _of_saved_dataset(state, files)
     files = [file for file in files if not _ABOUT_THE_DATA.fullmatch(file.name)]
     chosen = [file for file in files if suffix(file.name) in suffixes]
     if others := [file for file in files if suffix(file.name) not in suffixes]:
@@ -41,6 +44,23 @@ def data_files(files: list[File], suffixes: Sequence[str]) -> list[File]:
             "matches one split's files, or list the files."
         )
     return chosen
+
+
+def _of_saved_dataset(state: File, files: list[File]) -> list[File]:
+    """Saving again leaves the files of the earlier data set in the folder."""
+    content = state.read_bytes() if isinstance(state, Path) else state.read(0, state.size)
+    try:
+        listed = [each["filename"] for each in json.loads(content)["_data_files"]]
+    except (ValueError, LookupError, TypeError):
+        return files
+    folder = str(state).removesuffix(state.name)
+    own = {file.name: file for file in files if str(file) == folder + file.name}
+    if absent := [name for name in listed if name not in own]:
+        raise UsageError(f"{state} lists {some(absent, 3)}, which the folder lacks. Copy it again.")
+    others = [file for file in files if str(file) != folder + file.name]
+    state = next((file for file in others if file.name == state.name), state)
+    rest = _of_saved_dataset(state, others) if state in others else others
+    return [*(own[name] for name in listed), *rest]
 
 
 def read_rows(
@@ -99,9 +119,22 @@ def _arrow_rows(file: Path, wanted: set[str]) -> Iterator[dict[str, Any]]:
                 batches = arrow.ipc.open_stream(stream)
             for batch in batches:
                 for start in range(0, len(batch), _BATCH):
-                    yield from batch.slice(start, _BATCH).to_pylist()
-    except (arrow.ArrowException, OSError) as error:
+                    rows, kind = batch.slice(start, _BATCH).to_pylist(), arrow.struct(batch.schema)
+                    yield from (_plain(row, kind, keep_nulls=True) for row in rows)
+    except (arrow.ArrowException, OSError, ValueError) as error:
         raise UsageError(
             f"{file} cannot be read as {suffix(file)[1:].title()} ({error}). Copy it again; in a "
             "Git clone, run git lfs pull."
         ) from error
+
+
+def _plain(value: Any, kind: Any, keep_nulls: bool = False) -> Any:
+    """Undo how Arrow holds JSON: every object gets each key that any has, or is kept as text."""
+    if isinstance(value, dict):
+        fields = (each for each in kind if keep_nulls or value[each.name] is not None)
+        return {each.name: _plain(value[each.name], each.type) for each in fields}
+    if isinstance(value, list) and hasattr(kind, "value_type") and value:
+        is_flat = isinstance(value[0], int | float)
+        return value if is_flat else [_plain(item, kind.value_type) for item in value]
+    is_json = isinstance(value, str) and getattr(kind, "extension_name", "") == "arrow.json"
+    return json.loads(value) if is_json else value

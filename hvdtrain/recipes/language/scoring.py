@@ -143,9 +143,11 @@ class Scorer:
             return False
         trials = [self._trial(device, *firsts) for firsts in ((3,), (7, 3), (11, 3))]
         alone, beside, other = (self._forward(each).logits[0, -4:].float() for each in trials)
-        # At one shape, only a mixture of experts rounds differently.
-        limit = self._rounding(trials[0])
-        return _distance(beside, other) < limit and _distance(beside, alone) < max(4 * limit, 1e-2)
+        # At one shape the two agree to the bit, unless experts get other numbers of tokens.
+        has_experts = any("expert" in name for name, _ in self._model.named_parameters())
+        rounding = self._rounding(trials[0])
+        is_apart = _distance(beside, other) <= (rounding if has_experts else 1e-6)
+        return is_apart and _distance(beside, alone) < max(4 * rounding, 1e-2)
 
     def _rounding(self, batch: TokenBatch) -> float:
         is_half = self._model.get_input_embeddings().weight.element_size() < 4
