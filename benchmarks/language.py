@@ -29,15 +29,17 @@ _CHATS = 64
 _TOKENS = 768
 _TUNED = {"pad_to_multiple_of": None, "gradient_checkpointing": False}
 _TUNED |= {"ddp_find_unused_parameters": False, "gradient_accumulation_steps": 2}
+# What hvdtrain tells glibc by itself. It makes TRL half as fast again.
+_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
     "defaults": {},
     "packed": {**_TUNED, "packing": True, "max_length": _TOKENS, "per_device_train_batch_size": 1},
+    # The file is sorted, which is what group_by_length comes to on a large set.
     "by length": {
         **_TUNED,
-        "train_sampling_strategy": "group_by_length",
+        "train_sampling_strategy": "sequential",
         "per_device_train_batch_size": 4,
     },
-    "one by one": {**_TUNED, "per_device_train_batch_size": 1, "gradient_accumulation_steps": 8},
 }
 
 
@@ -51,7 +53,8 @@ def run_trl(bench: Bench, kind: str, file: Path, settings: dict[str, Any]) -> li
 
 def beside_trl(bench: Bench) -> Any:
     sentences = chats.pairs(bench.data / "translation/multi30k", "train")
-    file = chats.write(bench.folder / "chats.jsonl", chats.chats(sentences, _CHATS))
+    rows = sorted(chats.chats(sentences, _CHATS), key=lambda chat: len(str(chat)))
+    file = chats.write(bench.folder / "chats.jsonl", rows)
     names = ["hvdtrain", *TRL_SETTINGS]
     found: dict[str, list[tuple[float, int]]] = {name: [] for name in names}
     for repeat in range(bench.repeats):
@@ -81,6 +84,7 @@ def _ours(bench: Bench, file: Path) -> tuple[float, int]:
 
 def _trl(bench: Bench, file: Path, name: str) -> tuple[float, int]:
     settings = {"assistant_only_loss": True, "num_train_epochs": 2, **TRL_SETTINGS[name]}
+    bench = bench if name == "defaults" else replace(bench, env=_ALLOCATOR)
     ranks = run_trl(bench, "sft", file, settings)
     seconds = max(rank["ends"][-1] - rank["ends"][len(rank["ends"]) // 2 - 1] for rank in ranks)
     return sum(rank["tokens"] for rank in ranks) / 2 / seconds, max(rank["peak"] for rank in ranks)

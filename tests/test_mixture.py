@@ -192,7 +192,8 @@ def test_a_mixture_has_one_result_on_any_ranks_and_across_resumes(tmp_path, more
     whole = train(tmp_path / "whole", *EXACT, *more)
     train(tmp_path / "run", *EXACT, *more, "train.stop_after=2", ranks=3)
     train(tmp_path / "run", *EXACT, *more, "train.stop_after=7", ranks=2)
-    run = train(tmp_path / "run", *EXACT, *more, ranks=3)
+    own = ["--config-path", tmp_path / "run", "train.stop_after=null"]
+    run = train(tmp_path / "run", *own, ranks=3)
     passes = [[line["far/passes"] for line in each.steps] for each in (run, whole)]
     assert run.sha == whole.sha and passes[0] == passes[1]
 

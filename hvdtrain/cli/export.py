@@ -36,9 +36,8 @@ def main(argv: list[str]) -> int:
         )
         blueprint = Blueprint.of(config, trained.metadata, cpu, lazy=is_large)
         task = blueprint.backed_by(trained.weights) if is_large else blueprint.whole(cpu)
-        if args.merge and not (
-            config.model.get("lora") is not None and hasattr(task, "merge_adapter")
-        ):
+        has_adapter = config.model.get("lora") not in (None, False)
+        if args.merge and not (has_adapter and hasattr(task, "merge_adapter")):
             raise UsageError(f"{args.run} has no adapter (model.lora). Leave out --merge.")
         if trained.base:
             FrozenBase(task, Layout(World())).verify(trained.base)

@@ -26,6 +26,9 @@ def activation_bytes(stage: Stage, source: Source, microbatch: Microbatch, split
 def _kept(stage: Stage, batch: Any) -> int:
     own = {each.untyped_storage().data_ptr() for each in stage.task.parameters()}
     kept: dict[int, Any] = {}
+    if callable(reference := getattr(stage.task, "reference_rows", None)):
+        with torch.no_grad():
+            batch = batch, torch.as_tensor(reference(batch))
 
     def note(tensor: Tensor) -> Tensor:
         if tensor.layout == torch.strided:

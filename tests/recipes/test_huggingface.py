@@ -1,6 +1,5 @@
 """transformers models. These tests download distilgpt2 once."""
 
-
 import pytest
 import torch
 import transformers

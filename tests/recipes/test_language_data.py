@@ -3,6 +3,7 @@
 import gzip
 import json
 import pickle
+import shutil
 
 import numpy as np
 import pyarrow
@@ -78,6 +79,7 @@ def test_each_form_trains_on_the_answers_alone(tmp_path, model, row, expected):
         ({"chosen": [HI, ICE], "rejected": [HI, FOG]}, None),
         ({"prompt": "day", "chosen": [HI, ICE], "rejected": [HI, FOG]}, None),
         ({"prompt": [HI], "chosen": [HI, ICE], "rejected": [HI, FOG]}, None),
+        ({"chosen": json.dumps([HI, ICE]), "rejected": json.dumps([HI, FOG])}, None),
         ({"prompt": [HI], "chosen": "ice", "rejected": "fog"}, None),
         ({"prompt": "calm", "chosen": " ice", "rejected": " fog"}, "calm[ ice</s>]"),
         ({"chosen": "calm ice", "rejected": "calm fog"}, "calm[ ice</s>]"),
@@ -226,6 +228,7 @@ def test_the_first_screen_marks_an_example_and_counts_what_is_cut_at_every_start
         (Chat, {"input_ids": [3, 99999]}, "has the token 99999"),
         (Preferences, {"question": "a", "chosen": "so b", "rejected": "so c"}, "has no prompt"),
         (Preferences, {"chosen": [ICE], "rejected": [FOG]}, "has no prompt"),
+        (Chat, {"prompt": str([HI]), "completion": str([ICE])}, "not JSON in"),
         (Chat, {"system": "a", "prompt": "b", "completion": "c"}, "beside plain text"),
         (Preferences, {"messages": [HI, ICE]}, "needs chosen and rejected"),
         (Tokens, {"messages": [HI, ICE]}, "for chats use data=chat"),
@@ -319,6 +322,23 @@ def test_worker_processes_give_the_same_tokens(tmp_path, model, monkeypatch):
 
 IDS = np.arange(5, 105)
 HEADER = np.array([20240520, 1, len(IDS), *[0] * 253], np.int32).tobytes()
+
+
+@pytest.mark.parametrize("kind", [Chat, Tokens])
+def test_remote_text_is_tokenized_again_when_it_has_left_the_cache(tmp_path, model, cache, kind):
+    (folder := tmp_path / "data").mkdir()
+    for number in range(3):
+        table = pyarrow.table({"text": [" ".join(tiny.WORDS[number:n]) for n in range(4, 9)]})
+        pyarrow.parquet.write_table(table, folder / f"{number}.parquet")
+    if kind is Tokens:
+        (folder / "3.bin").write_bytes(HEADER + IDS.astype(np.uint16).tobytes())
+    local, remote = (kind(f"{prefix}{folder}", model[0], 16) for prefix in ("", "file://"))
+    assert remote.fingerprint() == local.fingerprint()
+    shutil.rmtree(cache / "remote")
+    assert targets(pickle.loads(pickle.dumps(remote))) == targets(local)
+    (folder / "0.parquet").write_text("damaged")
+    with pytest.raises(UsageError, match=f"^file://{folder}/0.parquet cannot be read"):
+        len(kind(f"file://{folder}", model[0], 16))
 
 
 def test_end_tokens_part_a_flat_files_documents_though_the_tokenizer_adds_a_start(tmp_path):

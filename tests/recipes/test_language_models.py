@@ -17,6 +17,9 @@ from safetensors.torch import load_file, save_file
 
 import hvdtrain as library
 from hvdtrain import Hook, UsageError
+from hvdtrain.config.schema import Config
+from hvdtrain.monitor.diagnosis import Diagnoser
+from hvdtrain.monitor.meter import Meter
 from hvdtrain.monitor.peak_flops import peak_flops
 from hvdtrain.recipes.language import Chat, LanguageModel, Pretraining, attention, scoring
 
@@ -436,6 +439,11 @@ def test_flops_are_counted_as_torch_counts_them(tmp_path, recipe):
 def test_the_peak_is_that_of_all_gpus_if_each_is_known(name, teraflops):
     ranks = [{"gpu": {"name": name, "uuid": uuid}} for uuid in "aab"]
     assert peak_flops(ranks, "bf16") == (teraflops and 2e12 * teraflops)
+    meter = Meter(
+        Diagnoser(Config(), [{"host": "a"}], 1), "tokens", 9, 1e9, peak_flops(ranks, "bf16")
+    )
+    share = f"  {50 / teraflops:.1%} of peak FLOPs" if teraflops else ""
+    assert meter.describe_rate(1e5) == f"  100,000 tokens/s{share}"
     assert peak_flops(ranks, "fp32") is peak_flops([{"gpu": None}], "bf16") is None
 
 
@@ -461,7 +469,8 @@ def test_the_recipes_end_with_the_cpus_weights_on_a_gpu(tmp_path, recipe, standi
 def test_check_and_plan_take_the_recipes(recipe, experiment):
     settings = [*recipe(experiment), "data.val=null", "batch.max_tokens=128"]
     assert "No findings" in (result := hvdtrain("check", *settings)).output, result.output
-    assert "Padding: 0.0%" in hvdtrain("plan", *settings).stdout
+    planned = json.loads(hvdtrain("plan", "--json", *settings).stdout)
+    assert planned["padding"] == 0 and planned["memory"]["activations"] > 0
 
 
 @pytest.mark.parametrize(

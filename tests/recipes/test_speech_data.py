@@ -171,6 +171,7 @@ def test_lingvo_records_work_with_any_model_and_set_its_features(tmp_path):
     (tmp_path / "train.tfrecords-00000-of-00001").write_bytes(shard_writers.record(record))
     data = opened(LingvoRecords, f"{tmp_path}/train.*", units={"kind": "lexicon"})
     assert content(data) == [(frames.tolist(), "a", "low mid")] and data.shards == [0]
+    assert content(opened(LingvoRecords, f"file://{tmp_path}/train.*")) == content(data)
     task = TdnnLstm(**data.metadata(), width=8, layers=1)
     assert task.features.style == "lingvo" and task.loss(data.collate([data[0]]))[0] > 0
 

@@ -82,9 +82,8 @@ class HuggingFace(Wrapper):
                 own = None if text else tokens.tokenizer_if_present(name, **hub)
                 ids = tokens.id_count(own) if own else text.get("ids", 0)
                 tokens.grow_embeddings(model, ids, name)
-        if getattr(model, "_hf_peft_config_loaded", False) and (
-            has_adapter or save_frozen is False
-        ):
+        save_frozen = not has_adapter if save_frozen is None else save_frozen
+        if getattr(model, "_hf_peft_config_loaded", False) and (has_adapter or not save_frozen):
             raise UsageError(
                 f"model.name={name} is an adapter. To train it further, name its base there, and "
                 f"set train.init_from={name}. Or export its run with --merge, and name that."
@@ -92,17 +91,14 @@ class HuggingFace(Wrapper):
         adapter = Adapter(model, lora or {}, origin) if has_adapter else None
         super().__init__(model, freeze, groups)
         self._adapter, self._is_new, self._is_merged = adapter, is_new, False
-        self._source: dict[str, Any] | None = None
+        self._frozen_source: dict[str, Any] | None = None
         loaded = origin.take_loaded(model)
-        save_frozen = not has_adapter if save_frozen is None else save_frozen
         if not save_frozen and (not adapter or adapter.keeps_base):
-            self._source = {"source": name, "revision": origin.revision, "names": loaded}
-            self._source |= {"settings": adapter.scaling} if adapter else {}
+            self._frozen_source = {"source": name, "revision": origin.revision, "names": loaded}
+            self._frozen_source |= {"settings": adapter.scaling} if adapter else {}
         self.model: Any
         self.__dict__["model"] = model  # the same, untyped and not registered twice
-        self._options_in_fp32 = {
-            k: v for k, v in options.items() if k not in ("dtype", "torch_dtype")
-        }
+        self._merged_options = {k: v for k, v in options.items() if not k.endswith("dtype")}
         self._name, self._hub, self._text, self._remarks = name, hub, text, remarks
         self._positions = tokens.positions(model) if model.main_input_name == "input_ids" else None
         self._padding = Padding(model)
@@ -170,7 +166,7 @@ class HuggingFace(Wrapper):
         return [results[row] for row in range(len(results))]
 
     def frozen_source(self) -> Mapping[str, Any] | None:
-        return self._source
+        return self._frozen_source
 
     def merge_adapter(self) -> None:
         assert self._adapter
@@ -190,7 +186,7 @@ class HuggingFace(Wrapper):
             return {"name": os.path.abspath(self._name)} if os.path.isdir(self._name) else []
         self.model.save_pretrained(folder)
         if self._is_merged:
-            return {"name": folder, "lora": None, "options": self._options_in_fp32}
+            return {"name": folder, "lora": None, "options": self._merged_options}
         return {"name": folder, "from_config": None} if self._is_new else ["name"]
 
     def load_state_dict(

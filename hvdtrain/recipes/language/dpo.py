@@ -87,7 +87,7 @@ class DPO(LanguageModel):
         return rows.sum(1).view(-1, 2)
 
     def _of_base(self, batch: TokenBatch) -> Tensor:
-        if not self._adapter:  # hvdtrain plan measures memory without the reference
-            return batch.targets.new_zeros(len(batch.examples), 2, dtype=torch.float32)
+        if not self._adapter or hasattr(self, "reference_rows"):
+            raise UsageError("With model.reference=once, DPO.loss takes (batch, reference rows).")
         with torch.no_grad(), eval_mode(self.model), self._adapter.disabled():
             return self._pair_log_probs(batch)

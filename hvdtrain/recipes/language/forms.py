@@ -1,6 +1,7 @@
 """The forms that chats and preferences come in, turned into messages or plain text."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import compress
@@ -11,6 +12,7 @@ from hvdtrain.text import some
 Message = dict[str, Any]
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _OTHER_PROMPTS = {"question", "instruction", "query"}
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function", "environment")
 # ShareGPT's names, and others that are common.
@@ -116,7 +118,14 @@ def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
 
 def _present(row: dict[str, Any]) -> dict[str, Any]:
     """A table gives every row each column that any row has."""
-    return {str(name).strip().lower(): value for name, value in row.items() if value is not None}
+    row = {str(name).strip().lower(): value for name, value in row.items() if value is not None}
+    # A CSV file has its messages as JSON text. An answer to a plain prompt may look like that too.
+    first = row.get("prompt", row.get("chosen"))
+    if isinstance(first, str) and _MESSAGES_AS_TEXT.match(first):
+        for name in row.keys() & {"prompt", "completion", "chosen", "rejected"}:
+            is_json = isinstance(row[name], str) and _MESSAGES_AS_TEXT.match(row[name])
+            row[name] = _decoded(row[name], name) if is_json else row[name]
+    return row
 
 
 def _completed(row: dict[str, Any], prompt: Any, completion: Any, column: str) -> Form:
