@@ -29,7 +29,7 @@ _CHATS = 64
 _TOKENS = 768
 _TUNED = {"pad_to_multiple_of": None, "gradient_checkpointing": False}
 _TUNED |= {"ddp_find_unused_parameters": False, "gradient_accumulation_steps": 2}
-# What hvdtrain tells glibc by itself. It makes TRL half as fast again.
+# What hvdtrain tells glibc by itself. It speeds TRL up by half.
 _ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 TRL_SETTINGS: dict[str, dict[str, Any]] = {
     "defaults": {},

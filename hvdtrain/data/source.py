@@ -30,7 +30,7 @@ class Source:
     since sizes change the plan.
     """
 
-    # A row of `Task.reference_values` for each example, if the task has that method.
+    # A row of `Task.reference_rows` for each example, if the task has that method.
     reference: np.ndarray | None = None
 
     def __init__(self, dataset: Any, where: str, needs_sizes: bool = False) -> None:
