@@ -22,6 +22,7 @@ from hvdtrain.config.schema import TrainConfig
 from hvdtrain.data.transfer import check_fields, to_device
 from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.recipes.supervised import Supervised
+from hvdtrain.training.frozen_base import FrozenBase
 from hvdtrain.training.layout import Layout
 from hvdtrain.training.starting_weights import load_starting_weights
 
@@ -238,6 +239,10 @@ def test_moving_average_follows_its_formula_and_is_what_is_evaluated(tmp_path):
     assert averaged == run.summary["val"] != raw
 
 
+def start_from(model, path, **more):
+    load_starting_weights(FrozenBase.of(model, ALONE), TrainConfig(init_from=str(path), **more))
+
+
 def test_starting_weights_come_from_a_run_and_reach_every_rank(tmp_path):
     source = fit(tmp_path / "source")
     settings = toy("pictures", f"train.init_from={source.path}", "optim.lr=0", "train.max_steps=1")
@@ -254,19 +259,19 @@ def test_starting_weights_that_do_not_match_are_listed_and_a_new_head_allowed(tm
     with pytest.raises(
         SharedError, match=r"layers.5.weight is \[7, 128\] there(.|\n)*init_new=\[layers.5\]"
     ):
-        load_starting_weights(model, TrainConfig(init_from=str(file)), ALONE)
-    load_starting_weights(model, TrainConfig(init_from=str(file), init_new=["layers.5"]), ALONE)
+        start_from(model, file)
+    start_from(model, file, init_new=["layers.5"])
     assert model.layers[0].weight.equal(given[0].weight) and model.layers[5].weight.equal(head)
 
 
 def test_starting_weights_may_hold_tied_ones_once_but_may_not_be_a_pickle(tmp_path):
     state = {k: v + 1 for k, v in LanguageModel().state_dict().items() if k != "output.weight"}
     save_file(state, tmp_path / "model.safetensors")
-    load_starting_weights(model := LanguageModel(), TrainConfig(init_from=str(tmp_path)), ALONE)
+    start_from(model := LanguageModel(), tmp_path)
     assert model.output.weight.equal(state["embedding.weight"])
     torch.save(state, tmp_path / "model.pt")
     with pytest.raises(SharedError, match="Pickles are never loaded"):
-        load_starting_weights(model, TrainConfig(init_from=str(tmp_path / "model.pt")), ALONE)
+        start_from(model, tmp_path / "model.pt")
 
 
 def test_weight_noise_moves_the_gradient_and_leaves_no_trace_in_the_weights(tmp_path):

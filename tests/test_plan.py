@@ -40,9 +40,10 @@ def test_every_example_is_in_one_microbatch_within_the_limits(plan, per_step, ep
     assert sorted(examples_of(steps)) == list(range(plan.length))
     assert len(steps) == plan.steps_until(Position(per_step, epoch), epoch + 1)
     for part in (part for step in steps for part in step.microbatches):
-        assert 0 < len(part.examples) <= plan.most
-        if plan.budget:
-            assert len(part.examples) * plan.sizes[part.examples].max(0).sum() <= plan.budget
+        limits = plan._batcher
+        assert 0 < len(part.examples) <= limits.most
+        if limits.budget:
+            assert len(part.examples) * limits.sizes[part.examples].max(0).sum() <= limits.budget
     counts = sorted(len(step.microbatches) for step in steps)
     assert set(counts[2:]) <= {per_step}
     assert len(counts) == 1 or counts[0] >= per_step // 2
@@ -63,7 +64,7 @@ def test_changing_the_step_size_mid_epoch_loses_and_repeats_nothing(plan, change
 @given(plans(), st.integers(1, 5), st.integers(0, 30))
 def test_resuming_continues_the_same_steps(plan, per_step, skip):
     steps = list(itertools.islice(plan.steps(Position(per_step)), skip + 4))
-    fresh = EpochPlan(plan.length, plan.sizes, plan.batch, plan.seed)
+    fresh = EpochPlan(plan.length, plan._batcher.sizes, plan.batch, plan.seed)
     assert list(itertools.islice(fresh.steps(steps[skip].after), 3)) == steps[skip + 1 :]
 
 

@@ -41,7 +41,7 @@ from hvdtrain.training.layer_flags import FrozenParameters, LayersInEvalMode
 from hvdtrain.training.loop import Loop
 from hvdtrain.training.metrics import StepMetrics
 from hvdtrain.training.mixing import MixtureProgress, continue_plan
-from hvdtrain.training.model import checkpoint_bytes, describe_task
+from hvdtrain.training.model import checkpoint_bytes, describe_task, flops_per_unit
 from hvdtrain.training.objective import Objective
 from hvdtrain.training.optim.ema import Average, Ema
 from hvdtrain.training.optim.loss_scale import LossScale
@@ -373,7 +373,7 @@ class Assembly:
             shape = progress.position.per_step, self.loader_options.split, data.train.length
             unit = data.train.size_unit(config.batch)
             scores = progress.val, loop.best(), progress.evaluation_due
-            flops = _flops_per_unit(loop.state.task, data, progress) if unit else None
+            flops = flops_per_unit(loop.state.task, data.plan, progress.epoch) if unit else None
             begun = Start(progress.step, *shape, unit, *scores, flops)
             self.recorder.begin(config, environment, begun)
             start = f"resumes after step {progress.step:,}" if progress.step else "new"
@@ -389,9 +389,3 @@ class Assembly:
         with contextlib.suppress(Exception):
             if self.world.rank and self.folder.run_id == run_id:
                 self.folder.note_failure(failure.report, vars(failure))
-
-
-def _flops_per_unit(task: Task, data: Data, progress: Progress) -> float | None:
-    epoch = data.plan.epoch(progress.epoch)
-    length = float(epoch.sizes.sum()) / len(epoch.order)
-    return (flops := task.training_flops(length)) and flops / length

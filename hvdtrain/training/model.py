@@ -7,6 +7,7 @@ import torch
 from hvdtrain.checkpoint.shards import Shard
 from hvdtrain.checkpoint.sharing import SharedSnapshot
 from hvdtrain.config.schema import Config, TrainConfig
+from hvdtrain.data.plan import EpochPlan
 from hvdtrain.errors import UsageError
 from hvdtrain.task import Task
 from hvdtrain.text import some
@@ -66,6 +67,15 @@ def describe_task(task: Task, train: TrainConfig) -> str:
         f"Model: {type(task).__name__}, {sum(counts):,} parameters{frozen}, "
         f"{train.precision}{exact}"
     )
+
+
+def flops_per_unit(task: Task, plan: EpochPlan, epoch: int) -> float | None:
+    """Return what training on one token or second costs, at that epoch's mean length."""
+    planned, cost = plan.epoch(epoch), task.training_flops
+    length = float(planned.sizes.sum()) / len(planned.order)
+    # A task may have a counter of its own by that name.
+    flops = cost(length) if length and callable(cost) else None
+    return flops and flops / length
 
 
 def checkpoint_bytes(task: Task, optimizer: ScheduledOptimizer, config: Config) -> int:

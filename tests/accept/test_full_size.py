@@ -10,9 +10,12 @@ import torch
 from harness import hvdtrain, train
 
 from hvdtrain.config.schema import TrainConfig
+from hvdtrain.distributed.world import World
 from hvdtrain.recipes.image import ResNet
 from hvdtrain.recipes.image.pixels import Pixels
 from hvdtrain.selftest import workloads
+from hvdtrain.training.frozen_base import FrozenBase
+from hvdtrain.training.layout import Layout
 from hvdtrain.training.starting_weights import load_starting_weights
 
 pytestmark = [pytest.mark.accept, pytest.mark.timeout(1800), pytest.mark.usefixtures("cache")]
@@ -73,7 +76,7 @@ def test_timms_resnet50_gives_the_logits_of_an_independent_implementation(photog
 
     file = hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")
     ours = ResNet(1000, depth=50).eval()
-    load_starting_weights(ours, TrainConfig(init_from=file))
+    load_starting_weights(FrozenBase.of(ours, Layout(World())), TrainConfig(init_from=file))
     assert ours.state_dict().keys() == load_file(file).keys()
 
     def their_name(name):

@@ -242,7 +242,7 @@ def test_a_multi_label_model_answers_with_every_likely_label(tmp_path):
 def test_a_chat_file_is_refused_for_what_it_is(tmp_path, tokenizer, column):
     turns = [{"role": "user", "content": "sun"}, {"role": "assistant", "content": "fog"}]
     file = write(tmp_path / "talks.jsonl", json.dumps({"messages": turns}))
-    with pytest.raises(UsageError, match=r"talks.jsonl holds chats.*apply_chat_template"):
+    with pytest.raises(UsageError, match=r"talks.jsonl holds chats.*experiment=sft"):
         Text(file, tokenizer, text=column)
 
 
