@@ -207,6 +207,14 @@ def test_a_long_outage_ends_the_job_and_costs_no_examples(tmp_path, monkeypatch)
     result.refused("could not be fetched", "no route", "That may pass", status=1)
 
 
+def test_a_part_of_a_file_on_s3_is_the_part_asked_for(s3_server, bucket):
+    content = bytes(range(200))
+    s3_server.client().pipe_file(f"{bucket}/a.bin", content)
+    (file,), _ = remote.list_remote(bucket)
+    for start, count in ((0, 10), (30, 10), (190, 99), (0, 999), (200, 1)):
+        assert file.read(start, count) == content[start : start + count]
+
+
 def test_s3_gives_the_local_result_though_its_server_is_away_for_ten_seconds(
     tmp_path, cache, s3_server, bucket
 ):

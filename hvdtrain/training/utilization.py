@@ -18,7 +18,7 @@ def check_utilization(per_step: int, per_epoch: int, ranks: int, batch: BatchCon
         raise UsageError(
             f"A step has {plural(per_step, 'microbatch')}, so {ranks - per_step} of {ranks} ranks "
             f"would never work. Set batch.per_step={ranks}{replacing}, which makes the step larger "
-            f"and rescales the learning rate, "
+            f"and rescales the learning rate by optim.scaling, "
             f"or start {plural(per_step, 'rank')}."
         )
     even = math.ceil(per_step / ranks) * ranks
@@ -30,6 +30,6 @@ def check_utilization(per_step: int, per_epoch: int, ranks: int, batch: BatchCon
     if per_epoch < per_step:
         log.warning(
             f"An epoch has only {plural(per_epoch, 'microbatch')}, fewer than a step's {per_step}, "
-            "so steps are smaller than the learning rate was scaled for. "
+            "so steps are smaller than the learning rate is meant for. "
             "Make microbatches or steps smaller."
         )

@@ -3,13 +3,18 @@
 import json
 import re
 import sys
+import time
 
 import chats
+import numpy as np
+import pyarrow.parquet
 import pytest
 import torch
 import transformers
-from harness import TESTS, execute, hvdtrain, train
+from harness import TESTS, Job, Run, command, execute, hvdtrain, train
 from s3 import free_ports
+
+from hvdtrain.data.formats.shard_cache import ShardCache
 
 pytestmark = [pytest.mark.accept, pytest.mark.timeout(3600), pytest.mark.usefixtures("cache")]
 
@@ -135,3 +140,35 @@ def test_pretrain_small_on_a_mixture_has_one_hash(tmp_path, shared):
         "en: 48 of its 3,315" in runs[0].result.output
         and "de: 16 of its 230" in runs[0].result.output
     )
+
+
+@pytest.mark.parametrize("kind", ["bin", "parquet"])
+def test_text_on_s3_gives_the_local_hash_through_an_outage(
+    tmp_path, cache, sentences, s3_server, bucket, kind
+):
+    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+    (folder := tmp_path / "data").mkdir()
+    size = 0
+    for number in range(16):
+        lines = [english for english, _ in sentences["train"][60 * number :][:60]]
+        ids = [each for line in lines for each in (*tokenizer(line)["input_ids"], 50256)]
+        size, file = size + 2 * len(ids), folder / f"{number:02}.{kind}"
+        if kind == "bin":
+            np.array(ids, np.uint16).tofile(file)
+        else:
+            pyarrow.parquet.write_table(pyarrow.table({"text": lines}), file)
+        s3_server.client().pipe_file(f"{bucket}/{file.name}", file.read_bytes())
+    settings = ["experiment=pretrain_small", "data.val=null", "train.exact=true"]
+    settings += ["batch.shard_window=2", "cluster.threads=1"]
+    local = train(tmp_path / "local", *settings, f"data.train.path={folder}", **LONG)
+    settings += [f"data.train.path='{bucket}'", f"loader.cache_gb={size / 4e9}"]
+    with Job(command(*settings, f"run.dir={tmp_path}/run", ranks=2)) as job:
+        job.until("step 1/")
+        s3_server.set_mode("down")
+        back = time.monotonic() + 10
+        job.until(lambda: time.monotonic() > back)
+        assert job.process.poll() is None
+        s3_server.set_mode("")
+        result = job.wait()
+    assert result.status == 0 and Run(tmp_path / "run").sha == local.sha, result.output
+    assert 0 < ShardCache(cache / "remote", 0).held_bytes() <= size / 4

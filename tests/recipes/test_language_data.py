@@ -209,6 +209,14 @@ def test_the_first_screen_marks_an_example_and_counts_what_is_cut_at_every_start
         assert f"4 examples left out, for want of an answer to train on: {path}:4" in said.text
 
 
+@pytest.mark.parametrize("kind", [Chat, Tokens])
+def test_an_empty_file_among_others_is_named(tmp_path, model, said, kind):
+    files = [tiny.write(tmp_path / "a.jsonl", [{"text": "rain ice"}]), tmp_path / "b.jsonl"]
+    files[1].touch()
+    assert len(read(kind, list(map(str, files)), model)) == 1
+    assert f"Nothing to train on or score is in {files[1]}." in said.text
+
+
 @pytest.mark.parametrize(
     ("kind", "row", "phrase"),
     [

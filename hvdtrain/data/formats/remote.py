@@ -41,7 +41,9 @@ class RemoteFile:
     def read(self, start: int, count: int) -> bytes:
         if not (count := min(count, self.size - start)):
             return b""
-        return _retried(self.url, lambda fs, path: fs.cat_file(path, start, start + count))[:count]
+        # By keyword, since s3fs takes a version first.
+        part = {"start": start, "end": start + count}
+        return _retried(self.url, lambda system, path: system.cat_file(path, **part))[:count]
 
     def download(self, target: Path) -> None:
         from fsspec.callbacks import Callback
