@@ -1,6 +1,8 @@
 """Shards at URLs, through a cache that is smaller than they are."""
 
+import functools
 import gzip
+import http.server
 import io
 import threading
 import time
@@ -205,6 +207,17 @@ def test_a_long_outage_ends_the_job_and_costs_no_examples(tmp_path, monkeypatch)
     monkeypatch.setattr(remote, "PATIENCE_SECONDS", 0)
     result = hvdtrain(*settings, "loader.max_unreadable=99", f"run.dir={tmp_path}/run")
     result.refused("could not be fetched", "no route", "That may pass", status=1)
+
+
+def test_a_glob_over_http_finds_the_files_and_their_sizes(tmp_path):
+    for name, size in (("a.bin", 3), ("b.bin", 5), ("c.txt", 1)):
+        (tmp_path / name).write_bytes(bytes(size))
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        files, _ = remote.list_remote(f"http://127.0.0.1:{server.server_port}/*.bin")
+        server.shutdown()
+    assert [(file.name, file.size) for file in files] == [("a.bin", 3), ("b.bin", 5)]
 
 
 def test_a_part_of_a_file_on_s3_is_the_part_asked_for(s3_server, bucket):

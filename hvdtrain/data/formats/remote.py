@@ -83,6 +83,8 @@ def list_remote(url: str) -> tuple[list[RemoteFile], bool]:
         if any(each["type"] == "directory" for each in entries):
             log.warning(f"The folders in {url} are not searched. To read them, add /*/* to it.")
         files = sorted((e for e in entries if e["type"] == "file"), key=lambda e: e["name"])
+        # An HTTP server's index page gives no sizes.
+        files = [system.info(e["name"]) if e.get("size") is None else e for e in files]
         return [_described(system.unstrip_protocol(e["name"]), e) for e in files], False
 
     return _retried(url, listed, patience=PATIENCE_SECONDS / 4)
