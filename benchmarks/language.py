@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import torch
 
 from benchmarks.measure import QUIET, Bench, Finished, spread
 from hvdtrain.checkpoint import format as checkpoints
 from hvdtrain.checkpoint.manifest import read_manifest
+from hvdtrain.distributed.inventory import cpu_has_bf16
 from hvdtrain.text import table
 from tests import chats
 from tests.s3 import free_ports
@@ -27,6 +29,8 @@ _PEAK = "hooks.peak._target_=tests.transformer.PeakMemory"
 _CHATS = 64
 # Half of what TRL's default of 8 chats comes to, so that all have as many exchanges and updates.
 _TOKENS = 768
+# Both default to bf16, which would take hours on a CPU that has to emulate it.
+_PRECISION = "bf16" if torch.cuda.is_available() or cpu_has_bf16() else "fp32"
 _TUNED = {"pad_to_multiple_of": None, "gradient_checkpointing": False}
 _TUNED |= {"ddp_find_unused_parameters": False, "gradient_accumulation_steps": 2}
 # What hvdtrain tells glibc by itself. It speeds TRL up by half.
@@ -62,6 +66,7 @@ def beside_trl(bench: Bench) -> Any:
             found[name].append(
                 _ours(bench, file) if name == "hvdtrain" else _trl(bench, file, name)
             )
+            print(f"{name}, in {_PRECISION}: {found[name][-1][0]:.0f} tokens a second", flush=True)
     rows = []
     for name, results in found.items():
         speeds, peaks = zip(*results, strict=True)
@@ -76,7 +81,7 @@ def _ours(bench: Bench, file: Path) -> tuple[float, int]:
         words = ["hvdtrain", *QUIET, "experiment=sft", f"model.name={MODEL}", "data.val=null"]
         words += [f"data.train.path={file}", f"batch.max_tokens={_TOKENS}", "batch.per_rank=2"]
         words += ["train.epochs=2", "log.every_steps=1", _PEAK, f"run.dir={folder}"]
-        printed = bench.run(words)
+        printed = bench.run([*words, f"train.precision={_PRECISION}"])
         ends = {line["epoch"]: line["time"] for line in Finished(Path(folder)).lines}
     tokens = int(re.search(r"([\d,]+) tokens, ", printed)[1].replace(",", ""))
     return tokens / (ends[1] - ends[0]), _peak(printed)
@@ -84,6 +89,7 @@ def _ours(bench: Bench, file: Path) -> tuple[float, int]:
 
 def _trl(bench: Bench, file: Path, name: str) -> tuple[float, int]:
     settings = {"assistant_only_loss": True, "num_train_epochs": 2, **TRL_SETTINGS[name]}
+    settings["bf16"] = _PRECISION == "bf16"
     bench = bench if name == "defaults" else replace(bench, env=_ALLOCATOR)
     ranks = run_trl(bench, "sft", file, settings)
     seconds = max(rank["ends"][-1] - rank["ends"][len(rank["ends"]) // 2 - 1] for rank in ranks)

@@ -67,7 +67,7 @@ def take_inventory(look_at_cuda: bool = True) -> Inventory:
         present=_driver_gpus(),
         mask=os.environ.get("CUDA_VISIBLE_DEVICES"),
         torch_has_cuda=torch.version.cuda is not None,
-        cpu_bf16=torch.backends.mkldnn.is_available() and _cpu_has_bf16(),
+        cpu_bf16=torch.backends.mkldnn.is_available() and cpu_has_bf16(),
         infiniband=network.active_infiniband(),
         locked_memory=network.locked_memory(),
     )
@@ -111,7 +111,7 @@ def _driver_gpus() -> tuple[Gpu, ...]:
     return tuple(gpus)
 
 
-def _cpu_has_bf16() -> bool:
+def cpu_has_bf16() -> bool:
     with open("/proc/cpuinfo") as facts:
         return "bf16" in facts.read(2**14)
 

@@ -15,6 +15,8 @@ from harness import TESTS, Job, Run, command, execute, hvdtrain, train
 from s3 import free_ports
 
 from hvdtrain.data.formats.shard_cache import ShardCache
+from hvdtrain.recipes.language import LanguageModel
+from hvdtrain.recipes.language.batches import Example, collate
 
 pytestmark = [pytest.mark.accept, pytest.mark.timeout(3600), pytest.mark.usefixtures("cache")]
 
@@ -64,6 +66,19 @@ def test_sft_has_trls_losses_packed_or_not(tmp_path, sentences):
     assert packed == pytest.approx(theirs, abs=1e-4) and packed == pytest.approx(padded, abs=1e-5)
 
 
+@pytest.mark.parametrize("name", [MODEL, "distilbert/distilgpt2"])
+@pytest.mark.parametrize(
+    ("weights", "precision"),
+    [("float32", torch.bfloat16), ("float32", torch.float16), ("bfloat16", torch.bfloat16)],
+)
+def test_rounding_in_a_trained_model_does_not_pass_for_a_leak(name, weights, precision):
+    task = LanguageModel(name, options={"dtype": weights}).eval()
+    examples = [Example(n, [~np.arange(400 + n, 406 + n, dtype=np.int32)]) for n in range(2)]
+    with torch.no_grad(), torch.autocast("cpu", precision):
+        packed, padded = (task.loss(collate(examples, pack))[0].item() for pack in (True, False))
+    assert packed == pytest.approx(padded, rel=0.02)
+
+
 def test_dpo_has_trls_losses(tmp_path, sentences):
     file = chats.write(tmp_path / "a.jsonl", chats.preferences(sentences["train"], 12))
     ours, theirs = our_losses(tmp_path / "run", "dpo", file), losses_of_trl("dpo", file)
@@ -84,6 +99,7 @@ def test_lora_learns_to_translate_and_its_exports_load(tmp_path, sentences):
         "batch.max_tokens=768",
         "batch.total=1536",
         "optim.lr=1e-3",
+        "train.precision=fp32",
         **LONG,
     )
     for flags in ([], ["--merge"]):
@@ -122,7 +138,7 @@ def test_lora_learns_to_translate_and_its_exports_load(tmp_path, sentences):
     ratio = size / (tmp_path / "export0/adapter_model.safetensors").stat().st_size
     print(f"\n{before=} {adapter=} {merged=} ours={run.summary['val']['loss']} {size=} {ratio=}")
     assert adapter < before - 0.2 and ratio < 5 and merged == pytest.approx(adapter, abs=1e-4)
-    assert run.summary["val"]["loss"] == pytest.approx(adapter, abs=0.02)  # ours is in bf16
+    assert run.summary["val"]["loss"] == pytest.approx(adapter, abs=1e-4)
 
 
 def test_pretrain_small_on_a_mixture_has_one_hash(tmp_path, shared):

@@ -141,7 +141,12 @@ class Scorer:
         kinds = set(getattr(self._config, "layer_types", None) or ())
         if getattr(self._model, "_is_stateful", False) or kinds.difference(_ATTENTION_LAYERS):
             return False
-        trials = [self._trial(device, *firsts) for firsts in ((3,), (7, 3), (11, 3))]
+        # A leak shows on any tokens. Special and rare ones may amplify rounding tenfold.
+        rows = self._model.get_input_embeddings().weight.shape[0]
+        return any(self._keeps_apart(device, rows // part) for part in (50, 10, 3))
+
+    def _keeps_apart(self, device: torch.device, first: int) -> bool:
+        trials = [self._trial(device, *before, first) for before in ((), [first + 4], [first + 8])]
         alone, beside, other = (self._forward(each).logits[0, -4:].float() for each in trials)
         # At one shape the two agree to the bit, unless experts get other numbers of tokens.
         has_experts = any("expert" in name for name, _ in self._model.named_parameters())
