@@ -70,7 +70,8 @@ def hardware(first: JobResult | None) -> dict[str, Any]:
     screen = re.search(r"(?m)^hvdtrain \S+: (.*(\n  .*)*)", first.stdout)
     return {
         "ranks": screen[1].splitlines() if screen else [],
-        "warnings": re.findall(r"(?m)^Warning: (.*)", first.stderr),
+        # Each run of a sweep repeats them.
+        "warnings": list(dict.fromkeys(re.findall(r"(?m)^Warning: (.*)", first.stderr))),
         **{key: first.results[0][key] for key in ("gpus", "cuda")},
     }
 

@@ -8,6 +8,8 @@ from harness import TESTS, Run, execute, hvdtrain, toy, train
 from safetensors.torch import load_file
 from strangers import waits_in_step
 
+from hvdtrain.distributed.software import has_fsdp2
+
 pytestmark = pytest.mark.usefixtures("gpu")
 
 SHARING = ["cluster.ranks_per_gpu=2", "cluster.gpus=[0]"]
@@ -80,12 +82,14 @@ def test_sharded_levels_give_the_unsharded_weights_and_resume_at_another(tmp_pat
     settings = toy("transformer", "model._target_=transformer.Wayward", "optim=adamw", *SHARING)
     settings += ["batch.size=3", "batch.per_step=5", "train.max_steps=3", "optim.clip_norm=0.5"]
     settings += ["train.ema_decay=0.9", "optim.fused=false", "loader.workers=0", "data.val.count=4"]
-    sweep = ["train.exact=true,false", "train.shard=none,optimizer,weights", "train.stop_after=2"]
+    levels = ["none", "optimizer", "weights"][: 3 if has_fsdp2() else 2]
+    sweep = ["train.exact=true,false", f"train.shard={','.join(levels)}", "train.stop_after=2"]
     train(tmp_path, "-m", *settings, *sweep, ranks=2, timeout=280)
-    runs = [Run(tmp_path / str(number)) for number in range(6)]
-    assert len({run.sha for run in runs[:3]}) == 1
-    for run in runs[4:]:
-        assert run.summary["val"] == pytest.approx(runs[3].summary["val"], rel=1e-4)
-    exact = [*settings, "train.exact=true"]
-    resumed = train(runs[1].path, *exact, "train.shard=weights", ranks=2)
-    assert resumed.sha == train(runs[2].path, *exact).sha
+    runs = [Run(tmp_path / str(number)) for number in range(2 * len(levels))]
+    exact, (unsharded, *sharded) = runs[: len(levels)], runs[len(levels) :]
+    assert len({run.sha for run in exact}) == 1
+    for run in sharded:
+        assert run.summary["val"] == pytest.approx(unsharded.summary["val"], rel=1e-4)
+    settings.append("train.exact=true")
+    resumed = train(exact[-2].path, *settings, f"train.shard={levels[-1]}", ranks=2)
+    assert resumed.sha == train(exact[-1].path, *settings).sha
