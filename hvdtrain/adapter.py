@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from hvdtrain.config.schema import Config
 from hvdtrain.hook import Hook
 from hvdtrain.task import Task
 
@@ -30,6 +31,10 @@ class Adapter(Task):
     def unhonoured(self) -> Iterator[str]:
         """Yield a warning for each thing that the model asks for, and will not get."""
         yield from ()
+
+
+def has_hooks(task: Task, config: Config) -> bool:
+    return isinstance(task, Adapter) or any(config.hooks.values())
 
 
 def note_batch_index(task: Task, number: int) -> None:

@@ -38,7 +38,8 @@ LESS_MEMORY = (
 )
 NO_COLLECTIVES = (
     "A task sees one microbatch at a time, and the engine does all the summing. Return sums from "
-    "loss, self.log and statistics; for more negatives in a loss, raise batch.size."
+    "loss, self.log and statistics; for a loss over all ranks' examples, as with in-batch "
+    "negatives, give the task embed(batch) and joint_loss(embedded) in place of loss."
 )
 
 

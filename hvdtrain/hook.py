@@ -1,6 +1,6 @@
 """What a hook may do."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,8 @@ class Run:
     stopped: bool = False
     # The torch optimizer. Its learning rates are the schedule's to set.
     optimizer: Any = None
+    # With `phases`, each one's by its name. `optimizer` is then the first that is in every step.
+    optimizers: dict[str, Any] = field(default_factory=dict)
 
     def stop(self) -> None:
         """Finish the run after this step."""

@@ -17,6 +17,10 @@ class Task(torch.nn.Module):
 
     Methods return sums, never means: the engine adds them up over all microbatches and divides
     once, so the result does not depend on how the examples were split.
+
+    A loss over all of a step's examples is two methods in place of `loss`: `embed(batch)` returns
+    tensors with a row for each example, and `joint_loss(embedded)` gets all rows and returns
+    (sum, count). They are not defined here, where they would hide a layer named `embed`.
     """
 
     def loss(self, batch: Any) -> tuple[Tensor, float | Tensor]:

@@ -12,7 +12,7 @@ from hvdtrain.data.source import Source
 from hvdtrain.data.transfer import leaves
 from hvdtrain.distributed.advice import gpu_fault
 from hvdtrain.seeding import derive
-from hvdtrain.training.rehearsal.stage import Stage
+from hvdtrain.training.rehearsal.stage import EMBED, Stage
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,7 @@ def _test_source(stage: Stage, source: Source) -> Iterator[str]:
     pairs = _pairs(source, stage.loader_options.seed)
     groups = [group for a, b in pairs for group in ([a], [b], [a, b], [a, a], [a, b])]
     batches = stage.batches(source, 0, groups)
+    what = "embedding" if stage.method == EMBED else stage.method
     is_half = any(p.element_size() < 4 and p.is_floating_point() for p in stage.task.parameters())
     tolerance = _HALF_TOLERANCE if is_half else _TOLERANCE
     with _reporting_failure(), stage.evaluating(), _full_precision():
@@ -48,15 +49,15 @@ def _test_source(stage: Stage, source: Source) -> Iterator[str]:
             )
             if abs(twice - 2 * first) <= limit and _shapes(tried[0]) != _shapes(tried[1]):
                 yield (
-                    f"An example's loss depends on its padding. {evidence}. Mask the padding in "
+                    f"An example's {what} depends on its padding. {evidence}. Mask the padding in "
                     "the loss, and in every attention, pooling, convolution and backward RNN."
                 )
             else:
                 yield (
-                    f"An example's loss depends on its neighbours. {evidence}. Look for a softmax, "
-                    "mean or reshape along the batch, shapes that broadcast, or a term that is "
-                    "added once a batch. If it is meant, as with in-batch negatives, batch.size "
-                    "and batch.split are part of the model."
+                    f"An example's {what} depends on its neighbours. {evidence}. Look for a "
+                    "softmax, mean or reshape along the batch, shapes that broadcast, or a term "
+                    "that is added once a batch. If it is meant, as with in-batch negatives, move "
+                    "that part to joint_loss, or batch.size and batch.split are part of the model."
                 )
             return
 

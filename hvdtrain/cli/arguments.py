@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from hvdtrain.cli.foreign_flags import equivalent
 from hvdtrain.config.checks import parse, refuse
 from hvdtrain.config.compose import compose
+from hvdtrain.config.phases import parse_phases
 from hvdtrain.config.schema import Config
 from hvdtrain.config.sources import Sources
 from hvdtrain.errors import UsageError
@@ -76,10 +77,14 @@ def load_config(
     """Return the checked config, or raise one error with all its problems."""
     problems: list[str] = []
     config = parse(compose(sources, overrides, problems, given), problems)
+    phases = parse_phases(config, problems)
     if import_targets:
         from hvdtrain.config.targets import drop_inherited_arguments, target_problems
 
         drop_inherited_arguments(config.optim, overrides)
-        problems += target_problems(config)
+        problems += (inherited := target_problems(config))
+        for phase in (each for each in phases if each.name):
+            found = target_problems(phase.config, ("optim", "schedule"))
+            problems += [phase.about(problem) for problem in found if problem not in inherited]
     refuse(problems)
     return config

@@ -13,11 +13,13 @@ import numpy as np
 import torch
 
 from hvdtrain.activity import activity
+from hvdtrain.adapter import has_hooks
 from hvdtrain.checkpoint.checkpointer import Checkpointer
 from hvdtrain.checkpoint.run_folder import PROFILE, STOP, SUMMARY, RunFolder
 from hvdtrain.cli.job import Job
 from hvdtrain.cli.model_setup import ModelSetup
 from hvdtrain.cli.startup import Data, open_data, set_up_rank
+from hvdtrain.cli.step_setup import StepSetup, state_of_phase
 from hvdtrain.cli.way_back import way_back
 from hvdtrain.config.schema import Config
 from hvdtrain.data.fetcher import Fetcher
@@ -28,7 +30,6 @@ from hvdtrain.distributed import compilers, preflight
 from hvdtrain.distributed.watchdog.heartbeat import Failure
 from hvdtrain.hook import Run
 from hvdtrain.monitor import first_screen
-from hvdtrain.monitor.clock import Clock
 from hvdtrain.monitor.profiling import Profiler
 from hvdtrain.monitor.recorder import FolderRecorder, Recorder, Start
 from hvdtrain.task import Task
@@ -42,15 +43,9 @@ from hvdtrain.training.loop import Loop
 from hvdtrain.training.metrics import StepMetrics
 from hvdtrain.training.mixing import MixtureProgress, continue_plan
 from hvdtrain.training.model import checkpoint_bytes, describe_task, flops_per_unit
-from hvdtrain.training.objective import Objective
-from hvdtrain.training.optim.ema import Average, Ema
-from hvdtrain.training.optim.loss_scale import LossScale
-from hvdtrain.training.optim.lr_schedule import LrSchedule
-from hvdtrain.training.optim.optimizer import ScheduledOptimizer
-from hvdtrain.training.optim.schedule_free import OptimizersAverage, has_modes
-from hvdtrain.training.parallel import Parallel, build_parallel
-from hvdtrain.training.parallel.buffers import Buffers
+from hvdtrain.training.optim.adopted import AdoptedOptimizer
 from hvdtrain.training.parallel.placing import Model
+from hvdtrain.training.phases import describe_phases, fit_phases
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.reference import Reference
 from hvdtrain.training.rehearsal.examples import read_sample
@@ -72,12 +67,11 @@ from hvdtrain.training.resume import (
 from hvdtrain.training.saving import Saver
 from hvdtrain.training.skipped_steps import SkipReporter
 from hvdtrain.training.source_files import source_digests, warn_of_changed_sources
-from hvdtrain.training.state import TrainingState
+from hvdtrain.training.state import TrainingState, kind_of
 from hvdtrain.training.step import TrainStep
 from hvdtrain.training.stream import StepStream
 from hvdtrain.training.triggers import Triggers
 from hvdtrain.training.utilization import check_utilization
-from hvdtrain.training.weight_noise import WeightNoise
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +80,8 @@ def train(job: Job, config: Config, in_sweep: bool = False) -> dict[str, Any]:
     """Start or resume the run in `config.run.dir`. Returns its summary."""
     activity.reset()
     loop = Assembly(job, config).build_loop()
-    loop.train_step.objective.shares_errors = in_sweep and job.world.size > 1
+    for each in loop.train_step.phases:
+        each.objective.shares_errors = in_sweep and job.world.size > 1
     summary = loop.run()
     job.cleanup.close()
     return summary
@@ -126,10 +121,8 @@ class Assembly:
         self._mixture = MixtureProgress.of(data.plan, progress, drawn)
         self._length = RunLength.of(config.train.epochs, data.plan, progress, resumed)
         model = self._model(data, resumed)
-        task, parallel = model.task, build_parallel(model, config, self.on_gpu)
-        self.job.cleanup.callback(parallel.close)
+        task, train_step = model.task, self._train_step(model, data, progress)
         with world.fail_together():
-            train_step = self._train_step(model, parallel, data, progress)
             hooks = self._hooks(task, train_step, progress)
             state = self._state(task, data, progress, train_step, hooks)
         if resumed:
@@ -157,17 +150,21 @@ class Assembly:
 
     def rehearse(self, loop: Loop, findings: list[str]) -> None:
         """Refuse what would fail later, and add to `findings` what would only be wrong."""
-        stage = Stage(loop.state.task, self.loader_options, self.config.train.precision)
+        train_step, progress = loop.train_step, loop.progress
+        stage = self._stage(loop.state.task, train_step)
         findings += [*self._sample.findings, *rehearse_save(loop.state, self.world)]
-        findings += coarse_weights(stage.task, loop.train_step.optimizer.optimizer)
-        parallel, progress = loop.train_step.parallel, loop.progress
-        rehearsal = Rehearsal(stage, self.world, parallel, not self._repairs_replicas, findings)
+        findings += coarse_weights(stage.task, train_step.main.optimizer.optimizer)
+        of_step = [each.method for each in train_step.phases], train_step.weights_kept
+        rehearsal = Rehearsal(stage, self.world, *of_step, not self._repairs_replicas, findings)
         step = next(self.data.plan.steps(progress.position))
         rehearsal.of_training(self.data.train, step, progress.position.per_step)
         rehearsal.of_evaluation(loop.evaluator, self.config.eval, is_first=not progress.val)
 
     def plan_to_follow(self) -> Plan:
         return self.data.plan
+
+    def _stage(self, task: Task, train_step: TrainStep) -> Stage:
+        return Stage(task, self.loader_options, self.config.train.precision, train_step.main.method)
 
     def _checkpointer(self) -> Checkpointer:
         checkpointer = Checkpointer(self.world, self.folder, self.config.checkpoint, self.recorder)
@@ -198,9 +195,10 @@ class Assembly:
         return model
 
     def _hooks(self, task: Task, train_step: TrainStep, progress: Progress) -> Hooks:
-        config, optimizer = self.config, train_step.optimizer
-        run = Run(task, config.to_dict(), self._own_folder, optimizer=optimizer.optimizer)
-        around = optimizer.check_untouched, train_step.as_if_whole
+        config, optimizer = self.config, train_step.main.optimizer.optimizer
+        run = Run(task, config.to_dict(), self._own_folder, optimizer=optimizer)
+        run.optimizers = {e.name: e.optimizer.optimizer for e in train_step.phases if e.name}
+        around = train_step.check_untouched, train_step.as_if_whole
         return Hooks(config.hooks, run, progress, config.seed, self.world, self.device, *around)
 
     def _loop(
@@ -213,9 +211,16 @@ class Assembly:
         checkpointer: Checkpointer,
     ) -> Loop:
         world, config, train = self.world, self.config, self.config.train
-        task, folder, stream = state.task, self._own_folder, self._stream(data, progress)
-        stage = Stage(task, self.loader_options, train.precision)
-        words = functools.partial(way_back, self.job, config, str(self.folder.path))
+        task, folder, stream = (
+            state.task,
+            self._own_folder,
+            self._stream(data, progress, train_step.repeats_batches),
+        )
+        stage, has_own = (
+            self._stage(task, train_step),
+            isinstance(train_step.main.optimizer, AdoptedOptimizer),
+        )
+        words = functools.partial(way_back, self.job, config, has_own, str(self.folder.path))
         guard = DivergenceGuard(world, stage, data.train, checkpointer, self.recorder, words)
         # Under sync=local each rank has an optimizer of its own.
         compared = ("average", "optimizer") if config.sync.method != "local" else ()
@@ -241,15 +246,13 @@ class Assembly:
                 world,
                 data.train,
                 train,
-                config.optim.skip_norm,
+                {each.name: each.optimizer.skip_norm for each in train_step.phases},
                 config.loader.max_unreadable,
                 guard.advice,
             ),
             metrics=StepMetrics(config.log, task, train_step, stream, self.recorder, self._mixture),
             hooks=hooks,
-            evaluator=Evaluator(
-                data.val, world, self.loader_options, config.batch, train.precision
-            ),
+            evaluator=Evaluator(data.val, world, self.loader_options, config),
             state=state,
             checkpointer=checkpointer,
             saver=Saver(world, state, self._base, checkpointer, guard, config.eval, *repairs),
@@ -257,39 +260,23 @@ class Assembly:
             profiler=Profiler(config.profile, world, self.on_gpu, folder and folder / PROFILE),
         )
 
-    def _train_step(
-        self, model: Model, parallel: Parallel, data: Data, progress: Progress
-    ) -> TrainStep:
-        world, config, train, plan = self.world, self.config, self.config.train, data.plan
-        task = model.task
-        schedule = LrSchedule.of(
-            config, progress.position.per_step, plan.length, len(plan.epoch(0))
-        )
+    def _train_step(self, model: Model, data: Data, progress: Progress) -> TrainStep:
+        world, config, task = self.world, self.config, model.task
+        steps, per_step = config.train.max_steps or self._length.steps, progress.position.per_step
+        with world.fail_together():
+            phases = fit_phases(task, config, data.plan, per_step, steps)
         sizes = ", ".join(f"{s.where} {s.length:,}" for s in (data.train, *data.val.values()))
-        log.info(f"Examples: {sizes}\n{describe_task(task, train)}\n{schedule.describe()}")
-        if warning := schedule.accumulation_warning(world.size):
-            log.warning(warning)
-        steps = train.max_steps or self._length.steps
-        optimizer = ScheduledOptimizer(task, config, schedule, steps, parallel.layout, model.groups)
-        fixed = () if any(config.hooks.values()) else self._base.names  # a hook may thaw them
-        average: Average | None = Ema(task, train.ema_decay, fixed) if train.ema_decay else None
-        if has_modes(optimizer.optimizer):
-            average = OptimizersAverage(task, optimizer.optimizer, config)
-        buffers = Buffers(task, world, train.exact)
-        return TrainStep(
-            world=world,
-            device=self.device,
-            objective=Objective(task, train, config.seed, world, self.device, parallel, buffers),
-            parallel=parallel,
-            buffers=buffers,
-            optimizer=optimizer,
-            loss_scale=LossScale(enabled=train.precision == "fp16"),
-            average=average,
-            weight_noise=WeightNoise(task, train, schedule, config.seed, parallel.layout),
-            clock=Clock(self.device, world),
+        log.info(
+            f"Examples: {sizes}\n{describe_task(task, config.train)}\n{describe_phases(phases)}"
         )
+        warnings = (each.schedule.accumulation_warning(world.size) for each in phases)
+        if warning := next(filter(None, warnings), None):
+            log.warning(warning)
+        fixed = () if has_hooks(task, config) else self._base.names  # a hook may thaw them
+        setup = StepSetup(world, config, self.loader_options, model, fixed)
+        return setup.build(phases, self.job.cleanup)
 
-    def _stream(self, data: Data, progress: Progress) -> StepStream:
+    def _stream(self, data: Data, progress: Progress, repeats: bool) -> StepStream:
         world, config, options = self.world, self.config, self.loader_options
         # What the busiest loader has in its workers, the prefetcher's one, and the one in use.
         lookahead = max(each.workers for each in self.placements) * options.prefetch + 2
@@ -300,12 +287,16 @@ class Assembly:
             progress,
             Balancer(world.size, config.batch.deal == "speed", lookahead),
             world.rank,
-            lambda mine: Prefetcher(load(data.train, mine, options, skip_unreadable), self.device),
+            lambda mine: Prefetcher(
+                load(data.train, mine, options, skip_unreadable, repeats), self.device
+            ),
         )
 
     def _state(
         self, task: Task, data: Data, progress: Progress, train_step: TrainStep, hooks: Hooks
     ) -> TrainingState:
+        by_phase = [(each.parallel.layout, state_of_phase(each)) for each in train_step.phases]
+        of_phases = {name: part for _, parts in by_phase for name, part in parts.items()}
         return TrainingState(
             task,
             self.device,
@@ -322,18 +313,16 @@ class Assembly:
                 "progress": progress,
                 # Before the optimizer's state is allocated, there is room to receive its copy.
                 "average": train_step.average,
-                "optimizer": train_step.optimizer,
-                "scheduler": train_step.optimizer.scheduler,
+                **of_phases,
                 "plan": PlanDigest(data.plan, progress),
                 **({"mixture": self._mixture} if self._mixture else {}),
-                "loss_scale": train_step.loss_scale,
-                "sync": train_step.parallel,
                 "hooks": hooks,
                 "frozen": FrozenParameters(task),
                 "in_eval_mode": LayersInEvalMode(task),
             },
-            large=("average", "optimizer", "sync"),
-            layout=train_step.parallel.layout,
+            large=("average", *(n for n in of_phases if kind_of(n) in ("optimizer", "sync"))),
+            layout=train_step.main.parallel.layout,
+            layouts={name: layout for layout, parts in by_phase for name in parts},
         )
 
     def _choose_split(
@@ -365,7 +354,8 @@ class Assembly:
     def _begin(self, loop: Loop, data: Data) -> None:
         """Write to the run folder, now that every check has passed."""
         config, progress = self.config, loop.progress
-        size = checkpoint_bytes(loop.state.task, loop.train_step.optimizer, config)
+        optimizers = [each.optimizer for each in loop.train_step.phases]
+        size = checkpoint_bytes(loop.state.task, optimizers, config)
         checkpointer, steps = loop.checkpointer, loop.stream.total_steps(progress)
         run_id = checkpointer.begin(progress.step, steps, size, bool(data.val))
         with self.world.fail_together():
@@ -374,7 +364,9 @@ class Assembly:
             unit = data.train.size_unit(config.batch)
             scores = progress.val, loop.best(), progress.evaluation_due
             flops = flops_per_unit(loop.state.task, data.plan, progress.epoch) if unit else None
-            begun = Start(progress.step, *shape, unit, *scores, flops)
+            begun = Start(
+                progress.step, *shape, unit, *scores, flops, loop.train_step.repeats_batches
+            )
             self.recorder.begin(config, environment, begun)
             start = f"resumes after step {progress.step:,}" if progress.step else "new"
             log.info(f"Run folder: {self.folder} ({start})")

@@ -29,8 +29,10 @@ from hvdtrain.distributed.launcher import detect
 from hvdtrain.errors import JobError, UsageError
 from hvdtrain.task import Task
 from hvdtrain.text import duration, plural
+from hvdtrain.training.losses import JOINT
 from hvdtrain.training.model import build_task, describe_task
 from hvdtrain.training.rehearsal.collectives import watching_collectives
+from hvdtrain.training.rehearsal.joint import embedding_stage
 from hvdtrain.training.rehearsal.stage import Stage
 from hvdtrain.training.rehearsal.sums import MEAN_LOSS
 
@@ -72,10 +74,17 @@ def _for_one_process(config: Config) -> Config:
     # Two gradients have one sum in either order, so the runs can agree bit for bit.
     batch.per_rank, batch.per_step, batch.total, batch.deal = None, 2, None, "even"
     config.optim.scaling = "none"
-    # These fit the real run's number of steps.
-    if str(config.schedule._target_).endswith("OneCycleLR"):
-        for name in ("total_steps", "steps_per_epoch", "epochs"):
-            config.schedule.arguments.pop(name, None)
+    schedules = [(config.schedule._target_, config.schedule.arguments)]
+    for node in config.phase_nodes().values():
+        node["every"] = min(node.get("every") or 1, 2)  # so that each runs before the resume
+        own = node.get("schedule") or {}
+        schedules.append((own.get("_target_", config.schedule._target_), own))
+    for target, arguments in schedules:
+        # These fit the real run's number of steps.
+        for name in ("total_steps", "steps_per_epoch", "epochs") * str(target).endswith(
+            "OneCycleLR"
+        ):
+            arguments.pop(name, None)
     train.compile, train.exact, train.max_minutes, train.shard = False, False, None, "none"
     return config
 
@@ -107,9 +116,13 @@ class _Check:
         data, options, device = assembly.data, assembly.loader_options, assembly.device
         log.info(f"{describe_task(loop.state.task, config.train)}, on {device}")
         assembly.rehearse(loop, self.findings)
-        # The sum over pieces does depend on their order, unless it is in integers.
-        config.batch.split = options.split
-        config.train.exact = options.split > 1 and device.type == "cpu"
+        phases = [
+            (e.method, [n for n, _ in e.selection.named_parameters()])
+            for e in loop.train_step.phases
+        ]
+        # A sum of more than two does depend on their order, unless it is in integers.
+        config.batch.split, is_joint = options.split, JOINT in dict(phases)
+        config.train.exact = (options.split > 1 or is_joint) and device.type == "cpu"
         trained = {name: p.requires_grad for name, p in loop.state.task.named_parameters()}
         self._reference = assembly.reference
         del loop, assembly
@@ -120,17 +133,20 @@ class _Check:
             task = build_task(config, data.metadata, device)
         for name, parameter in task.named_parameters():
             parameter.requires_grad_(trained[name])
-        stage, steps = Stage(task, options, config.train.precision), data.plan.steps(Position(1))
-        self.findings += unused_parameters(
-            stage, data.train, (step.microbatches[0] for step in steps)
-        )
+        for method, names in phases:
+            stage = Stage(task, options, config.train.precision, method)
+            firsts = (step.microbatches[0] for step in data.plan.steps(Position(1)))
+            self.findings += unused_parameters(stage, names, data.train, firsts)
         self.findings += shared_examples(data.train, list(data.val.values()), options)
         del task, stage
 
         unbroken, task = self._trial("unbroken", STEPS, False)
         # A mean would fail this test too. Weights that have moved hide less than the first ones.
         if not any(MEAN_LOSS in finding for finding in self.findings):
-            self.findings += dependence_on_neighbours(Stage(task, options, "fp32"), data.train)
+            for method in dict(phases):
+                stage = embedding_stage(Stage(task, options, "fp32", method))
+                self.findings += dependence_on_neighbours(stage, data.train)
+            del stage
         del task
         tolerance = _TOLERANCE[device.type]
         self.findings += irreproducible(lambda *how: self._trial(*how)[0], unbroken, tolerance)

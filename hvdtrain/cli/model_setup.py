@@ -78,4 +78,4 @@ class ModelSetup:
     def evaluator(self, sources: dict[str, Source]) -> Evaluator:
         world, config = self.world, self.config
         with world.fail_together():
-            return Evaluator(sources, world, self.options, config.batch, config.train.precision)
+            return Evaluator(sources, world, self.options, config)

@@ -9,8 +9,9 @@ import torch
 from hvdtrain.checkpoint.disk_space import most_kept
 from hvdtrain.checkpoint.run_folder import ENVIRONMENT, SUMMARY, RunFolder
 from hvdtrain.cli.arguments import Parser, load_config, sources_of
-from hvdtrain.cli.memory_table import describe_memory, predict_memory
+from hvdtrain.cli.memory_table import describe_memory, measure_activations, predict_memory
 from hvdtrain.cli.startup import open_set
+from hvdtrain.config.phases import main_phase
 from hvdtrain.config.schema import Config
 from hvdtrain.data.plan import EpochPlan
 from hvdtrain.distributed.launcher import detect
@@ -23,10 +24,11 @@ from hvdtrain.text import byte_size, duration, plural, table
 from hvdtrain.training.assignment import busiest_loads
 from hvdtrain.training.building.blueprint import Blueprint
 from hvdtrain.training.layout import Layout
+from hvdtrain.training.losses import batch_for_training
 from hvdtrain.training.model import checkpoint_bytes, describe_task
 from hvdtrain.training.optim.lr_schedule import LrSchedule
-from hvdtrain.training.optim.optimizer import ScheduledOptimizer
 from hvdtrain.training.parallel.bucket import make_buckets
+from hvdtrain.training.phases import describe_phases, fit_phases
 
 Facts = dict[str, Any]
 
@@ -39,7 +41,7 @@ def main(argv: list[str]) -> int:
         config = load_config(sources_of(args), args.overrides)
         measured = _measured(args.measured) if args.measured else None
         source = open_set(World(), config, config.data["train"], "data.train", {})
-        plan = source.plan(config.batch, config.seed)
+        plan = source.plan(batch_for_training(config), config.seed)
         plan.check_fits(source.where)
         blueprint = Blueprint.of(config, source.metadata(), torch.device("cpu"), lazy=True)
     if measured and config.train.shard != "none":
@@ -54,18 +56,23 @@ def main(argv: list[str]) -> int:
         )
     facts = _shape(config, plan, ranks)
     del facts["load"]
-    schedule = _schedule(config, plan, per_step)
-    groups = blueprint.groups(config)
-    facts["memory"] = predict_memory(blueprint, config, source, plan, ranks, per_host)
+    groups, activations = (
+        blueprint.groups(config),
+        measure_activations(blueprint, config, source, plan),
+    )
+    phases = fit_phases(task, config, plan, per_step, facts["steps"])
     layout = Layout(World(), replaced=blueprint.replaced)
-    optimizer = ScheduledOptimizer(task, config, schedule, facts["steps"], layout, groups)
-    size = checkpoint_bytes(task, optimizer, config)
+    optimizers = [each.optimizer(layout, groups) for each in phases]
+    main = phases[main_phase([each.phase for each in phases])]
+    facts["lr"] = main.phase.config.optim.lr * main.schedule.peak_factor
+    facts["memory"] = predict_memory(task, config, optimizers, activations, ranks, per_host)
+    size = checkpoint_bytes(task, optimizers, config)
     kept = most_kept(config.checkpoint, facts["steps"], bool(config.val_nodes()))
     facts |= {"examples": plan.length, "checkpoint_bytes": size, "disk_bytes": size * kept}
     lines = [
         f"For {plural(ranks, 'rank')}, {plan.length:,} examples",
         describe_task(task, config.train),
-        schedule.describe(),
+        describe_phases(phases),
         f"Steps: {facts['steps']:,}, {facts['steps_per_epoch']:,} in the first epoch",
         f"Padding: {facts['padding']:.1%}",
         f"Balance: ranks are busy for {facts['balance']:.1%} of a step",

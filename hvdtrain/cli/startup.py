@@ -23,6 +23,7 @@ from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
 from hvdtrain.monitor import first_screen
 from hvdtrain.text import some
+from hvdtrain.training.losses import batch_for_training
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +73,7 @@ def open_data(world: World, config: Config, saved_metadata: dict[str, Any]) -> D
     preflight.check_data(world, fingerprints)
     with world.fail_together():
         epochs = None if config.train.max_steps else config.train.epochs
-        plan = train.plan(config.batch, config.seed, epochs)
+        plan = train.plan(batch_for_training(config), config.seed, epochs)
         plan.check_fits(train.where)
         check_cache_fits(train, config.batch)
     return Data(train, val, plan, metadata, fingerprints)

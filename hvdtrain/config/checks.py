@@ -38,12 +38,12 @@ def to_config(tree: dict[str, Any]) -> Config:
 def parse(tree: dict[str, Any], problems: list[str]) -> Config:
     """Return the config, with the default in place of each value that has a problem."""
     config = Config()
-    _fill(config, tree, "", problems)
+    fill(config, tree, "", problems)
     problems.extend(_conflicts(config))
     return config
 
 
-def _fill(section: Section, tree: dict[str, Any], prefix: str, problems: list[str]) -> None:
+def fill(section: Section, tree: dict[str, Any], prefix: str, problems: list[str]) -> None:
     # Imported late: pydantic takes 0.1 s, which commands that read no config need not pay.
     from hvdtrain.config.values import validated
 
@@ -66,7 +66,7 @@ def _fill(section: Section, tree: dict[str, Any], prefix: str, problems: list[st
             except ValueError as wanted:
                 problems.append(f"{where} is {value!r}, but must be {wanted}.")
         elif isinstance(value, dict):
-            _fill(inner, value, f"{where}.", problems)
+            fill(inner, value, f"{where}.", problems)
         else:
             known = ", ".join(item.name for item in fields(inner))
             problems.append(f"{where} is {value!r}, but is a section. Set its keys: {known}.")

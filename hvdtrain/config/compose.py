@@ -32,7 +32,7 @@ def compose(
     # A dotted _target_ goes first, or it would replace the keys beside it.
     ordered = sorted((given or {}).items(), key=lambda item: not item[0].endswith("._target_"))
     changes = [_nested(key, value) for key, value in ordered]
-    _make_way_for_schedule(files, {k: v for c in changes for k, v in _node(c, "schedule").items()})
+    make_way_for_schedule(files, {k: v for c in changes for k, v in _node(c, "schedule").items()})
     for value in changes:
         if "_target_" in _node(value, "data", "train"):
             files["data"] = {}
@@ -62,9 +62,9 @@ def override(
 
 def _apply(files: dict[str, Any], values: list[Override], problems: list[str]) -> dict[str, Any]:
     tree = Config().to_dict()
-    _make_way_for_schedule(tree, _node(files, "schedule"))
+    make_way_for_schedule(tree, _node(files, "schedule"))
     _merge(tree, files)
-    _make_way_for_schedule(tree, _schedule_keys(values))
+    make_way_for_schedule(tree, _schedule_keys(values))
     _make_way_for_batch(tree, [item.key_or_group for item in values if item.value() is not None])
     for item in values:
         _set(tree, item, problems)
@@ -77,7 +77,7 @@ def _make_way_for_batch(tree: dict[str, Any], coming: list[str]) -> None:
         _merge(tree, {"batch": dict.fromkeys(GLOBAL_BATCH_KEYS)})
 
 
-def _make_way_for_schedule(tree: dict[str, Any], coming: dict[str, Any]) -> None:
+def make_way_for_schedule(tree: dict[str, Any], coming: dict[str, Any]) -> None:
     """Apply what the `coming` keys of `schedule` imply for those that they do not name."""
     schedule = _node(tree, "schedule")
     if coming.get("_target_", schedule.get("_target_")) != schedule.get("_target_"):

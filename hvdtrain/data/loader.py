@@ -53,6 +53,7 @@ def load(
     microbatches: Iterable[Microbatch],
     how: LoaderOptions,
     skip_unreadable: bool = False,
+    keep_host_copy: bool = False,
 ) -> Generator[LoadedBatch, None, None]:
     """Yield the microbatches on the device, in order. Closing the generator ends its workers."""
     reader = Reader(source, how.seed, how.split)
@@ -72,6 +73,7 @@ def load(
             if unchecked and loaded.batches:
                 check_fields(loaded.batches[0], how.keep_on_host)
                 unchecked = False
+            loaded.on_host = loaded.batches if keep_host_copy else None
             loaded.batches = [to_device(b, how.device, how.keep_on_host) for b in loaded.batches]
             yield loaded
 

@@ -41,6 +41,12 @@ class LoadedBatch:
     outage: JobError | None = None
     seconds: float = 0.0
     processor_seconds: float = 0.0
+    # The batches as they were before they went to the device, if that was asked for.
+    on_host: list[Any] | None = None
+
+    def share(self, piece: int) -> float:
+        """Return a piece's share of the examples."""
+        return len(self.pieces[piece]) / sum(map(len, self.pieces))
 
     def pin_memory(self) -> "LoadedBatch":
         self.batches = pinned(self.batches)

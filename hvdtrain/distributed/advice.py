@@ -38,6 +38,10 @@ _BY_PHRASE = {
     ),
     "Default process group has not been initialized": NO_COLLECTIVES,
     "Horovod has not been initialized": NO_COLLECTIVES,
+    "does not currently support double backward": (
+        "torch.compile cannot take a gradient of a gradient, as a gradient penalty does. Put "
+        "@torch.compiler.disable on that method, or set train.compile=false."
+    ),
     "Expected more than 1 value per channel": (
         "BatchNorm needs two examples in every microbatch, and in each piece of one. Raise "
         "batch.size, lower batch.split, or use GroupNorm."

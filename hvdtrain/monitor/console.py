@@ -5,7 +5,7 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +90,16 @@ def showing(console: Console | None) -> Iterator[None]:
 class ProgressDisplay:
     """A bar on a terminal, and plain lines elsewhere; both with the time left."""
 
-    def __init__(self, bar: bool, first_step: int, describe_rate: Callable[[float], str]) -> None:
+    def __init__(
+        self,
+        bar: bool,
+        first_step: int,
+        describe_rate: Callable[[float], str],
+        phases: Sequence[str] = (),
+    ) -> None:
+        # Each loss's latest value, since a phase may sit a step out.
+        self._losses = dict.fromkeys([f"{name}/loss" for name in phases] or ["loss"])
+        self._shows_lr = not phases
         self._describe_rate, self._size, self._rate = describe_rate, 0.0, ""
         self._bar = tqdm(initial=first_step, unit="step", leave=False) if bar else None
         self._mark = (time.monotonic(), first_step)
@@ -99,16 +108,15 @@ class ProgressDisplay:
 
     def update(self, line: dict[str, Any], total: int, size: float) -> None:
         now, step, self._size = time.monotonic(), line["step"], self._size + size
+        self._losses = {name: line.get(name, last) for name, last in self._losses.items()}
         if self._bar is not None:
             self._bar.total = total
-            self._bar.set_postfix_str(f"loss {line['loss']:.4g}{self._rate}", refresh=False)
+            self._bar.set_postfix_str(format_scores(self._losses) + self._rate, refresh=False)
             self._bar.update(step - self._bar.n)
         if now < self._next_line and step != total:
             return
-        text = (
-            f"step {step:,}/{total:,}  epoch {line['epoch'] + 1}  "
-            f"loss {line['loss']:.4g}  lr {line['lr']:.3g}"
-        )
+        text = f"step {step:,}/{total:,}  epoch {line['epoch'] + 1}  {format_scores(self._losses)}"
+        text += f"  lr {line['lr']:.3g}" if self._shows_lr else ""
         if self._next_line:
             self.steps_per_second = (step - self._mark[1]) / (now - self._mark[0])
             left = tqdm.format_interval(max(0, total - step) / self.steps_per_second)

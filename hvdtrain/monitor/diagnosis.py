@@ -33,6 +33,7 @@ class Diagnoser:
     config: Config
     placements: list[dict[str, Any]]
     per_step: int
+    needs_equal_weights: bool = False
 
     def __call__(self, timings: Timings) -> Diagnosis:
         shares = {n: s / timings.training_seconds for n, s in timings.phases().items()}
@@ -138,7 +139,10 @@ class Diagnoser:
         elif sync.method == "local":
             advice, remedy = f"sync.local_steps={sync.local_steps * 2}", "to average less often"
         elif sync.method == "ring" and len(set(hosts)) > 1:
-            advice, remedy = "sync=fp16", f"which halves the bytes, or {larger} or sync=local"
+            local = " or sync=local" * (not self.needs_equal_weights)
+            advice, remedy = "sync=fp16", f"which halves the bytes, or {larger}{local}"
+        elif self.needs_equal_weights:
+            advice, remedy = larger, "a larger step, which changes the result"
         else:
             advice, remedy = "sync=local", f"or {larger}; both change the result"
         rate = 8 * sent / timings.training_seconds / 1e9

@@ -48,6 +48,8 @@ class Start:
     evaluation_due: bool
     # What training on one `unit` costs, if the task says.
     flops: float | None = None
+    # Phases and joint losses do, which rules out sync=local.
+    needs_equal_weights: bool = False
 
 
 class Recorder:
@@ -114,10 +116,12 @@ class FolderRecorder(Recorder):
         self._console.copy_to(folder.path / names.LOG)
         chosen = (name for name, node in config.log.writers.items() if node is not None)
         self._writers = [WriterProcess(name, folder.path, run_id, tree) for name in chosen]
-        diagnoser = Diagnoser(config, environment["ranks"], per_step)
+        diagnoser = Diagnoser(config, environment["ranks"], per_step, start.needs_equal_weights)
         peak = peak_flops(environment["ranks"], config.train.precision)
         self._meter = Meter(diagnoser, start.unit, start.examples, start.flops, peak)
-        self._display = ProgressDisplay(self._console.wants_bar, step, self._meter.describe_rate)
+        self._display = ProgressDisplay(
+            self._console.wants_bar, step, self._meter.describe_rate, list(config.phase_nodes())
+        )
         earlier = folder.read(names.SUMMARY)
         self._event("resumed" if step else "started", step, world_size=ranks)
         self._update(

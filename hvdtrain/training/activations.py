@@ -7,6 +7,7 @@ from torch import Tensor
 
 from hvdtrain.data.plan import Microbatch
 from hvdtrain.data.source import Source
+from hvdtrain.training.losses import batch_loss
 from hvdtrain.training.precision import autocast
 from hvdtrain.training.rehearsal.stage import Stage
 
@@ -37,7 +38,7 @@ def _kept(stage: Stage, batch: Any) -> int:
 
     hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor)
     with hooks, autocast(stage.precision, stage.loader_options.device):
-        stage.task.loss(batch)
+        batch_loss(stage.task, stage.method)(batch)
     sizes = [storage.nbytes() for address, storage in kept.items() if address not in own]
     # Backward holds the gradients of an operation's input and output, such as the logits.
     return sum(sizes) + 2 * max(sizes, default=0)

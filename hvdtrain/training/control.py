@@ -24,8 +24,11 @@ class Control:
     All ranks must add the same fields, of the same lengths and in the same order.
     """
 
-    def __init__(self, microbatches: int, world: World, device: torch.device) -> None:
+    def __init__(
+        self, microbatches: int, world: World, device: torch.device, phase: str = ""
+    ) -> None:
         self.microbatches, self._world, self._device = microbatches, world, device
+        self._name = f"control.{phase}".rstrip(".")
         shape = (len(PER_MICROBATCH), microbatches)
         self._table = torch.zeros(shape, dtype=torch.float64, device=device)
         self._from_host: dict[str, Sequence[float] | np.ndarray] = {}
@@ -53,7 +56,7 @@ class Control:
         if self._device.type == "cuda":
             host_values = host_values.pin_memory().to(self._device, non_blocking=True)
         self._flat = torch.cat([self._table.view(-1), host_values, *_stacked(self._from_device)])
-        self._handle = self._world.allreduce_async(self._flat, "control")
+        self._handle = self._world.allreduce_async(self._flat, self._name)
 
     def add_unreduced(self, name: str, scalars: list[Tensor]) -> None:
         """After `send`, add numbers that need no sum, so that they cost no read of their own."""
@@ -87,6 +90,10 @@ class Decision:
     skipped: str | None = None
     # The slots of the microbatches at fault, where that is known.
     bad_microbatches: list[int] = field(default_factory=list)
+
+    @property
+    def is_bad(self) -> bool:
+        return self.skipped not in (None, "empty")
 
 
 def classify_step(

@@ -35,15 +35,18 @@ def is_sound(loss: float, first: float | None) -> bool:
     )
 
 
-def note_step(progress: Progress, step: AssignedStep, result: StepResult) -> None:
-    """A step with a sound loss and gradient vouches for the weights that it started from."""
+def note_step(progress: Progress, step: AssignedStep, result: StepResult, is_local: bool) -> None:
+    """A step with a sound loss and gradient vouches for the weights that it started from.
+
+    Only a loss that `is_local` has a value for one microbatch, to test later weights with.
+    """
     decision, totals = result.decision, result.totals
-    if not decision.skipped:
+    if is_local and decision.count and not decision.skipped:
         slot = next(slot for slot, count in enumerate(totals["count"]) if count)
         microbatch = step.microbatches[slot]
         progress.sample, progress.sample_epoch = microbatch.examples, microbatch.data_epoch
         progress.sample_loss = totals["loss"][slot] / totals["count"][slot]
-    if decision.skipped == "empty":
+    if decision.skipped in (None, "empty") and not decision.count:
         is_good = progress.good_until == progress.step - 2
     else:
         is_good = decision.skipped in (None, "overflow")

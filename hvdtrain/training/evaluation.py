@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,9 +13,12 @@ import numpy as np
 import torch
 
 from hvdtrain.activity import activity, phase
-from hvdtrain.config.schema import BatchConfig
+from hvdtrain.adapter import note_batch_index
+from hvdtrain.config.phases import main_phase, phases_of
+from hvdtrain.config.schema import Config
 from hvdtrain.data.loader import LoaderOptions, load
 from hvdtrain.data.plan import EVALUATION
+from hvdtrain.data.plan.microbatches import even_cuts
 from hvdtrain.data.reading import LoadedBatch
 from hvdtrain.data.source import Source
 from hvdtrain.data.transfer import map_tensors
@@ -26,12 +30,16 @@ from hvdtrain.task import Logged, Task, start_logging
 from hvdtrain.text import suggestion
 from hvdtrain.training import metric_objects
 from hvdtrain.training.logged import as_numbers, ratios
+from hvdtrain.training.losses import JOINT, checked_loss, loss_methods
 from hvdtrain.training.precision import autocast
+from hvdtrain.training.rows import Rows, joined
 
 log = logging.getLogger(__name__)
 
 Scores = dict[str, Any]
 Work = Callable[[Any, list[int]], Any]
+# One batch's sums, and what was logged for it with the count that goes with that.
+BatchResult = tuple[dict[str, Any], tuple[Logged, Any]]
 
 
 class ScoringError(SharedError):
@@ -68,10 +76,10 @@ class Evaluator:
         sources: dict[str, Source],
         world: World,
         loader_options: LoaderOptions,
-        batch: BatchConfig,
-        precision: str,
+        config: Config,
     ) -> None:
-        self.sources, self._world, self._precision = sources, world, precision
+        self.sources, self._world, self._precision = sources, world, config.train.precision
+        self._config, batch = config, config.batch
         self._loader_options, self._seed = loader_options, loader_options.seed
         self._no_grad = NoGrad()
         self._measured: list[Any] = []
@@ -90,15 +98,17 @@ class Evaluator:
         scores: Scores = {}
         reports: dict[str, str] = {}
         self._measured = []
+        methods, main = self._methods(task)
         for name in self.sources:
             with metric_objects.measuring(task, self._world) as measured:
-                results = self._each_piece(task, name, functools.partial(_statistics, task), sample)
+                by_phase = {p: self._sums(task, name, m, sample) for p, m in methods.items()}
             self._measured += measured
-            if results is None:
+            if None in by_phase.values():
                 raise StoppedError
             with phase("scoring", long_running=True), self._world.fail_together(ScoringError):
-                totals = _added([sums for sums, _ in results])
-                logged = ratios([{n: as_numbers(*entry) for n, (_, entry) in enumerate(results)}])
+                totals, logged = _added([sums for sums, _ in by_phase[main] or ()]), Scores()
+                for phase_name, results in by_phase.items():
+                    logged |= _logged_scores(phase_name, results or [])
                 own = {**task.scores(totals), **logged, "examples": totals["examples"]}
                 texts = task.reports(totals) if self._world.rank == 0 else {}
             reports |= {f"{name}/{file}".lstrip("/"): text for file, text in texts.items()}
@@ -144,6 +154,40 @@ class Evaluator:
                 log.info(f"There was time to try {share:.0%} of {source.where} before step 1.")
         activity.examples = ""
 
+    def _methods(self, task: Task) -> tuple[dict[str, str], str]:
+        """Return the methods that score a set, by phase, and the phase whose sums are the set's."""
+        kind, phases = type(task), phases_of(self._config)
+        methods = loss_methods(kind, self._config)
+        if kind.statistics is not Task.statistics or methods == {"": "loss"}:
+            return {"": "statistics"}, ""
+        return methods, phases[main_phase(phases)].name
+
+    def _sums(self, task: Task, name: str, method: str, sample: bool) -> list[BatchResult] | None:
+        if method != JOINT:
+            return self._each_piece(task, name, functools.partial(_sums, task, method), sample)
+        work = functools.partial(_embedded, task, self._loader_options.device)
+        if (pieces := self._each_piece(task, name, work, sample)) is None:
+            return None
+        world, examples = self._world, np.concatenate([each.examples for each in pieces])
+        rows, mine = joined([each.rows for each in pieces]), {}
+        # The set's own order, and no setting of the cluster, decides which rows meet.
+        order = np.argsort(examples)
+        drawn = np.random.default_rng(derive(0, JOINT)).permutation(len(order))
+        groups = np.split(drawn, even_cuts(len(order), self._config.eval.joint_examples)[1:-1])
+        with world.fail_together(), phase(f"{JOINT} in an evaluation"), eval_mode(task):
+            for number in range(world.rank, len(groups), world.size):
+                mine[number] = self._joint_sums(task, rows, order[np.sort(groups[number])], number)
+        merged = {n: each for theirs in world.allgather(mine) for n, each in theirs.items()}
+        return [merged[n] for n in sorted(merged)] + [({}, each.logged) for each in pieces]
+
+    def _joint_sums(self, task: Task, rows: Rows, chosen: np.ndarray, number: int) -> Any:
+        device = self._loader_options.device
+        given = Rows(rows.form, [tensor[chosen].to(device) for tensor in rows.tensors]).embedded()
+        reseed(derive(self._seed, "evaluation", -1, number), device)
+        work = functools.partial(_sums, task, JOINT)
+        with autocast(self._precision, device):
+            return map_tensors(widened, self._no_grad(work, given, chosen))
+
     def _mine(self, name: str) -> range:
         return range(self._world.rank, len(self.plans[name]), self._world.size)
 
@@ -161,6 +205,7 @@ class Evaluator:
         together = world.fail_together() if sample else contextlib.nullcontext()
         with together, phase("evaluation"), eval_mode(task), contextlib.closing(batches):
             for loaded in batches:
+                note_batch_index(task, loaded.microbatch.number)
                 results[loaded.microbatch.number] = list(self._results(loaded, work))
                 if self.should_stop():
                     break
@@ -181,12 +226,36 @@ class Evaluator:
             yield result
 
 
-def _statistics(
-    task: Task, batch: Any, examples: list[int]
-) -> tuple[dict[str, Any], tuple[Logged, Any]]:
+def _sums(task: Task, method: str, given: Any, examples: list[int]) -> BatchResult:
     logged = start_logging(task)
-    sums = {**task.statistics(batch), "examples": len(examples)}
+    result = getattr(task, method)(given)
+    if method != "statistics":
+        result = dict(zip(("loss", "count"), checked_loss(task, result, method), strict=True))
+    sums = {**result, "examples": len(examples)}
     return sums, (logged, sums.get("count", len(examples)))
+
+
+class _Embedded:
+    """No container, so that its rows travel in their own types."""
+
+    def __init__(self, examples: list[int], rows: Rows, logged: tuple[Logged, Any]) -> None:
+        self.examples, self.rows, self.logged = examples, rows, logged
+
+
+def _embedded(task: Any, device: torch.device, batch: Any, examples: list[int]) -> _Embedded:
+    logged = start_logging(task)
+    rows = Rows.of(task, task.embed(batch), len(examples), device).copied(torch.device("cpu"))
+    return _Embedded(examples, rows, (map_tensors(widened, logged), len(examples)))
+
+
+def _logged_scores(phase_name: str, results: list[BatchResult]) -> Scores:
+    """Return what was logged, and for a named phase its loss."""
+    found = ratios([{n: as_numbers(*entry) for n, (_, entry) in enumerate(results)}])
+    if not phase_name:
+        return found
+    totals = _added([sums for sums, _ in results])
+    loss = totals["loss"] / totals["count"] if totals["count"] else math.nan
+    return {f"{phase_name}/{name}": value for name, value in {"loss": loss, **found}.items()}
 
 
 def _predictions(

@@ -13,6 +13,7 @@ from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
 from hvdtrain.task import Task
 from hvdtrain.text import byte_size, plural
+from hvdtrain.training.losses import can_shard_weights
 from hvdtrain.training.optim.dividing import needs_whole_tensors
 from hvdtrain.training.optim.optimizer import state_copies
 from hvdtrain.training.parallel.sharded.blocks import find_units, shardable
@@ -72,7 +73,7 @@ class Footprints:
         self._all, self._buffers = _Sizes.of(parameters), sum(b.nbytes for b in dense)
         self._largest = max((_Sizes.of([p]).gradients for p in parameters), default=0)
 
-    def at(self, level: str, ranks: int, copies: int | None = None) -> Footprint:
+    def at(self, level: str, ranks: int, copies: float | None = None) -> Footprint:
         """`ranks` share one copy of the model. `copies` is the optimizer's state, in weights."""
         copies = state_copies(self._config.optim) if copies is None else copies
         if level == "weights" and ranks > 1:
@@ -99,7 +100,7 @@ class Footprints:
         sums = sizes.gradients * (3 if train.exact else 1)
         return sizes.weights + sums + copies * sizes.trained + sizes.average * bool(train.ema_decay)
 
-    def _sharded(self, ranks: int, copies: int) -> Footprint:
+    def _sharded(self, ranks: int, copies: float) -> Footprint:
         train, (root, block, left_whole) = self._config.train, self._units
         whole = self._kept(left_whole, copies)
         divided = self._kept(self._all, copies) - whole + 2 * self._all.trained * self._by_owner
@@ -124,29 +125,40 @@ def require_fit(world: World, task: Task, config: Config, room: float) -> None:
         train, footprints = config.train, Footprints(task, config, world.size)
         by_host = train.shard == "weights" and train.shard_within == "host"
         # An optimizer of unknown kind may keep next to nothing.
-        copies = 0 if needs_whole_tensors(locate(config.optim._target_, "optim")) else None
+        is_plain = can_shard_weights(task, config)
+        is_known = is_plain and not needs_whole_tensors(locate(config.optim._target_, "optim"))
+        copies = None if is_known else 0
         needed = footprints.at(train.shard, on_host if by_host else world.size, copies).state
         if needed > room:
             raise UsageError(
                 f"{type(task).__name__} does not fit in memory: with train.shard={train.shard}, "
                 f"its weights, gradients and optimizer state take {byte_size(needed)} on each "
                 f"rank, and {world.name(rank)} has {byte_size(room)}. "
-                + next(_remedies(footprints, config, world.size, on_host, room))
+                + next(_remedies(footprints, config, world.size, on_host, room, is_plain))
             )
 
 
 def _remedies(
-    footprints: Footprints, config: Config, ranks: int, on_host: int, room: float
+    footprints: Footprints,
+    config: Config,
+    ranks: int,
+    on_host: int,
+    room: float,
+    may_shard_weights: bool,
 ) -> Iterator[str]:
     """The first is the one that costs least speed."""
     room *= 1 - _SPARE
     by_job = " train.shard_within=job" * (config.train.shard_within == "host")
     choices = [("optimizer", ranks, "")]
-    choices += [("weights", on_host, " train.shard_within=host")] * (1 < on_host < ranks)
-    for level, sharing, more in [*choices, ("weights", ranks, by_job)]:
+    if may_shard_weights:
+        choices += [("weights", on_host, " train.shard_within=host")] * (1 < on_host < ranks)
+        choices += [("weights", ranks, by_job)]
+    for level, sharing, more in choices:
         if (needed := footprints.at(level, sharing).total) <= room:
             also = "".join(f" {remedy} too." for _, remedy in config.against_sharding(level))
             yield f"Set train.shard={level}{more}, which needs {byte_size(needed)}.{also}"
+    if not may_shard_weights:
+        yield "Freeze some of it, or use larger GPUs: train.shard=weights does not work with it."
     for more_ranks in range(ranks + 1, _MOST_RANKS):
         if footprints.at("weights", more_ranks).total <= room:
             yield f"With train.shard=weights{by_job} it would fit on {plural(more_ranks, 'rank')}."

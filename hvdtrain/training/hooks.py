@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hvdtrain.activity import phase
+from hvdtrain.adapter import Adapter
 from hvdtrain.checkpoint.shards import is_dtensor
 from hvdtrain.config.targets import build
 from hvdtrain.distributed.world import World
@@ -22,6 +23,8 @@ from hvdtrain.training.progress import Progress
 log = logging.getLogger(__name__)
 
 _EVENTS = [name for name in vars(Hook) if name.startswith("on_")]
+# No key of a config has a space.
+_MODELS_OWN = "of the model"
 
 
 class Hooks:
@@ -41,7 +44,8 @@ class Hooks:
         self._run, self._progress = run, progress
         self._seed, self._world, self._device = seed, world, device
         reseed(derive(seed, "hooks"), device)
-        self.by_name = {
+        self.by_name = {_MODELS_OWN: run.task.hook()} if isinstance(run.task, Adapter) else {}
+        self.by_name |= {
             name: _checked(build(node, f"hooks.{name}"), name)
             for name, node in nodes.items()
             if node is not None
@@ -67,8 +71,9 @@ class Hooks:
                 with self._as_if_whole():
                     getattr(hook, event)(run, *arguments)
                 if event != "on_end":
-                    self._check(f"hooks.{name}.{event}")
-                    _warn_of_modes(f"hooks.{name}.{event}", run.task, evaluating)
+                    who = "The model" if name == _MODELS_OWN else f"hooks.{name}.{event}"
+                    self._check(who)
+                    _warn_of_modes(who, run.task, evaluating)
             stopper = stopper or (name if run.stopped else None)
         # A hook may decide on rank 0 alone, where it can see the folder.
         for name in filter(None, self._world.allgather(stopper)):

@@ -73,7 +73,8 @@ class Loop:
                 result = self.train_step.run(step, stream.batches, progress, requests)
                 progress.advance(step)
                 stream.balancer.record(len(step.microbatches), result.timings)
-                divergence.note_step(progress, step, result)
+                is_local = self.train_step.main.objective.is_local
+                divergence.note_step(progress, step, result, is_local)
                 self.checkpointer.note_good(progress.good_until)
                 self.skips.report(step, result, progress)
                 self.hooks.call("on_step", self.metrics.record(step, result, progress))
@@ -84,6 +85,7 @@ class Loop:
                     rehearse_save(self.state, self.world)
                 if triggers.why_finished(progress):
                     self.skips.require_learning(result.decision, progress)
+                    self.skips.warn_of_idle_phases(progress)
                 pause = self._evaluate_and_save(step.ends_epoch, result.requests)
         with phase("finishing"):
             self.profiler.stop()
@@ -102,7 +104,7 @@ class Loop:
 
     @contextlib.contextmanager
     def _between_steps(self, name: Timer, long_running: bool = False) -> Iterator[None]:
-        self.train_step.parallel.equalize_weights()
+        self.train_step.equalize_weights()
         with phase(name, name, long_running), automatic_collection(True):
             yield
 
@@ -150,7 +152,7 @@ class Loop:
                 "eval.patience counts it as no better. Look for a division by 0 in the scores."
             )
         self.progress.note_score(val, score)
-        if scheduler := self.train_step.optimizer.scheduler:
+        for scheduler in filter(None, (e.optimizer.scheduler for e in self.train_step.phases)):
             scheduler.note_score(score, is_first=len(self.progress.scores) == 1)
         self.recorder.evaluation(self.progress.step, val, self.best(), reports)
         self.hooks.call("on_evaluation", dict(val))

@@ -12,9 +12,10 @@ from hvdtrain.config.schema import LogConfig
 from hvdtrain.monitor.meter import Measured
 from hvdtrain.monitor.recorder import Recorder
 from hvdtrain.task import Task
+from hvdtrain.training.control import Decision
 from hvdtrain.training.mixing import MixtureProgress
 from hvdtrain.training.progress import Progress
-from hvdtrain.training.step import StepResult, TrainStep
+from hvdtrain.training.step import StepResult, TrainPhase, TrainStep
 from hvdtrain.training.stream import AssignedStep, StepStream
 
 
@@ -38,11 +39,12 @@ class StepMetrics:
             is_last = step.number == self._total_steps
             due |= step.number == 1 or is_last or bool(self.mixture and step.ends_epoch)
             # These cost a read from the device each.
-            extras = self.train_step.objective.logged_values(result.totals) if due else {}
+            extras = self._logged_values(result) if due else {}
             if due and self.settings.weight_norm:
                 extras["weight_norm"] = _weight_norm(self.task, self.train_step)
             if self.mixture:
-                self.mixture.note(step, result.totals, bool(decision.skipped))
+                has_losses = self.train_step.main.objective.is_local and bool(decision.count)
+                self.mixture.note(step, result.totals, has_losses and not decision.skipped)
                 extras |= self.mixture.metrics() if due else {}
             measured = Measured(
                 step, decision.count, decision.grad_norm, result.timings, _squared_norms(result)
@@ -54,30 +56,51 @@ class StepMetrics:
         return line
 
     def _line(self, step: AssignedStep, result: StepResult) -> dict[str, Any]:
-        decision, loss_scale = result.decision, self.train_step.loss_scale
+        decision, main = result.decision, self.train_step.main
         line: dict[str, Any] = {
             "step": step.number,
             "epoch": step.epoch,
             "loss": decision.loss,
-            **self.train_step.optimizer.rates(),
+            **main.optimizer.rates(),
             "grad_norm": decision.grad_norm,
             "examples": step.examples - len(result.unreadable),
         }
         if decision.skipped:
             line["skipped"] = decision.skipped
-        if loss_scale.enabled:
-            line["loss_scale"] = loss_scale.value
+        if main.loss_scale.enabled:
+            line["loss_scale"] = main.loss_scale.value
+        for each in self.train_step.phases:
+            if each.name and each.name in result.phases:
+                line |= _named(each, _figures(each, result.phases[each.name].decision))
         return line
+
+    def _logged_values(self, result: StepResult) -> dict[str, float]:
+        found: dict[str, float] = {}
+        for each in self.train_step.phases:
+            if each.name in result.phases:
+                found |= _named(each, each.objective.logged_values(result.phases[each.name].totals))
+        return found
+
+
+def _figures(each: TrainPhase, decision: Decision) -> dict[str, Any]:
+    figures = {"loss": decision.loss, **each.optimizer.rates(), "grad_norm": decision.grad_norm}
+    figures |= {"loss_scale": each.loss_scale.value} if each.loss_scale.enabled else {}
+    return figures | ({"skipped": decision.skipped} if decision.skipped else {})
+
+
+def _named(each: TrainPhase, values: dict[str, Any]) -> dict[str, Any]:
+    return {f"{each.name}/{key}": value for key, value in values.items()} if each.name else values
 
 
 def _squared_norms(result: StepResult) -> list[tuple[float, float]]:
     pairs = zip(result.totals["count"], result.totals["squared_norm"], strict=True)
-    return [] if result.decision.skipped else [pair for pair in pairs if pair[1]]
+    is_whole = result.decision.count and not result.decision.skipped
+    return [] if not is_whole else [pair for pair in pairs if pair[1]]
 
 
 def _weight_norm(task: Task, train_step: TrainStep) -> float:
     whole = _norm([p.detach() for p in task.parameters() if not is_dtensor(p)])
-    if not (places := train_step.parallel.layout.places):
+    if not (places := train_step.main.parallel.layout.places):
         return whole
     by_rank = train_step.world.allgather(
         _norm(list(map(local, filter(is_dtensor, task.parameters()))))

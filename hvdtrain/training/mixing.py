@@ -43,11 +43,11 @@ class MixtureProgress:
     ) -> "MixtureProgress | None":
         return cls(plan, progress, drawn) if _is_mixture(plan) else None
 
-    def note(self, step: Step, totals: Totals, is_skipped: bool) -> None:
+    def note(self, step: Step, totals: Totals, with_losses: bool) -> None:
         for slot, microbatch in enumerate(step.microbatches):
             name = self._plan.sources[self._plan.source_of(microbatch)].name
             self._drawn[name] += len(microbatch.examples)
-            if totals["count"][slot] and not is_skipped:
+            if totals["count"][slot] and with_losses:
                 loss, count = self._sums.get(name, (0.0, 0.0))
                 self._sums[name] = loss + totals["loss"][slot], count + totals["count"][slot]
 

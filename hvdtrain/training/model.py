@@ -15,7 +15,7 @@ from hvdtrain.training.building.blueprint import Blueprint
 from hvdtrain.training.frozen_base import Record, names_in_source
 from hvdtrain.training.layout import Layout
 from hvdtrain.training.loading import load_into, move_buffers
-from hvdtrain.training.optim.optimizer import ScheduledOptimizer, state_copies
+from hvdtrain.training.optim.optimizer import ScheduledOptimizer
 from hvdtrain.training.optim.schedule_free import has_modes
 
 
@@ -78,11 +78,11 @@ def flops_per_unit(task: Task, plan: EpochPlan, epoch: int) -> float | None:
     return flops and flops / length
 
 
-def checkpoint_bytes(task: Task, optimizer: ScheduledOptimizer, config: Config) -> int:
+def checkpoint_bytes(task: Task, optimizers: list[ScheduledOptimizer], config: Config) -> int:
     """Estimate a checkpoint's size. An average or an outer momentum copies the weights."""
     base, state = set(names_in_source(task)), task.state_dict()
     tensors = (value for n, value in state.items() if hasattr(value, "nbytes") and n not in base)
-    averages = config.train.ema_decay or has_modes(optimizer.optimizer)
+    averages = config.train.ema_decay or any(has_modes(each.optimizer) for each in optimizers)
     copies = 2 if averages or config.sync.method == "local" else 1
-    trained = sum(parameter.nbytes for parameter in task.parameters() if parameter.requires_grad)
-    return copies * sum(tensor.nbytes for tensor in tensors) + state_copies(config.optim) * trained
+    weights = sum(tensor.nbytes for tensor in tensors)
+    return copies * weights + sum(each.state_bytes() for each in optimizers)

@@ -1,30 +1,41 @@
-"""What is minimised: the task's loss, with a forward and a backward pass for each microbatch."""
+"""What a phase minimises: a loss with a forward and a backward pass for each microbatch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from hvdtrain.activity import activity, phase
+from hvdtrain.adapter import note_batch_index
 from hvdtrain.config.schema import TrainConfig
 from hvdtrain.data.reading import LoadedBatch
 from hvdtrain.distributed.advice import gpu_fault, with_advice
 from hvdtrain.distributed.world import SharedError, World
-from hvdtrain.errors import JobError, UsageError
+from hvdtrain.errors import JobError
 from hvdtrain.seeding import derive, reseed
 from hvdtrain.task import Logged, Task, start_logging
 from hvdtrain.training.compiling import compiled
 from hvdtrain.training.control import Control, Totals
 from hvdtrain.training.logged import as_numbers, ratios
+from hvdtrain.training.losses import checked_loss
 from hvdtrain.training.parallel.buffers import Buffers
 from hvdtrain.training.parallel.interface import Parallel
 from hvdtrain.training.precision import autocast
+from hvdtrain.training.step_batches import StepBatches
+from hvdtrain.training.stream import AssignedStep
 
 
 class Objective:
+    """`method` is the task's that takes a batch, and `name` the phase's, if it has one."""
+
+    # Whether each microbatch has a loss of its own.
+    is_local = True
+
     def __init__(
         self,
         task: Task,
+        method: str,
+        name: str,
         train: TrainConfig,
         seed: int,
         world: World,
@@ -33,43 +44,32 @@ class Objective:
         buffers: Buffers,
     ) -> None:
         self._task, self._precision, self._seed = task, train.precision, seed
-        self._world, self._device = world, device
+        self._method, self._name, self._world, self._device = method, name, world, device
         self._parallel, self._buffers = parallel, buffers
-        self._loss = compiled(task.loss, train.exact) if train.compile else task.loss
+        function = getattr(task, method)
+        self._function = compiled(function, train.exact) if train.compile else function
+        self._of_phase = f" of the phase {name}" if name else ""
         # All ranks then learn of an error in the forward pass, and can go on to another run.
         self.shares_errors = False
-        self.begin()
+        self.begin(1.0)
 
-    def begin(self) -> None:
+    def begin(self, loss_scale: float) -> None:
         """Forget the step before."""
         self._logged: dict[tuple[int, int], tuple[Logged, Any]] = {}
         self._unreadable: dict[int, str] = {}
-        self._error = ""
+        self._error, self._loss_scale = "", loss_scale
 
-    def run(self, loaded: LoadedBatch, slot: int, control: Control, record_norm: bool) -> None:
-        """Add a microbatch's gradients to the step's, and write its figures in `control`."""
-        if loaded.unreadable:
-            self._unreadable |= loaded.unreadable
-            control.add_to_slot("unreadable", slot, 1)
-        for piece, examples in enumerate(loaded.pieces):
-            if self._logged:  # an earlier forward pass has changed them
-                self._buffers.restore()
-            last = piece == len(loaded.batches) - 1
-            with phase("the forward pass", "forward"):
-                try:
-                    loss, count = self._forward(loaded, slot, piece)
-                except Exception as error:
-                    if not self.shares_errors or isinstance(error, JobError) or gpu_fault():
-                        raise
-                    self._error = f"Examples in hand: {loaded.names}\n{with_advice(error)}"
-                    return
-            with phase("the backward pass", "backward"):
-                self._parallel.backward(loss, slot, record_norm, last)
-                control.add_to_slot("loss", slot, loss.detach())
-                control.add_to_slot("count", slot, count)
-                share = len(examples) / sum(map(len, loaded.pieces))
-                self._buffers.accumulate(slot, piece, share, control)
-        activity.examples = ""
+    def run(self, step: AssignedStep, batches: StepBatches, control: Control) -> None:
+        """Add this rank's gradients to the step's, and write their figures in `control`."""
+        for number, slot in enumerate(step.rounds, 1):
+            with self._parallel.round(last=number == len(step.rounds)):
+                if slot is not None:
+                    self._run_microbatch(batches.take(slot), slot, control, step.records_norm(slot))
+
+    def probe(self, loaded: LoadedBatch, control: Control) -> None:
+        """Use as much memory as `run` would for that microbatch, without the other ranks."""
+        with self._parallel.round(last=False):
+            self._run_microbatch(loaded, 0, control, record_norm=False)
 
     def send(self, control: Control) -> None:
         control.add_host("logged", [any(logged for logged, _ in self._logged.values())])
@@ -80,7 +80,7 @@ class Objective:
             rank, error = next(
                 (r, e) for r, e in enumerate(self._world.allgather(self._error)) if e
             )
-            place = f"at step {activity.step}, in the forward pass"
+            place = f"at step {activity.step}, in the forward pass{self._of_phase}"
             raise SharedError(f"The task on {self._world.name(rank)} failed {place}.\n{error}")
 
     def logged_values(self, totals: Totals) -> dict[str, float]:
@@ -95,25 +95,49 @@ class Objective:
         by_rank = self._world.allgather(self._unreadable) if any(totals["unreadable"]) else []
         return {index: reason for theirs in by_rank for index, reason in theirs.items()}
 
-    def _forward(self, loaded: LoadedBatch, slot: int, piece: int) -> tuple[Tensor, float | Tensor]:
+    def _run_microbatch(
+        self, loaded: LoadedBatch, slot: int, control: Control, record_norm: bool
+    ) -> None:
+        self._note_unreadable(loaded, slot, control)
+        for piece in range(len(loaded.pieces)):
+            with phase(f"the forward pass{self._of_phase}", "forward"):
+                try:
+                    result, logged = self._forward(loaded, piece)
+                    loss, count = checked_loss(self._task, result, self._method)
+                except Exception as error:
+                    return self._share_or_raise(error, loaded.names)
+                self._logged[slot, piece] = (logged, count)
+            with phase(f"the backward pass{self._of_phase}", "backward"):
+                self._parallel.backward(loss, slot, record_norm, piece == len(loaded.pieces) - 1)
+                control.add_to_slot("loss", slot, loss.detach())
+                control.add_to_slot("count", slot, count)
+                self._buffers.accumulate(slot, piece, loaded.share(piece), control)
+        activity.examples = ""
+
+    def _note_unreadable(self, loaded: LoadedBatch, slot: int, control: Control) -> None:
+        if loaded.unreadable:
+            self._unreadable |= loaded.unreadable
+            control.add_to_slot("unreadable", slot, 1)
+
+    def _forward(self, loaded: LoadedBatch, piece: int) -> tuple[Any, Logged]:
+        if self._logged:  # an earlier forward pass has changed them
+            self._buffers.restore()
+        note_batch_index(self._task, loaded.microbatch.number)
         # Seeded by its place in the plan, so dropout is the same on whichever rank runs it.
-        reseed(derive(self._seed, "forward", *loaded.microbatch.place(piece)), self._device)
+        place = loaded.microbatch.place(piece)
+        return self._call(self._function, loaded.batches[piece], "forward", *place)
+
+    def _call(
+        self, function: Callable[[Any], Any], given: Any, purpose: str, *place: int
+    ) -> tuple[Any, Logged]:
+        reseed(derive(self._seed, f"{purpose} {self._name}".rstrip(), *place), self._device)
         logged = start_logging(self._task)
         with autocast(self._precision, self._device):
-            loss, count = checked_loss(self._task, self._loss(loaded.batches[piece]))
+            result = function(given)
         # Activation checkpointing runs parts again in backward, which must not log twice.
-        self._logged[slot, piece] = (logged.copy(), count)
-        return loss, count
+        return result, logged.copy()
 
-
-def checked_loss(task: Task, result: Any) -> tuple[Tensor, Any]:
-    if isinstance(result, tuple | list) and len(result) == 2:
-        loss, count = result
-        if torch.is_tensor(count) and count.numel() == 1:
-            count = count.detach().reshape(())
-        if torch.is_tensor(loss) and loss.numel() == 1 and getattr(count, "ndim", 0) == 0:
-            return loss.reshape(()), count if torch.is_tensor(count) else float(count)
-    raise UsageError(
-        f"{type(task).__name__}.loss must return (summed loss, count), each one number, as in: "
-        "return F.cross_entropy(logits, labels, reduction='sum'), len(labels)"
-    )
+    def _share_or_raise(self, error: Exception, examples: str) -> None:
+        if not self.shares_errors or isinstance(error, JobError) or gpu_fault():
+            raise error
+        self._error = f"Examples in hand: {examples}\n{with_advice(error)}"

@@ -19,6 +19,8 @@ class Progress:
     # Whether any step has had a gradient to follow, and how many since then have had none.
     has_learnt: bool = False
     idle_in_a_row: int = 0
+    # The same three for each of `phases`, which may not run in every step.
+    phases: dict[str, dict[str, int]] = field(default_factory=dict)
     # The first finite loss, and the last step whose weights have since given one of its order.
     first_loss: float | None = None
     good_until: int = 0

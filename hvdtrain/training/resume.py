@@ -34,11 +34,12 @@ log = logging.getLogger(__name__)
 _PLAN_KEYS = (
     *("seed", "data.train", "batch.size", "batch.max_tokens", "batch.max_seconds"),
     *("batch.bucket_bounds", "batch.bucket_sizes", "batch.shard_window", "batch.shuffle"),
-    "batch.weighted",
+    *("batch.weighted", "batch.by_length"),
 )
 _RESULT_KEYS = (
     *_PLAN_KEYS,
     *("model", "data", "optim", "schedule", "eval.metric", "eval.mode", "hooks", "train.exact"),
+    *("phases", "eval.joint_examples"),
     *("train.precision", "train.ema_decay", "train.weight_noise", "train.weight_noise_from"),
 )
 
@@ -176,7 +177,7 @@ def resumed_progress(
                 "and the best checkpoint so far will be pruned like any other."
             )
         progress.scores, progress.val = {}, {}
-    if any(key.startswith(("model", "data.train", "hooks")) for key in changes):
+    if any(key.startswith(("model", "data.train", "hooks", "phases")) for key in changes):
         progress.first_loss, progress.sample = None, []  # the loss may have another scale now
     if any(key.startswith("hooks") for key in changes):
         progress.stopped_by = None
@@ -248,13 +249,14 @@ def _settings(config: Config) -> dict[str, Any]:
     tree["eval"]["mode"] = config.eval.direction
     schedule = config.schedule
     counts_steps = schedule.warmup_steps or schedule.half_life_steps or config.train.weight_noise
-    if config.optim.scaling == "none" and not counts_steps:  # nothing reads it
+    if config.optim.scaling == "none" and not (counts_steps or config.phases):  # nothing reads it
         tree["optim"]["reference_batch"] = None
     tree["batch"]["weighted"] = bool(config.batch.weighted)
     tree["cluster"]["threads"] = config.cluster.threads or 1
     if config.batch.unit == "examples" and not config.batch.bucket_sizes:
         tree["batch"]["size"] = config.batch.limit
-    return flatten(tree)
+    tree["phases"] = phases = config.phase_nodes()
+    return flatten(tree) | {"phases": list(phases)}  # their order counts too
 
 
 def _refuse_unless_allowed(changes: dict[str, tuple[Any, Any]], config: Config) -> None:

@@ -18,7 +18,7 @@ from hvdtrain.training.divergence import DivergenceGuard
 from hvdtrain.training.frozen_base import FrozenBase
 from hvdtrain.training.loading import load_into
 from hvdtrain.training.progress import Progress
-from hvdtrain.training.state import TrainingState
+from hvdtrain.training.state import TrainingState, kind_of
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,8 @@ class Saver:
         world, state = self.world, self.state
         tensors = state.weights()
         if self.repairs_replicas and not state.layout.is_sharded:
-            more = Snapshot.view({}, state.of_parts(self.compared)).tensors
+            compared = [name for name in state.parts if kind_of(name) in self.compared]
+            more = Snapshot.view({}, state.of_parts(compared)).tensors
             tensors |= {name.removeprefix("state."): tensor for name, tensor in more.items()}
         ranks, names = diverged_ranks(world, tensors)
         if not ranks:  # with train.shard_within=host, each shard has replicas too
@@ -96,9 +97,7 @@ class Saver:
     def _take_first_shards(self) -> None:
         """Give every rank the first host's shards, and rank 0's copy of what is whole."""
         world, state = self.world, self.state
-        parts = {
-            n: state.layout.to_save(n, each) for n, each in state.of_parts(state.large).items()
-        }
+        parts = {n: state.to_save(n, each) for n, each in state.of_parts(state.large).items()}
         live = Snapshot.view(state.weights(), parts)
         for tensors in (live.weights, live.tensors):
             broadcast_state(world, tensors)

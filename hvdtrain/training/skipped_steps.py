@@ -29,17 +29,23 @@ class SkipReporter:
     world: World
     source: Source
     train: TrainConfig
-    skip_norm: float | None
+    # Each phase's optim.skip_norm, by its name.
+    skip_norms: dict[str, float | None]
     max_unreadable: int
     # Says how to go back to the last good checkpoint.
     way_back: Callable[[], str]
+    # The last that has run, which is the one at fault if any is.
+    _last_phase: str = ""
 
     def report(self, step: AssignedStep, result: StepResult, progress: Progress) -> None:
         """Count in `progress` what the step has skipped."""
         if result.unreadable:
             self._report_unreadable(result.unreadable, progress)
-        decision = result.decision
-        self._note_learning(decision, progress)
+        decision, self._last_phase = result.decision, [*result.phases][-1]
+        self._note_learning(result, progress)
+        for name, (own, _) in result.phases.items():
+            if name:
+                self._note_phase(name, own, progress)
         if not decision.skipped:
             progress.bad_in_a_row = 0
             return
@@ -49,12 +55,13 @@ class SkipReporter:
         elif decision.skipped != "overflow":
             progress.bad_in_a_row += 1
             log.warning(self._describe(step, decision))
-            if progress.bad_in_a_row >= self.train.max_bad_steps:
+            own_count = progress.phases.get(self._last_phase, {}).get("bad_in_a_row", 0)
+            if (count := max(progress.bad_in_a_row, own_count)) >= self.train.max_bad_steps:
                 advice = (
                     f" If the run has diverged: {self.way_back()}" if progress.has_learnt else ""
                 )
                 raise SharedError(
-                    f"{plural(progress.bad_in_a_row, 'step')} in a row had a "
+                    f"{plural(count, 'step')} in a row had a "
                     f"{self._fault(decision)}, up to step {step.number} (train.max_bad_steps). "
                     f"Check the examples named above, lower optim.lr, or set optim.clip_norm."
                     + advice
@@ -76,10 +83,34 @@ class SkipReporter:
             f"Nothing has been learnt in {plural(progress.step, 'step')}. In the last, {cause}", 2
         )
 
-    def _note_learning(self, decision: Decision, progress: Progress) -> None:
-        if decision.skipped not in (None, "empty"):
+    def warn_of_idle_phases(self, progress: Progress) -> None:
+        """At the run's end."""
+        for name in filter(None, self.skip_norms):
+            if not progress.phases.get(name, {}).get("has_learnt"):
+                log.warning(
+                    f"The phase {name} has had no gradient to follow in the whole run. Check "
+                    f"phases.{name}.every, and that its loss depends on its params."
+                )
+
+    def _note_phase(self, name: str, decision: Decision, progress: Progress) -> None:
+        start = {"has_learnt": 0, "bad_in_a_row": 0, "idle_in_a_row": 0}
+        counts = progress.phases.setdefault(name, start)
+        if decision.skipped:
+            counts["bad_in_a_row"] += decision.skipped not in ("empty", "overflow")
             return
-        if not decision.skipped and decision.grad_norm:
+        counts["has_learnt"] |= bool(decision.grad_norm)
+        counts["bad_in_a_row"] = 0
+        counts["idle_in_a_row"] = 0 if decision.grad_norm else counts["idle_in_a_row"] + 1
+        if counts["idle_in_a_row"] == self.train.max_bad_steps:
+            log.warning(
+                f"The phase {name} has had a gradient of zero {counts['idle_in_a_row']} times in "
+                f"a row, up to step {progress.step}. Check phases.{name}.params. {_ZERO_GRADIENT}"
+            )
+
+    def _note_learning(self, result: StepResult, progress: Progress) -> None:
+        if (decision := result.decision).is_bad:
+            return
+        if any(own.grad_norm and not own.skipped for own, _ in result.phases.values()):
             progress.has_learnt, progress.idle_in_a_row = True, 0
             return
         progress.idle_in_a_row += 1
@@ -107,9 +138,11 @@ class SkipReporter:
             raise SharedError(f"{problem} Mend or remove them, or allow more.", exit_status=2)
 
     def _fault(self, decision: Decision) -> str:
+        name = self._last_phase
+        where = f" in the phase {name}" if name else ""
         if decision.skipped == "norm":
-            return f"gradient norm over optim.skip_norm={self.skip_norm:g}"
-        return f"non-finite {decision.skipped}"
+            return f"gradient norm over optim.skip_norm={self.skip_norms[name]:g}{where}"
+        return f"non-finite {decision.skipped}{where}"
 
     def _describe(self, step: AssignedStep, decision: Decision) -> str:
         fault, bad, names = self._fault(decision), decision.bad_microbatches, self.source.names

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -19,6 +19,11 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any) -> None: ...
 
 
+def kind_of(part: str) -> str:
+    """A phase's parts are named KIND/PHASE."""
+    return part.partition("/")[0]
+
+
 @dataclass
 class TrainingState:
     """`constants` describe the run. A part that is None is switched off, and is saved as None.
@@ -33,6 +38,8 @@ class TrainingState:
     # The parts that grow with the model.
     large: Collection[str]
     layout: Layout
+    # Of the parts that have their own: each phase divides its optimizer in its own way.
+    layouts: dict[str, Layout] = field(default_factory=dict)
 
     def weights(self) -> dict[str, Any]:
         return self.layout.shards(self.task.state_dict())
@@ -46,9 +53,13 @@ class TrainingState:
     def view(self) -> Snapshot:
         """All ranks of a sharded run must call this. Only rank 0's has the small parts."""
         contents = self.of_parts(self.large) if self.layout.world.rank else self.contents()
-        contents |= {name: self.layout.to_save(name, contents[name]) for name in self.large}
+        contents |= {name: self.to_save(name, contents[name]) for name in self.large}
         base = (self.constants.get("base") or {}).get("checksums", ())
         return Snapshot.view({n: w for n, w in self.weights().items() if n not in base}, contents)
+
+    def to_save(self, name: str, state: Any) -> Any:
+        """Return a part of this rank's state as one of the whole run. All ranks must call this."""
+        return self.layouts.get(name, self.layout).to_save(kind_of(name), state)
 
     def contents(self) -> dict[str, Any]:
         """Return all but the weights, as this rank holds it and not copied."""
@@ -61,8 +72,9 @@ class TrainingState:
         """Load the named parts, or all that are still in `saved`. All ranks must call this."""
         for name in names or self.parts:
             if part := self.parts[name]:
-                divide = functools.partial(self.layout.to_divide, name, live=part)
+                layout = self.layouts.get(name, self.layout)
+                divide = functools.partial(layout.to_divide, kind_of(name), live=part)
                 state = saved.take(name, self.device, name in self.large, divide)
                 if state is not None:
-                    part.load_state_dict(self.layout.to_load(name, state))
+                    part.load_state_dict(layout.to_load(kind_of(name), state))
                 del state  # before the next part arrives

@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.accept, pytest.mark.timeout(900)]
 BUGS = {
     "dropout is seeded by the rank": (
         "training/objective.py",
-        "*loaded.microbatch.place(piece)",
+        "loaded.microbatch.place(piece)",
         "loaded.microbatch.epoch, self._world.rank",
     ),
     "the gradient is divided by the microbatches": (
@@ -35,8 +35,8 @@ BUGS = {
     ),
     "a skipped step keeps its buffers": (
         "training/step.py",
-        "if decision.skipped:\n                self.buffers.restore()",
-        "if decision.skipped:\n                pass",
+        "if decision.skipped:\n            self.buffers.restore()",
+        "if decision.skipped:\n            pass",
     ),
     "bf16 computes in fp16": (
         "training/precision.py",

@@ -12,6 +12,7 @@ from hvdtrain.config.schema.keys import Section, flatten, within
 from hvdtrain.config.schema.loader import LoaderConfig
 from hvdtrain.config.schema.log import LogConfig, ProfileConfig
 from hvdtrain.config.schema.optim import OptimConfig
+from hvdtrain.config.schema.phases import PhaseConfig
 from hvdtrain.config.schema.root import Config
 from hvdtrain.config.schema.run import CheckpointConfig, RunConfig
 from hvdtrain.config.schema.schedule import NEAR_ZERO, SCHEDULER_KEYS, WARMUP_KEYS, ScheduleConfig
@@ -36,6 +37,7 @@ __all__ = [
     "LoaderConfig",
     "LogConfig",
     "OptimConfig",
+    "PhaseConfig",
     "ProfileConfig",
     "RunConfig",
     "ScheduleConfig",

@@ -25,6 +25,9 @@ class BatchConfig(Section):
     total: float | None = key(None, "Global batch, in the unit of the microbatch's limit", gt=0)
     split: Any = key(1, "Pieces that a microbatch runs in, to save memory: a number, or `auto`")
     shuffle: bool = key(True, "`false` takes the examples in their own order, in every epoch")
+    by_length: bool | None = key(
+        None, "Put examples of like length together. Default: true, but not for a joint loss"
+    )
     weighted: bool | None = key(
         None, "`true` draws examples in proportion to a dataset's `weights`"
     )

@@ -23,6 +23,7 @@ class EvalConfig(Section):
     )
     patience: int | None = key(None, "Stop after this many evaluations with no new best", ge=1)
     target: float | None = key(None, "Stop when the metric reaches this")
+    joint_examples: int = key(1024, "Most examples that `joint_loss` gets at once", ge=2)
     rehearse: bool = key(True, "Try an evaluation before the first step, to fail early")
 
     @property

@@ -25,6 +25,7 @@ class Config(Section):
     model: dict[str, Any] = key({}, "`_target_`, a Task, and its constructor arguments")
     data: dict[str, Any] = key({}, "`train` and `val`, each a `_target_` and its arguments")
     hooks: dict[str, Any] = key({}, "Hooks by name, each a `_target_` and its arguments")
+    phases: dict[str, Any] = key({}, "A step's several losses by name, each with an optimizer")
     run: RunConfig = field(default_factory=RunConfig)
     batch: BatchConfig = field(default_factory=BatchConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
@@ -54,6 +55,9 @@ class Config(Section):
             return {"": val}
         return {name: node for name, node in val.items() if node is not None}
 
+    def phase_nodes(self) -> dict[str, Any]:
+        return {name: node for name, node in self.phases.items() if node is not None}
+
     def conflicts(self) -> Iterator[str]:
         """Yield the conflicts between sections; each section finds those within it."""
         if (unit := self.optim.reference_unit) not in (None, "examples", self.batch.unit):
@@ -63,6 +67,10 @@ class Config(Section):
             yield f"train.shard={self.train.shard} does not work with {what}. {remedy}."
         if self.train.exact and self.sync.method != "ring":
             yield f"train.exact needs sync=ring, not {self.sync.method}. Change either."
+        if self.phase_nodes() and self.sync.method == "local":
+            yield "phases need one set of weights, which sync=local lacks. Use ring or fp16."
+        if self.phase_nodes() and self.train.shard == "weights":
+            yield "train.shard=weights does not work with phases. Set train.shard=optimizer."
         if self.train.ema_decay and self.sync.method == "local":
             yield "train.ema_decay needs one set of weights, which sync=local lacks. Unset it."
         if self.schedule.shape == "plateau" and not self.data.get("val"):

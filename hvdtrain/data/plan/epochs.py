@@ -73,7 +73,8 @@ class EpochPlan:
     def hardest(self, epoch: int) -> list[Microbatch]:
         """Return the microbatch with the largest padded size, and that with the longest example."""
         planned, longest, sizes = self.epoch(epoch), 0, self._batcher.sizes
-        if sizes is not None and (self._batcher.packed or not self.batch.shuffle):
+        is_sorted = self.batch.shuffle and self.batch.by_length is not False
+        if sizes is not None and (self._batcher.packed or not is_sorted):
             place = sizes[planned.order, 0].argmax()
             longest = int(np.searchsorted(planned.bounds, place, "right")) - 1
         return [planned[number] for number in dict.fromkeys([int(planned.costs.argmax()), longest])]
@@ -95,8 +96,12 @@ class EpochPlan:
             edges = cuts = even_cuts(len(order), per_step)
             if self.batch.shuffle:
                 order = random.permutation(order)
-                order = order[np.lexsort((-costs[order], windows[order]))]
                 counts = np.diff(cuts)
+                groups = windows[order]
+                if self.batch.by_length is False:  # steps are drawn at random, and sorted within
+                    order = order[np.argsort(groups, kind="stable")]
+                    groups = np.repeat(np.arange(len(counts)), counts)
+                order = order[np.lexsort((-costs[order], groups))]
                 # A step that straddles two windows of shards comes between them.
                 places = windows[order[cuts[:-1]]] + windows[order[cuts[1:] - 1]]
                 turn = np.argsort(np.lexsort((random.permutation(len(counts)), places)))

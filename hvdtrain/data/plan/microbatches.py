@@ -86,7 +86,7 @@ class Batcher:
 
     def cut(self, number: int, random: np.random.Generator) -> Epoch:
         fixed = number == EVALUATION or not self.batch.shuffle
-        may_move = number == EVALUATION or not fixed
+        may_move = number == EVALUATION or (not fixed and self.batch.by_length is not False)
         order = np.arange(self.length) if fixed else random.permutation(self.length)
         if may_move and not (self.packed or self.is_uniform):
             order = self._by_length(order, random, mix=not fixed)

@@ -51,7 +51,7 @@ class Blueprint:
             if on_meta:
                 stack.enter_context(parameters_on_meta(name))
             task = build(config.model, "model", metadata)
-        check_task(task, name)
+        check_task(task, config)
         pretrained.fill_all_but(task.parameters())
         if config.train.precision in ("bf16", "fp16"):
             guard_recurrent_layers(task)

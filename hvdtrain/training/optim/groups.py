@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from hvdtrain.config.schema import Config
+from hvdtrain.config.schema import Config, OptimConfig
 from hvdtrain.errors import UsageError
 from hvdtrain.task import Task
 from hvdtrain.text import some
+from hvdtrain.training.selection import Selection
 
 Group = dict[str, Any]
 
@@ -28,7 +29,13 @@ def parameter_groups(task: Task, config: Config) -> list[Group]:
             f"{min(list(p.shape) for p in strangers)} that is not among the task's parameters, so "
             "it would be neither trained nor saved. Make it an nn.Parameter or a layer of the task."
         )
-    if not config.optim.decay_norms_and_biases:
+    return [group for group in groups if group["params"]]
+
+
+def groups_within(groups: list[Group], selection: Selection, optim: OptimConfig) -> list[Group]:
+    """Return what one optimizer gets of the task's groups."""
+    groups = [{**g, "params": [p for p in g["params"] if p in selection]} for g in groups]
+    if not optim.decay_norms_and_biases:
         groups = [
             {**group, **settings, "params": [p for p in group["params"] if (p.dim() > 1) == matrix]}
             for group in groups

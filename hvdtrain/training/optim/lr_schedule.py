@@ -101,7 +101,14 @@ class LrSchedule:
     def peak_factor(self) -> float:
         return (self.global_batch / self.reference_batch) ** _POWERS[self.scaling]
 
-    def describe(self) -> str:
+    def describe_batch(self) -> str:
+        return (
+            f"Global batch: {self.global_batch:,.10g} {self.unit} "
+            f"({plural(self.per_step, 'microbatch')} of {self.microbatch_size:,.10g} a step)"
+        )
+
+    def describe_rate(self, then: str = "") -> str:
+        """`then` takes the place of the schedule's description."""
         optim, factor = self.optim, self.peak_factor
         scaled = (
             f"{self.scaling} scaling from a reference batch of {self.reference_batch:,.10g}"
@@ -113,12 +120,7 @@ class LrSchedule:
         decay = f"{ramp}{self.schedule.shape}"
         if name := self.schedule._target_:
             decay = f"{name.rpartition('.')[2]}, whose rates are scaled alike"
-        return (
-            f"Global batch: {self.global_batch:,.10g} {self.unit} "
-            f"({plural(self.per_step, 'microbatch')} of {self.microbatch_size:,.10g} a step)\n"
-            f"Learning rate: {optim.lr:g} x {factor:.4g} = {optim.lr * factor:.4g} "
-            f"({scaled}); {decay}"
-        )
+        return f"{optim.lr:g} x {factor:.4g} = {optim.lr * factor:.4g} ({scaled}); {then or decay}"
 
     def accumulation_warning(self, ranks: int) -> str | None:
         """A smaller microbatch at the same global batch would change a rate that seems fixed."""

@@ -19,18 +19,19 @@ from hvdtrain.task import Task
 from hvdtrain.text import some
 from hvdtrain.training.layout import Layout, ShardingError
 from hvdtrain.training.optim.dividing import couples_parameters
-from hvdtrain.training.optim.groups import Group, parameter_groups
+from hvdtrain.training.optim.groups import Group, groups_within, parameter_groups
 from hvdtrain.training.optim.lr_schedule import LrSchedule
 from hvdtrain.training.optim.muon import Muon, muon_groups
 from hvdtrain.training.optim.optimizer_state import OptimizerState
 from hvdtrain.training.optim.schedule_free import has_modes, restoring
 from hvdtrain.training.optim.scheduler import Scheduler
 from hvdtrain.training.progress import Progress
+from hvdtrain.training.selection import Selection
 from hvdtrain.training.strides import dense_strides
 
 log = logging.getLogger(__name__)
 
-_REFUSED: dict[type, str] = {
+REFUSED: dict[type, str] = {
     LBFGS: "takes the gradient several times in one step. Choose another, such as optim=adam.",
     SparseAdam: "needs sparse gradients, but ranks sum dense ones. optim=adam trains embeddings.",
 }
@@ -64,6 +65,7 @@ class ScheduledOptimizer:
         total_steps: int,
         layout: Layout | None = None,
         groups: list[Group] | None = None,
+        selection: Selection | None = None,
     ) -> None:
         """`groups` are the task's, if it was asked before `layout` replaced its parameters."""
         optim, layout = config.optim, layout or Layout(World())
@@ -71,15 +73,12 @@ class ScheduledOptimizer:
         self._is_divided = layout.is_sharded
         self._task, self._schedule, self._seed = task, schedule, config.seed
         self.skip_norm, self.clip_value = optim.skip_norm, optim.clip_value
-        groups = [
-            {**group, "params": [layout.replaced.get(p, p) for p in group["params"]]}
-            for group in groups or parameter_groups(task, config)
-        ]
-        optimized = {parameter for group in groups for parameter in group["params"]}
-        self.optimizer, self._fused = _build(task, config, groups, layout)
+        self._selection = selection or Selection(task)
+        self.optimizer, self._fused = self._construct(config, groups, layout)
         self._optimized = [p for group in self.optimizer.param_groups for p in group["params"]]
         self._parameters = dict(task.named_parameters())
-        self._left_out = {n: p for n, p in self._parameters.items() if p not in optimized}
+        optimized, named = set(self._optimized), self._selection.named_parameters()
+        self._left_out = {n: p for n, p in named if layout.pieces.get(p, p) not in optimized}
         self._needs_closure = _needs_closure(self.optimizer)
         if has_modes(self.optimizer):
             self.optimizer.train()  # type: ignore[attr-defined]
@@ -100,8 +99,7 @@ class ScheduledOptimizer:
             self.scheduler.advance(progress)
         rates = self.scheduler.rates if self.scheduler else self._base_lrs
         self._written, self._step_number = [rate * factor for rate in rates], progress.step + 1
-        for group, rate in zip(self.optimizer.param_groups, self._written, strict=True):
-            group["lr"] = rate
+        self._write(self._written)
 
     def rates(self) -> dict[str, float]:
         """Return `lr`, and where the groups differ each one's, by its name or number."""
@@ -126,7 +124,7 @@ class ScheduledOptimizer:
                 "not fit the task that a resume or an export builds. Prune or parametrize layers "
                 "in the constructor (prune.identity), and change only their masks in a hook."
             )
-        if self._lrs() != self._written:
+        if self._has_foreign_rates():
             raise UsageError(
                 f"{who} has changed the optimizer's learning rates or groups, which the schedule "
                 "would overwrite. Name a torch scheduler in schedule._target_ instead, and give "
@@ -179,10 +177,16 @@ class ScheduledOptimizer:
 
     def unallocated_bytes(self) -> int:
         """Estimate the state that this rank is yet to get."""
-        own = (self._pieces.get(p, p) for p in self._parameters.values() if p.requires_grad)
-        return (
-            0 if self.optimizer.state else state_copies(self._settings) * sum(p.nbytes for p in own)
-        )
+        own = (self._pieces.get(p, p) for p in self._selection.parameters() if p.requires_grad)
+        return 0 if self.optimizer.state else self.state_copies() * sum(p.nbytes for p in own)
+
+    def state_bytes(self) -> int:
+        """Estimate the whole state, on all ranks together."""
+        trained = (p for p in self._selection.parameters() if p.requires_grad)
+        return self.state_copies() * sum(parameter.nbytes for parameter in trained)
+
+    def state_copies(self) -> int:
+        return state_copies(self._settings)
 
     def state_dict(self) -> dict[str, Any]:
         return self._state.state_dict()
@@ -193,8 +197,26 @@ class ScheduledOptimizer:
     def _lrs(self) -> list[float]:
         return [group["lr"] for group in self.optimizer.param_groups]
 
+    def _write(self, rates: list[float]) -> None:
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+
+    def _has_foreign_rates(self) -> bool:
+        return self._lrs() != self._written
+
+    def _construct(
+        self, config: Config, groups: list[Group] | None, layout: Layout
+    ) -> tuple[Optimizer, bool]:
+        groups = [
+            {**group, "params": [layout.replaced.get(p, p) for p in group["params"]]}
+            for group in groups or parameter_groups(self._task, config)
+        ]
+        groups = groups_within(groups, self._selection, config.optim)
+        return _build(self._task, config, groups, layout)
+
     def _reseed(self) -> None:
-        reseed(derive(self._seed, "optimizer", self._step_number), self._optimized[0].device)
+        purpose = f"optimizer {self._selection.name}".rstrip()
+        reseed(derive(self._seed, purpose, self._step_number), self._optimized[0].device)
 
     @contextlib.contextmanager
     def _until_closure(self) -> Iterator[None]:
@@ -210,7 +232,7 @@ class ScheduledOptimizer:
             yield
 
     def _refuse_second_gradient(self) -> NoReturn:
-        raise UsageError(f"{self._settings._target_} {_REFUSED[LBFGS]}")
+        raise UsageError(f"{self._settings._target_} {REFUSED[LBFGS]}")
 
     def _add_missing_momentum(self) -> None:
         """Fused SGD fails when only some parameters have momentum yet."""
@@ -251,7 +273,7 @@ def _build(
     optim = config.optim
     target = locate(optim._target_, "optim")
     bases = getattr(target, "__mro__", ())
-    if reason := next((_REFUSED[base] for base in bases if base in _REFUSED), None):
+    if reason := next((REFUSED[base] for base in bases if base in REFUSED), None):
         raise UsageError(f"optim._target_={optim._target_} {reason}")
     arguments = {k: v for k, v in build(optim.arguments, "optim").items() if v is not None}
     for name in ("momentum", "weight_decay", "eps"):

@@ -33,12 +33,15 @@ def restoring(optimizer: Any) -> Iterator[None]:
 class OptimizersAverage:
     """The weights after `optimizer.eval()`. They take the place of an EMA, in a checkpoint too."""
 
-    def __init__(self, task: Task, optimizer: Any, config: Config) -> None:
-        self._task, self._optimizer, name = task, optimizer, type(optimizer).__name__
+    def __init__(self, task: Task, optimizers: list[Any], config: Config) -> None:
+        self._task, self._optimizers, name = task, optimizers, type(optimizers[0]).__name__
         if config.train.ema_decay:
             raise UsageError(f"{name} averages the weights itself. Unset train.ema_decay.")
         if config.sync.method == "local":
             raise UsageError(f"{name} needs one set of weights, which sync=local lacks. Use ring.")
+        held = [p for each in optimizers for group in each.param_groups for p in group["params"]]
+        if len(set(held)) < len(held):
+            raise UsageError(f"{name} averages the weights, so two phases cannot share any.")
         if any(isinstance(layer, _BatchNorm) and layer.training for layer in task.modules()):
             log.warning(
                 f"{name} evaluates averaged weights, but BatchNorm's statistics are those of the "
@@ -50,13 +53,17 @@ class OptimizersAverage:
 
     @contextlib.contextmanager
     def in_place_of_weights(self) -> Iterator[None]:
-        with restoring(self._optimizer):
-            self._optimizer.eval()
+        with contextlib.ExitStack() as stack:
+            for optimizer in self._optimizers:
+                stack.enter_context(restoring(optimizer))
+                optimizer.eval()
             yield
-            self._optimizer.train()
+            for optimizer in self._optimizers:
+                optimizer.train()
 
     def state_dict(self) -> dict[str, Tensor]:
-        weights, state = self._task.state_dict(keep_vars=True), self._optimizer.state
+        weights = self._task.state_dict(keep_vars=True)
+        state = {weight for optimizer in self._optimizers for weight in optimizer.state}
         with self.in_place_of_weights():
             return {
                 name: weight.detach().to("cpu", copy=True)

@@ -1,19 +1,24 @@
 """Who holds what (`Parallel`), and how gradients travel (`wire/`)."""
 
+import functools
 import logging
 from dataclasses import replace
 
-from hvdtrain.config.schema import Config
+from hvdtrain.adapter import has_hooks
+from hvdtrain.config.schema import Config, OptimConfig
 from hvdtrain.config.targets import locate
+from hvdtrain.distributed.world import World
 from hvdtrain.training.optim.dividing import needs_whole_tensors
 from hvdtrain.training.parallel.bucket import partition
 from hvdtrain.training.parallel.interface import Parallel
 from hvdtrain.training.parallel.local_sgd import LocalSgd
 from hvdtrain.training.parallel.placing import Model
 from hvdtrain.training.parallel.replicated import Replicated, Settings
+from hvdtrain.training.parallel.sharded.hook_gradients import HookGradients
 from hvdtrain.training.parallel.sharded.optimizer import SlicedOptimizer
 from hvdtrain.training.parallel.sharded.owners import OwnedOptimizer
 from hvdtrain.training.parallel.wire import WIRES, Int64Wire, Wire
+from hvdtrain.training.selection import Selection
 
 log = logging.getLogger(__name__)
 
@@ -21,38 +26,51 @@ log = logging.getLogger(__name__)
 _EXACT_NORM_MEGABYTES = 4
 
 
-def build_parallel(model: Model, config: Config, on_gpu: bool) -> Parallel:
-    """All ranks must call this."""
+def build_parallels(
+    model: Model, config: Config, phases: list[tuple[Selection, OptimConfig | None]], on_gpu: bool
+) -> list[Parallel]:
+    """Return one for each phase. Without an `optim`, its optimizer takes slices. All must call."""
     world, train = model.layout.world, config.train
     norm_megabytes = _EXACT_NORM_MEGABYTES if train.exact else None
     settings = Settings(train.bucket_megabytes(on_gpu), train.overlap, norm_megabytes)
     with world.fail_together():
         partition(model.task.named_parameters(), settings.bucket_megabytes)  # is any trained?
-        by_owner = needs_whole_tensors(locate(config.optim._target_, "optim"))
-        parallel = None if model.sharded else _on_whole_model(model, config, settings, by_owner)
-    if not parallel:
+        by_owner = [bool(o and needs_whole_tensors(locate(o._target_, "optim"))) for _, o in phases]
+        selections = [selection for selection, _ in phases]
+        if not model.sharded:
+            parallels = _on_whole_model(model, config, settings, selections, by_owner)
+    if model.sharded:
         from hvdtrain.training.parallel.sharded.weights import ShardedWeights
 
-        assert model.sharded
         # Horovod's sums must wait until FSDP2's are over.
         settings = replace(settings, overlap=False)
-        parallel = ShardedWeights(model.sharded, _wire(model, config), settings, by_owner)
-    parallel.layout.replaced = model.layout.replaced
-    return parallel
+        parallels = [ShardedWeights(model.sharded, _wire(world, config), settings, by_owner[0])]
+    for parallel in parallels:
+        parallel.layout.replaced = model.layout.replaced
+    return parallels
 
 
-def _on_whole_model(model: Model, config: Config, settings: Settings, by_owner: bool) -> Parallel:
-    task, world = model.task, model.layout.world
+def _on_whole_model(
+    model: Model,
+    config: Config,
+    settings: Settings,
+    selections: list[Selection],
+    by_owner: list[bool],
+) -> list[Parallel]:
+    world = model.layout.world
+    wire = functools.partial(_wire, world, config)
     if config.sync.method == "local":
-        return LocalSgd(task, config.sync, world, settings)
+        return [LocalSgd(each, config.sync, world, settings) for each in selections]
     if config.train.shard != "optimizer" or world.size == 1:
-        return Replicated(task, _wire(model, config), settings)
-    how = "whole tensors" if by_owner else "slices"
+        return [Replicated(each, wire(), settings) for each in selections]
+    # All phases alike, so that a hook finds every gradient in one place.
+    how = "whole tensors" if any(by_owner) else "slices"
     log.info(f"Sharding: the optimizer's state over all {world.size} ranks, in {how}")
-    if by_owner:
-        return OwnedOptimizer(task, _wire(model, config), settings)
-    return SlicedOptimizer(task, _wire(model, config), settings, any(config.hooks.values()))
+    if any(by_owner):
+        return [OwnedOptimizer(each, wire(), settings) for each in selections]
+    for_hooks = HookGradients(world), has_hooks(model.task, config)
+    return [SlicedOptimizer(each, wire(), settings, *for_hooks) for each in selections]
 
 
-def _wire(model: Model, config: Config) -> Wire:
-    return (Int64Wire if config.train.exact else WIRES[config.sync.method])(model.layout.world)
+def _wire(world: World, config: Config) -> Wire:
+    return (Int64Wire if config.train.exact else WIRES[config.sync.method])(world)

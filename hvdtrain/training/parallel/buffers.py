@@ -5,6 +5,8 @@ start + mean over the microbatches of (after - start); any other takes its value
 The same holds for the pieces of a microbatch.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -59,6 +61,16 @@ class _Group:
     def restore(self) -> None:
         torch._foreach_copy_(self._live(), self._start_views)
 
+    @contextlib.contextmanager
+    def as_at_the_start(self) -> Iterator[None]:
+        # Through .data, which autograd does not count as a change.
+        live = [tensor.data for tensor in self._live()]
+        _, now = self._flat_like(live)
+        torch._foreach_copy_(now, live)
+        torch._foreach_copy_(live, self._start_views)
+        yield
+        torch._foreach_copy_(live, now)
+
     @torch.no_grad()
     def accumulate(self, first: bool, microbatches: int, share: float) -> Tensor | None:
         """Add what a piece changed. Returns whether that was not finite, if it can be."""
@@ -72,7 +84,7 @@ class _Group:
         torch._foreach_copy_(self._now_views, live)
         if not self.floating:
             if first:
-                self.change.copy_(self._now.long() - self._start.long())
+                self.change.add_(self._now.long() - self._start.long())
             return None
         change = self._now.to(self._sum_dtype) - self._base()
         # A mask may hold infinities, which have no difference.
@@ -135,7 +147,21 @@ class Buffers:
 
         `share` is that of its microbatch's examples.
         """
-        first = slot == piece == 0
+        self._accumulate(slot, slot == piece == 0, share, control)
+
+    def accumulate_once(self, slot: int, control: Control) -> None:
+        """Note a change that is the whole step's, and so is not averaged. One rank calls this."""
+        self._accumulate(slot, True, control.microbatches, control)
+
+    @contextlib.contextmanager
+    def as_at_the_start(self) -> Iterator[None]:
+        """Restore them for a block, without spoiling a graph that has saved some."""
+        with contextlib.ExitStack() as stack:
+            for group in self._groups:
+                stack.enter_context(group.as_at_the_start())
+            yield
+
+    def _accumulate(self, slot: int, first: bool, share: float, control: Control) -> None:
         found = (group.accumulate(first, control.microbatches, share) for group in self._groups)
         if flags := [flag for flag in found if flag is not None]:
             control.add_to_slot("non_finite_buffers", slot, torch.stack(flags).any())

@@ -30,15 +30,23 @@ class BackwardPass:
 
 
 class Gradients:
-    """`used` tells which of `parameters` have had a gradient in this step, on this rank."""
+    """`used` tells which of `parameters` have had a gradient in this step, on this rank.
+
+    With `has_others`, the model has more parameters, and backward leaves those alone.
+    """
 
     def __init__(
-        self, buckets: list[Bucket], wire: Wire, norm_groups: Iterable[Iterable[str]] | None = None
+        self,
+        buckets: list[Bucket],
+        wire: Wire,
+        norm_groups: Iterable[Iterable[str]] | None = None,
+        has_others: bool = False,
     ) -> None:
         self.buckets, self._wire = buckets, wire
         parts = {name: part for b in buckets for name, part in zip(b.names, b.parts, strict=True)}
         self._norm_groups = [[parts[name] for name in group] for group in norm_groups or ()]
         self.parameters = [parameter for bucket in buckets for parameter in bucket.parameters]
+        self._inputs = [p for p in self.parameters if p.requires_grad] if has_others else None
         self._views = [view for bucket in buckets for view in bucket.views]
         self._places = [(bucket, n) for bucket in buckets for n in range(len(bucket.views))]
         # Weakly: the collector cannot see through these hooks, and would never free the model.
@@ -75,7 +83,7 @@ class Gradients:
             if (gradient := self.parameters[index].grad) is not None:
                 gradient.detach().mul_(scale)
         if loss.requires_grad:
-            (loss * scale if scale != 1 else loss).backward()
+            (loss * scale if scale != 1 else loss).backward(inputs=self._inputs)
         for index in left:
             self._on_gradient(index, self.parameters[index])
         for bucket in self.buckets if this_pass.ends_microbatch else ():

@@ -17,17 +17,19 @@ from torch import Tensor
 from hvdtrain.activity import phase
 from hvdtrain.config.schema import SyncConfig
 from hvdtrain.distributed.world import World
-from hvdtrain.task import Task
 from hvdtrain.training.control import Control, Totals
 from hvdtrain.training.optim.optimizer import ScheduledOptimizer
 from hvdtrain.training.parallel.replicated import Replicated, Settings
 from hvdtrain.training.parallel.wire import Wire
+from hvdtrain.training.selection import Selection
 
 
 class LocalSgd(Replicated):
-    def __init__(self, task: Task, sync: SyncConfig, world: World, settings: Settings) -> None:
+    def __init__(
+        self, selection: Selection, sync: SyncConfig, world: World, settings: Settings
+    ) -> None:
         # Summed in a world of one, the gradients stay this rank's own.
-        super().__init__(task, Wire(World()), settings)
+        super().__init__(selection, Wire(World()), settings)
         self._sync, self._world, self.layout.world = sync, world, world
         self._local_steps = 0
         self._starts: dict[str, Tensor] = {}

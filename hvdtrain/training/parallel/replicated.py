@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from hvdtrain.activity import phase
-from hvdtrain.task import Task
 from hvdtrain.training.control import Control, Totals
 from hvdtrain.training.layout import Layout
 from hvdtrain.training.optim.optimizer import ScheduledOptimizer
 from hvdtrain.training.parallel.bucket import Bucket, make_buckets, partition
 from hvdtrain.training.parallel.gradients import BackwardPass, Gradients
 from hvdtrain.training.parallel.wire import Wire
+from hvdtrain.training.selection import Selection
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,10 @@ class Settings:
 
 
 class Replicated:
-    def __init__(self, task: Task, wire: Wire, settings: Settings) -> None:
-        self._task, self._wire, self._settings = task, wire, settings
+    def __init__(self, selection: Selection, wire: Wire, settings: Settings) -> None:
+        self._selection, self._wire, self._settings = selection, wire, settings
         self.layout = Layout(wire.world)
-        self._parameters = list(task.parameters())
+        self._parameters = list(selection.parameters())
         self._make_buckets()
 
     def begin(self, control: Control, loss_scale: float) -> None:
@@ -150,11 +150,15 @@ class Replicated:
 
     def _make_buckets(self) -> None:
         self._trainable = self._requires_grad()
-        self._wire.attach(buckets := self._new_buckets())
-        self._gradients = Gradients(buckets, self._wire, self._norm_groups())
+        for bucket in (buckets := self._new_buckets()):
+            # Horovod agrees on a sum faster if its name always has the same size.
+            bucket.name = f"{self._selection.name}.{bucket.name}".lstrip(".")
+        self._wire.attach(buckets)
+        has_others = self._selection.is_partial()
+        self._gradients = Gradients(buckets, self._wire, self._norm_groups(), has_others)
 
     def _new_buckets(self) -> list[Bucket]:
-        return make_buckets(self._task.named_parameters(), self._settings.bucket_megabytes)
+        return make_buckets(self._selection.named_parameters(), self._settings.bucket_megabytes)
 
     def _norm_groups(self) -> list[dict[str, Parameter]] | None:
         """Return the parameters whose norm is added up together, unless they are the buckets."""
@@ -163,4 +167,4 @@ class Replicated:
             megabytes == self._settings.bucket_megabytes and not self._wire.scatters
         ):
             return None
-        return partition(self._task.named_parameters(), megabytes)
+        return partition(self._selection.named_parameters(), megabytes)

@@ -20,9 +20,9 @@ _FOREIGN = {
 _MOST_HOOKED = 4
 
 
-def uncalled_methods(task: Task) -> Iterator[str]:
-    """Only those beside `loss` count: a base class may well serve another trainer too."""
-    owner = next(kind for kind in type(task).__mro__ if "loss" in vars(kind))
+def uncalled_methods(task: Task, loss: str) -> Iterator[str]:
+    """Only those beside the `loss` count: a base class may well serve another trainer too."""
+    owner = next((kind for kind in type(task).__mro__ if loss in vars(kind)), Task)
     own = {name: value for name, value in vars(owner).items() if hasattr(value, "__code__")}
     called = {name for method in own.values() for name in method.__code__.co_names}
     for prefixes, remedy in _FOREIGN.items():

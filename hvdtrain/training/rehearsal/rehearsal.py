@@ -2,10 +2,11 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 from hvdtrain.activity import phase
+from hvdtrain.adapter import Adapter
 from hvdtrain.checkpoint.replicas import diverged_ranks
 from hvdtrain.config.schema import EvalConfig
 from hvdtrain.data.plan import EVALUATION, Step
@@ -14,8 +15,8 @@ from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.task import Task
 from hvdtrain.text import some
 from hvdtrain.training.evaluation import Evaluator, ScoringError
-from hvdtrain.training.parallel import Parallel
-from hvdtrain.training.rehearsal import habits, layers
+from hvdtrain.training.losses import JOINT
+from hvdtrain.training.rehearsal import habits, joint, layers
 from hvdtrain.training.rehearsal.collectives import synchronized_layers, watching_collectives
 from hvdtrain.training.rehearsal.stage import RefusedError, Stage, tolerating_errors
 from hvdtrain.training.rehearsal.sums import averaged_values, whole_and_parts
@@ -35,7 +36,9 @@ class Rehearsal:
 
     stage: Stage
     world: World
-    parallel: Parallel
+    # The task's method for each phase.
+    methods: list[str]
+    weights_kept: Callable[[], contextlib.AbstractContextManager[None]]
     # Unlike hardware rounds differently, and the first save repairs that.
     compares_replicas: bool
     findings: list[str]
@@ -44,31 +47,31 @@ class Rehearsal:
     def of_training(self, source: Source, step: Step, per_step: int) -> None:
         task, world = self.stage.task, self.world
         self.findings += [*synchronized_layers(task), *layers.hidden_parameters(task)]
-        self.findings += habits.uncalled_methods(task)
+        self.findings += habits.uncalled_methods(task, self.stage.method)
+        self.findings += joint.unused_joint_loss(task, self.methods)
+        self.findings += task.unhonoured() if isinstance(task, Adapter) else ()
         drifting = list(layers.self_changing_layers(task))
         if drifting and world.size > 1:
             raise SharedError(drifting[0], exit_status=2)
         self.findings += drifting
         examples = self._examples(source, step)
         groups, batches = whole_and_parts(examples), []
+        stages = [replace(self.stage, method=method) for method in dict.fromkeys(self.methods)]
+        passes = per_step * self.stage.loader_options.split
         with self._weights_kept("a step"):
             with untouched(task):
                 with world.fail_together(), tolerating_errors():
                     batches = self.stage.batches(source, step.epoch, groups)
                     self._batch = batches[0]
-                    self._forward(self._batch)
+                for stage in stages:
+                    with world.fail_together(), tolerating_errors():
+                        self._forward(stage, batches[0])
                 self._compare_replicas("A training step's")
             with world.fail_together():
-                with tolerating_errors():
-                    self.findings += layers.drifting_parameters(self.stage, batches[0])
                 with tolerating_errors(), untouched(task):
                     self.findings += habits.clipping_hooks(task)
-                if per_step * self.stage.loader_options.split > 1:
-                    with tolerating_errors():
-                        self._test_buffers(batches[0], batches[1])
-                with tolerating_errors(), self.stage.training_steadily():
-                    method, sizes = f"{self.stage.name}.loss", list(map(len, groups))
-                    self.findings += averaged_values(method, self.stage.loss, batches, sizes)
+                for stage in stages:
+                    self._test_loss(stage, batches, list(map(len, groups)), passes)
 
     def of_evaluation(self, evaluator: Evaluator, settings: EvalConfig, is_first: bool) -> None:
         if not evaluator.sources:
@@ -106,16 +109,38 @@ class Rehearsal:
         examples = dict.fromkeys(index for each in alike[:2] for index in each.examples)
         return list(examples)[: min(max(piece, 2), _MOST_EXAMPLES)]
 
-    def _forward(self, batch: object) -> None:
-        task = self.stage.task
+    def _test_loss(
+        self, stage: Stage, batches: list[object], sizes: list[int], passes: int
+    ) -> None:
+        """`passes` is the number of forward passes that the step's microbatches need."""
+        with tolerating_errors():
+            self.findings += layers.drifting_parameters(stage, batches[0])
+        if passes > 1:
+            with tolerating_errors():
+                self._test_buffers(joint.embedding_stage(stage), batches[0], batches[1])
+        if stage.method != JOINT:
+            with tolerating_errors(), stage.training_steadily():
+                method = f"{stage.name}.{stage.method}"
+                self.findings += averaged_values(method, stage.loss, batches, sizes)
+            return
+        with tolerating_errors():
+            for finding in joint.unrepeatable_rows(stage, batches[0]):
+                if passes > self.world.size:
+                    raise RefusedError(finding)
+                self.findings.append(finding)
+        with tolerating_errors():
+            self.findings += joint.averaged_joint_loss(stage, batches[0])
+
+    def _forward(self, stage: Stage, batch: object) -> None:
+        task = stage.task
         parameters, buffers = set(task.parameters()), layers.buffer_names(task)
         with watching_collectives(self.findings, refuse=self.world.size > 1):
-            self.stage.loss(batch)
+            stage.loss(batch)
         layers.check_same_tensors(task, parameters, buffers)
 
-    def _test_buffers(self, batch: object, other: object) -> None:
-        self.findings += layers.badly_averaged_buffers(self.stage, batch, other)
-        for finding in layers.late_buffers(self.stage, batch, other):
+    def _test_buffers(self, stage: Stage, batch: object, other: object) -> None:
+        self.findings += layers.badly_averaged_buffers(stage, batch, other)
+        for finding in layers.late_buffers(stage, batch, other):
             if self.world.size > 1:
                 raise RefusedError(finding)
             self.findings.append(finding)
@@ -153,7 +178,7 @@ class Rehearsal:
     def _weights_kept(self, what: str) -> Iterator[None]:
         with (
             phase(f"rehearsing {what}", long_running=True),
-            self.parallel.weights_kept(),
+            self.weights_kept(),
         ):
             yield
 

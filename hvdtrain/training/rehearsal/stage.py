@@ -21,9 +21,13 @@ from hvdtrain.task import Task, start_logging
 from hvdtrain.training.evaluation import NoGrad, widened
 from hvdtrain.training.layout import ShardingError
 from hvdtrain.training.logged import as_numbers
-from hvdtrain.training.objective import checked_loss
+from hvdtrain.training.losses import batch_loss
 from hvdtrain.training.precision import autocast
 from hvdtrain.training.rehearsal.traces import untouched
+from hvdtrain.training.rows import Rows
+
+# As a stage's method: a sum over the rows of `embed`, which stands in for a loss.
+EMBED = "embed"
 
 
 @dataclass
@@ -36,9 +40,12 @@ class Outcome:
 
 @dataclass
 class Stage:
+    """`method` is the task's that gives the loss."""
+
     task: Task
     loader_options: LoaderOptions
     precision: str
+    method: str = "loss"
     _no_grad: NoGrad = field(default_factory=NoGrad)
 
     @property
@@ -57,10 +64,16 @@ class Stage:
         """Run `loss` in the mode that the task is in. Each `trial` has other random numbers."""
 
         def loss_and_count(batch: Any) -> dict[str, Any]:
-            loss, count = checked_loss(self.task, self.task.loss(batch))
+            if self.method == EMBED:
+                rows = self._rows(batch)
+                return {"loss": sum(map(_weighted_sum, rows.tensors)), "count": len(rows)}
+            loss, count = batch_loss(self.task, self.method)(batch)
             return {"loss": loss, "count": count}
 
         return self._outcome(loss_and_count, batch, trial)
+
+    def embed(self, batch: Any) -> Rows:
+        return self.call(self._rows, batch).copied(self.loader_options.device)
 
     def statistics(self, batch: Any, trial: int = 0) -> Outcome:
         return self._outcome(self.task.statistics, batch, trial)
@@ -80,18 +93,31 @@ class Stage:
                     module.training = False
             yield
 
-    def _outcome(self, method: Callable[[Any], Any], batch: Any, trial: int) -> Outcome:
+    def call(self, method: Callable[[Any], Any], batch: Any, trial: int = 0) -> Any:
         device = self.loader_options.device
         reseed(derive(self.loader_options.seed, "rehearsal", trial), device)
-        logged = start_logging(self.task)
         batch = map_tensors(lambda x: x.clone() if torch.is_tensor(x) else copy.copy(x), batch)
         with autocast(self.precision, device):
-            values = map_tensors(widened, dict(self._no_grad(method, batch)))
+            return self._no_grad(method, batch)
+
+    def _rows(self, batch: Any) -> Rows:
+        embedded = getattr(self.task, EMBED)(batch)
+        return Rows.of(self.task, embedded, None, self.loader_options.device)
+
+    def _outcome(self, method: Callable[[Any], Any], batch: Any, trial: int) -> Outcome:
+        logged = start_logging(self.task)
+        values = map_tensors(widened, dict(self.call(method, batch, trial)))
         sums: dict[str, tuple[float, float]] = {}
         for name, total, count in as_numbers(logged, values.get("count", float("nan"))):
             before = sums.get(name, (0.0, 0.0))
             sums[name] = (before[0] + total, before[1] + count)
         return Outcome(values, sums)
+
+
+def _weighted_sum(rows: torch.Tensor) -> torch.Tensor:
+    """The weights tell apart rows that all have one norm."""
+    flat = rows.reshape(len(rows), -1).double().abs()
+    return (flat * (1 + torch.arange(flat.shape[1], device=flat.device).cos())).sum()
 
 
 @contextlib.contextmanager

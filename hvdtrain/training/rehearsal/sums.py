@@ -45,7 +45,7 @@ def averaged_values(
             f"{len(numbers) - 1} batches"
         )
 
-    whole, is_loss = outcomes(0)[0], method.endswith(".loss")
+    whole, is_loss = outcomes(0)[0], not method.endswith(".statistics")
     for name in whole.values:
         values: list[Any] = [each.values.get(name) for each in outcomes(0)]
         if [len(value) if isinstance(value, np.ndarray) else None for value in values] == sizes:

@@ -15,14 +15,13 @@ from torch.nn import Parameter
 
 from hvdtrain.activity import phase
 from hvdtrain.checkpoint.shards import Split, in_memory_order
-from hvdtrain.distributed.requests import Request, Requests
-from hvdtrain.task import Task
 from hvdtrain.training.control import Control
 from hvdtrain.training.optim.optimizer import ScheduledOptimizer
 from hvdtrain.training.parallel.bucket import Bucket, bucket_spans, partition
 from hvdtrain.training.parallel.replicated import Replicated, Settings
-from hvdtrain.training.parallel.sharded.whole import WholeGradients
+from hvdtrain.training.parallel.sharded.hook_gradients import HookGradients
 from hvdtrain.training.parallel.wire import Wire
+from hvdtrain.training.selection import Selection
 from hvdtrain.training.strides import dense_strides
 
 # Allgathers under way at once, so that a bucket is unpacked while it is still in the cache.
@@ -35,13 +34,20 @@ class SlicedOptimizer(Replicated):
     With `keeps_gradients`, hooks can read them after a step.
     """
 
-    def __init__(self, task: Task, wire: Wire, settings: Settings, keeps_gradients: bool) -> None:
-        self._world, named = wire.world, dict(task.named_parameters())
+    def __init__(
+        self,
+        selection: Selection,
+        wire: Wire,
+        settings: Settings,
+        for_hooks: HookGradients,
+        keeps_gradients: bool,
+    ) -> None:
+        self._world, named = wire.world, dict(selection.named_parameters())
         # Fixed for the job, since the optimizer's state follows them. A hook may thaw the frozen.
         self._groups = partition(named.items(), settings.bucket_megabytes)
         self._groups += partition(named.items(), settings.bucket_megabytes, frozen=True)
         wire.scatters = True
-        super().__init__(task, wire, settings)
+        super().__init__(selection, wire, settings)
         self._splits: dict[Parameter, Split] = {}
         for group in self._groups:
             all_spans = bucket_spans(group.values(), self._world.size)
@@ -50,9 +56,8 @@ class SlicedOptimizer(Replicated):
                 split = Split(parameter.shape, spans, strides)
                 self.layout.splits[name] = self._splits[parameter] = split
                 self.layout.pieces[parameter] = Parameter(self._own_weights(parameter))
-        self._keeps_gradients, self._divided = keeps_gradients, list(self._splits)
-        self._numbers = {parameter: number for number, parameter in enumerate(self._divided)}
-        self._requests = Requests(self._world, self._serve, on_host=False)
+                for_hooks.add(parameter, split, self.layout.pieces[parameter])
+        self._keeps_gradients, self._for_hooks = keeps_gradients, for_hooks
 
     def begin(self, control: Control, loss_scale: float) -> None:
         for piece in self.layout.pieces.values():
@@ -73,10 +78,10 @@ class SlicedOptimizer(Replicated):
         self._control.add_unreduced("sum_squared_norm", [squared_norm[0]])
 
     def as_if_whole(self) -> AbstractContextManager[Any]:
-        return WholeGradients(self._numbers, self._whole_gradient)
+        return self._for_hooks.as_if_whole()
 
     def close(self) -> None:
-        self._requests.close()
+        self._for_hooks.close()
 
     def _new_buckets(self) -> list[Bucket]:
         return [
@@ -133,16 +138,3 @@ class SlicedOptimizer(Replicated):
 
     def _like(self, parameter: Parameter) -> Tensor:
         return self._splits[parameter].empty(parameter.dtype, parameter.device)
-
-    def _whole_gradient(self, parameter: Parameter, site: str) -> Tensor | None:
-        if self.layout.pieces[parameter].grad is None:
-            return None
-        self._requests.ask(request := Request("gradient", self._numbers[parameter], site))
-        return self._serve(request)
-
-    def _serve(self, request: Request) -> Tensor:
-        parameter = self._divided[request.number]
-        whole, part = self._like(parameter), self.layout.pieces[parameter].grad
-        assert part is not None
-        self._world.wait(self._world.allgather_async(in_memory_order(whole), part, "gradient"))
-        return whole

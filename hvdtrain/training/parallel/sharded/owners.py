@@ -9,11 +9,11 @@ from torch.nn import Parameter
 
 from hvdtrain.activity import phase
 from hvdtrain.checkpoint.shards import Split
-from hvdtrain.task import Task
 from hvdtrain.training.optim.optimizer import ScheduledOptimizer
 from hvdtrain.training.parallel.bucket import Bucket
 from hvdtrain.training.parallel.replicated import Replicated, Settings
 from hvdtrain.training.parallel.wire import Wire
+from hvdtrain.training.selection import Selection
 
 
 def assign_owners(named: Mapping[str, Tensor], places: int) -> dict[str, int]:
@@ -33,9 +33,9 @@ def placeholder(like: Tensor) -> Parameter:
 class OwnedOptimizer(Replicated):
     """train.shard=optimizer with owners. All ranks get the whole gradient, and then the weights."""
 
-    def __init__(self, task: Task, wire: Wire, settings: Settings) -> None:
-        super().__init__(task, wire, settings)
-        named = {name: p for name, p in task.named_parameters() if p.numel()}
+    def __init__(self, selection: Selection, wire: Wire, settings: Settings) -> None:
+        super().__init__(selection, wire, settings)
+        named = {name: p for name, p in selection.named_parameters() if p.numel()}
         world, layout = wire.world, self.layout
         self._owners, layout.has_owners = assign_owners(named, world.size), True
         for name, parameter in named.items():

@@ -24,6 +24,7 @@ from hvdtrain.training.parallel.sharded.model import ShardedModel
 from hvdtrain.training.parallel.sharded.owners import assign_owners, placeholder
 from hvdtrain.training.parallel.sharded.unit import padded
 from hvdtrain.training.parallel.wire import Wire
+from hvdtrain.training.selection import Selection
 from hvdtrain.training.strides import dense_strides
 
 
@@ -33,7 +34,7 @@ class ShardedWeights(Replicated):
     def __init__(self, model: ShardedModel, wire: Wire, settings: Settings, by_owner: bool) -> None:
         self._model, self._group = model, model.group
         self._units = [unit for unit in model.units if unit.parameters]
-        super().__init__(model.task, wire, settings)
+        super().__init__(Selection(model.task), wire, settings)
         layout, places = self.layout, self._group.places
         layout.places, layout.strides, layout.has_owners = places, model.strides, by_owner
         named = {name: p for name, p in model.task.named_parameters() if p in model.numbers}
@@ -115,7 +116,9 @@ class ShardedWeights(Replicated):
             shard.copy_(original)
 
     def _new_buckets(self) -> list[Bucket]:
-        whole = [(n, p) for n, p in self._task.named_parameters() if p not in self._model.numbers]
+        whole = [
+            (n, p) for n, p in self._selection.named_parameters() if p not in self._model.numbers
+        ]
         is_trained = any(p.requires_grad and p.numel() for _, p in whole)
         return make_buckets(whole, self._settings.bucket_megabytes) if is_trained else []
 
@@ -160,7 +163,7 @@ class ShardedWeights(Replicated):
         """Add it up as unsharded ranks do: over the same tensors, with the same layout."""
         parts, squares, group = self._parts(), [], self._group
         views = {parameter: view for _, parameter, view in self._entries()}
-        for named in partition(self._task.named_parameters(), megabytes):
+        for named in partition(self._selection.named_parameters(), megabytes):
             like = {n: self._as_unsharded(p) for n, p in named.items()}
             bucket = Bucket(0, like, device=group.device)
             for parameter, view in zip(named.values(), bucket.views, strict=True):
