@@ -130,7 +130,10 @@ def test_what_would_fail_later_is_refused_before_the_first_step(tmp_path, overri
         (["model._target_=habits.SummingByHorovod", users.VAL], ["calls hvd.allreduce"]),
         (model("Renormalizing"), ["bias has max_norm"]),
         (model("Clustering"), ["changes the parameters encoder.weight", "rank 1"]),
-        (model("GatheringByHorovod"), ["calls hvd.allgather (users.py, line", "joint_loss(embedded)"]),
+        (
+            model("GatheringByHorovod"),
+            ["calls hvd.allgather (users.py, line", "joint_loss(embedded)"],
+        ),
         ([users.VAL, "data.val.broken=9"], ["On rank 1", "data.val cannot read example 9"]),
     ],
     ids=str,

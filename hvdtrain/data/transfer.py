@@ -43,6 +43,11 @@ def map_tensors(function: Callable[[Any], Any], value: Any, skip: Collection[str
     return mapped
 
 
+def copied(batch: Any) -> Any:
+    """Return a batch that may be changed in place, with no effect on this one's tensors."""
+    return map_tensors(lambda x: x.clone() if torch.is_tensor(x) else copy.copy(x), batch)
+
+
 def _fields(value: Any) -> Iterable[tuple[Any, Any]] | None:
     """Return a container's items, each with its key, attribute or position."""
     if isinstance(value, Mapping):

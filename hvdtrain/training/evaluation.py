@@ -1,7 +1,6 @@
 """Exact evaluation: sums over every example once, added in plan order."""
 
 import contextlib
-import copy
 import functools
 import logging
 import math
@@ -21,7 +20,7 @@ from hvdtrain.data.plan import EVALUATION
 from hvdtrain.data.plan.microbatches import even_cuts
 from hvdtrain.data.reading import LoadedBatch
 from hvdtrain.data.source import Source
-from hvdtrain.data.transfer import map_tensors
+from hvdtrain.data.transfer import copied, map_tensors
 from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.errors import UsageError
 from hvdtrain.modes import eval_mode
@@ -53,19 +52,21 @@ class StoppedError(Exception):
 class NoGrad:
     """Calls without autograd, until a task turns out to need it, as for a gradient in its loss."""
 
-    def __init__(self) -> None:
-        self._needed = False
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._needed = device, False
 
-    def __call__(self, function: Callable[..., Any], batch: Any, *more: Any) -> Any:
+    def __call__(self, seed: int, function: Callable[..., Any], batch: Any, *more: Any) -> Any:
         if not self._needed:
+            # A try that fails may have drawn random numbers, and changed its batch.
+            reseed(seed, self._device)
             try:
                 with torch.no_grad():
-                    # A copy, since the task may take items out of a dict before it fails.
-                    return function(copy.copy(batch) if type(batch) is dict else batch, *more)
+                    return function(copied(batch), *more)
             except RuntimeError as error:
                 if "does not require grad" not in str(error):
                     raise
             self._needed = True
+        reseed(seed, self._device)
         with torch.enable_grad():
             return function(batch, *more)
 
@@ -81,7 +82,7 @@ class Evaluator:
         self.sources, self._world, self._precision = sources, world, config.train.precision
         self._config, batch = config, config.batch
         self._loader_options, self._seed = loader_options, loader_options.seed
-        self._no_grad = NoGrad()
+        self._no_grad = NoGrad(loader_options.device)
         self._measured: list[Any] = []
         # Asked after each microbatch. It need not be true on all ranks at once.
         self.should_stop: Callable[[], bool] = lambda: False
@@ -183,10 +184,9 @@ class Evaluator:
     def _joint_sums(self, task: Task, rows: Rows, chosen: np.ndarray, number: int) -> Any:
         device = self._loader_options.device
         given = Rows(rows.form, [tensor[chosen].to(device) for tensor in rows.tensors]).embedded()
-        reseed(derive(self._seed, "evaluation", -1, number), device)
-        work = functools.partial(_sums, task, JOINT)
+        seed, work = derive(self._seed, JOINT, -1, number), functools.partial(_sums, task, JOINT)
         with autocast(self._precision, device):
-            return map_tensors(widened, self._no_grad(work, given, chosen))
+            return map_tensors(widened, self._no_grad(seed, work, given, chosen))
 
     def _mine(self, name: str) -> range:
         return range(self._world.rank, len(self.plans[name]), self._world.size)
@@ -220,9 +220,9 @@ class Evaluator:
     def _results(self, loaded: LoadedBatch, work: Work) -> Iterator[Any]:
         device = self._loader_options.device
         for piece, (batch, examples) in enumerate(zip(loaded.batches, loaded.pieces, strict=True)):
-            reseed(derive(self._seed, "evaluation", *loaded.microbatch.place(piece)[1:]), device)
+            seed = derive(self._seed, "evaluation", *loaded.microbatch.place(piece)[1:])
             with phase("evaluation"), autocast(self._precision, device):
-                result = map_tensors(widened, self._no_grad(work, batch, examples))
+                result = map_tensors(widened, self._no_grad(seed, work, batch, examples))
             yield result
 
 

@@ -1,5 +1,6 @@
 """Test a task that has `embed` and `joint_loss`."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -55,7 +56,9 @@ def averaged_joint_loss(stage: Stage, batch: Any) -> Iterator[str]:
     with untouched(stage.task):
         rows = stage.embed(batch)
     (loss, count), (more, more_count) = values(1), values(_COPIES)
-    if loss and more_count == _COPIES * count and 0.9 < more / loss < _COPIES / 2:
+    # Copies add log 4 to a mean cross-entropy, or twice that if it is taken both ways.
+    is_shifted = any(math.isclose(more - loss, n * math.log(_COPIES), rel_tol=0.01) for n in (1, 2))
+    if loss and more_count == _COPIES * count and (is_shifted or 0.9 < more / loss < _COPIES / 2):
         yield (
             f"{stage.name}.{JOINT} {MEAN_LOSS}: {len(rows)} rows give {loss:.4g}, and {_COPIES} "
             f"copies of them {more:.4g}. The engine divides by the count itself. Use "

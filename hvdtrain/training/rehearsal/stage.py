@@ -1,9 +1,8 @@
 """Run a task on a few examples."""
 
 import contextlib
-import copy
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,11 +11,11 @@ from hvdtrain.activity import activity
 from hvdtrain.data.loader import LoaderOptions, WorkerError, load
 from hvdtrain.data.plan import Microbatch
 from hvdtrain.data.source import Source
-from hvdtrain.data.transfer import map_tensors
+from hvdtrain.data.transfer import copied, map_tensors
 from hvdtrain.distributed.advice import gpu_fault
 from hvdtrain.errors import UsageError
 from hvdtrain.modes import eval_mode
-from hvdtrain.seeding import derive, reseed
+from hvdtrain.seeding import derive
 from hvdtrain.task import Task, start_logging
 from hvdtrain.training.evaluation import NoGrad, widened
 from hvdtrain.training.layout import ShardingError
@@ -46,7 +45,9 @@ class Stage:
     loader_options: LoaderOptions
     precision: str
     method: str = "loss"
-    _no_grad: NoGrad = field(default_factory=NoGrad)
+
+    def __post_init__(self) -> None:
+        self._no_grad = NoGrad(self.loader_options.device)
 
     @property
     def name(self) -> str:
@@ -94,19 +95,17 @@ class Stage:
             yield
 
     def call(self, method: Callable[[Any], Any], batch: Any, trial: int = 0) -> Any:
-        device = self.loader_options.device
-        reseed(derive(self.loader_options.seed, "rehearsal", trial), device)
-        batch = map_tensors(lambda x: x.clone() if torch.is_tensor(x) else copy.copy(x), batch)
-        with autocast(self.precision, device):
-            return self._no_grad(method, batch)
+        seed = derive(self.loader_options.seed, "rehearsal", trial)
+        with autocast(self.precision, self.loader_options.device):
+            return self._no_grad(seed, method, copied(batch))
 
     def _rows(self, batch: Any) -> Rows:
         embedded = getattr(self.task, EMBED)(batch)
         return Rows.of(self.task, embedded, None, self.loader_options.device)
 
     def _outcome(self, method: Callable[[Any], Any], batch: Any, trial: int) -> Outcome:
-        logged = start_logging(self.task)
-        values = map_tensors(widened, dict(self.call(method, batch, trial)))
+        logged, result = self.call(lambda b: (start_logging(self.task), method(b)), batch, trial)
+        values = map_tensors(widened, dict(result))
         sums: dict[str, tuple[float, float]] = {}
         for name, total, count in as_numbers(logged, values.get("count", float("nan"))):
             before = sums.get(name, (0.0, 0.0))

@@ -1,0 +1,2 @@
+_target_: embeddings.Encoder
+name: sentence-transformers/all-MiniLM-L6-v2
