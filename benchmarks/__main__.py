@@ -11,6 +11,7 @@ import torch
 
 from benchmarks import (
     insight,
+    joint,
     language,
     links,
     mirroring,
@@ -31,6 +32,8 @@ PARTS = {
     "memory": peers.memory,
     "shard": sharding.speed,
     "shard_memory": sharding.memory,
+    "joint": joint.speed,
+    "joint_memory": joint.memory,
     "engine": overheads.engine,
     "saving": overheads.saving,
     "resume": resuming.main,

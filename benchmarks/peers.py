@@ -47,8 +47,11 @@ class Contender:
         self._answers()
 
     def time(self, workload: str, steps: int) -> list[float]:
+        return self.run(overrides(workload, self._bench.folder, WARM_UP_STEPS + steps))
+
+    def run(self, settings: list[str]) -> list[float]:
         """Return the seconds a step and the peak memory, on the rank where they are most."""
-        self._order(overrides(workload, self._bench.folder, WARM_UP_STEPS + steps))
+        self._order(settings)
         return [max(map(float, column)) for column in zip(*self._answers(), strict=True)]
 
     def _order(self, settings: list[str]) -> None:

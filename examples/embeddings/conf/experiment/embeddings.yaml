@@ -4,6 +4,6 @@ defaults:
   - override /optim: adamw
 optim: {lr: 5e-5, reference_batch: 16, clip_norm: 1}
 schedule: {shape: linear, warmup: 0.1}
-batch: {size: 8, total: 256}
+batch: {size: 32, total: 256}
 train: {epochs: 1}
 eval: {metric: accuracy}
