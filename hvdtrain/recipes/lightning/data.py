@@ -22,12 +22,11 @@ from hvdtrain.seeding import reseed
 
 _STAGES = {"train": "fit", "val": "fit", "test": "test", "predict": "predict"}
 _WHOLE = (data.SequentialSampler, data.DistributedSampler, data.WeightedRandomSampler)
+_open: "weakref.WeakValueDictionary[str, Loaders]" = weakref.WeakValueDictionary()
 
 
 class Loaders:
     """One owner for a process, so that training, validation and the model see one `setup`."""
-
-    _open: "weakref.WeakValueDictionary[str, Loaders]" = weakref.WeakValueDictionary()
 
     def __init__(self, node: Any, seed: int, stage: str) -> None:
         self.seed, self._stage = seed, stage
@@ -41,7 +40,7 @@ class Loaders:
     @classmethod
     def shared(cls, module: Any, seed: int, stage: str = "fit") -> "Loaders":
         key = repr((module, seed, stage))
-        cls._open[key] = loaders = cls._open.get(key) or cls(module, seed, stage)
+        _open[key] = loaders = _open.get(key) or cls(module, seed, stage)
         return loaders
 
     def prepare(self) -> None:

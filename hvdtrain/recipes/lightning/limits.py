@@ -86,9 +86,9 @@ def _of_validation(module: Any, val: Mapping[str, Any] | None) -> Iterator[str]:
         )
     elif not val and overrides(module, "validation_step"):
         yield f"{name}.validation_step is never called, since there is no data.val. Add one."
-    elif val and "_target_" not in val and len(val) > 1:
-        if "dataloader_idx" in inspect.signature(module.validation_step).parameters:
-            yield (
-                "Each named set in data.val is a validation run of its own, with dataloader_idx=0. "
-                "To number them, return them from a val_dataloader, under data=lightning."
-            )
+    is_named = val and "_target_" not in val and len(val) > 1
+    if is_named and "dataloader_idx" in inspect.signature(module.validation_step).parameters:
+        yield (
+            "Each named set in data.val is a validation run of its own, with dataloader_idx=0. "
+            "To number them, return them from a val_dataloader, under data=lightning."
+        )
