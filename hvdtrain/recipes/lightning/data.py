@@ -103,8 +103,8 @@ class Loaders:
                 )
             if loader.drop_last and count % size:
                 yield (
-                    f"{where}'s drop_last is not needed: all {count:,} examples are used, in "
-                    "microbatches whose sizes differ by one at most. If the module needs one "
+                    f"{where}'s drop_last is not followed: all {count:,} examples are used, and "
+                    "the last two microbatches share what is left. If the module needs one "
                     f"size, give the loader a Subset of {count - count % size:,}."
                 )
         for loader in self._loaders.get("val", ()):
