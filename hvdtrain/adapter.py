@@ -13,7 +13,7 @@ from hvdtrain.task import Task
 class Adapter(Task):
     """Training calls `attach`, `hook` and `unhonoured` once each, in that order."""
 
-    # The number of the microbatch in hand, within its epoch or evaluation set. The engine sets it.
+    # How many microbatches of its epoch or set come before the one in hand. The engine sets it.
     batch_index = 0
 
     def attach(self, config: dict[str, Any], steps: int, steps_per_epoch: int) -> Optimizer | None:
@@ -29,8 +29,25 @@ class Adapter(Task):
         return Hook()
 
     def unhonoured(self) -> Iterator[str]:
-        """Yield a warning for each thing that the model asks for, and will not get."""
+        """After the rehearsal, yield a warning for each thing that the model will not get."""
         yield from ()
+
+    def take_notes(self) -> list[tuple[int, Any]]:
+        """After a step, return (batch_index, note) for what each microbatch has left here."""
+        return []
+
+    def join_notes(self, notes: list[Any], ends_epoch: bool) -> None:
+        """Take the notes of all ranks, in the order of their microbatches, before the hooks run."""
+
+    def figures(self) -> dict[str, float]:
+        """Return values for the line of metrics that is being written."""
+        return {}
+
+    def begin_evaluation(self) -> None:
+        """Called on every rank before each set, whether or not the rank gets any of it."""
+
+    def leave_evaluation(self) -> None:
+        """Called in place of `scores`, when a stop has cut the set short."""
 
 
 def has_hooks(task: Task, config: Config) -> bool:

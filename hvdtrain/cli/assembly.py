@@ -159,6 +159,7 @@ class Assembly:
         step = next(self.data.plan.steps(progress.position))
         rehearsal.of_training(self.data.train, step, progress.position.per_step)
         rehearsal.of_evaluation(loop.evaluator, self.config.eval, is_first=not progress.val)
+        rehearsal.of_adapter()
 
     def plan_to_follow(self) -> Plan:
         return self.data.plan

@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass, field
 
 from hvdtrain.activity import activity
+from hvdtrain.adapter import Adapter
 from hvdtrain.check.gradients import unused_parameters
 from hvdtrain.check.neighbours import dependence_on_neighbours
 from hvdtrain.check.overlap import shared_examples
@@ -27,6 +28,7 @@ from hvdtrain.data.plan import Position
 from hvdtrain.distributed.advice import gpu_fault, with_advice
 from hvdtrain.distributed.launcher import detect
 from hvdtrain.errors import JobError, UsageError
+from hvdtrain.hook import Run
 from hvdtrain.task import Task
 from hvdtrain.text import duration, plural
 from hvdtrain.training.losses import JOINT
@@ -125,12 +127,16 @@ class _Check:
         config.train.exact = (options.split > 1 or is_joint) and device.type == "cpu"
         trained = {name: p.requires_grad for name, p in loop.state.task.named_parameters()}
         self._reference = assembly.reference
+        steps = loop.stream.total_steps(loop.progress)
         del loop, assembly
         gc.collect()
 
         # A task of its own, since the engine takes a training task's gradients away.
         with watching_collectives(self.findings, refuse=False):
             task = build_task(config, data.metadata, device)
+        if isinstance(task, Adapter):  # its loss may need what these set up
+            optimizer = task.attach(config.to_dict(), steps, -(-len(data.plan.epoch(0)) // 2))
+            task.hook().on_start(Run(task, config.to_dict(), None, optimizer=optimizer))
         for name, parameter in task.named_parameters():
             parameter.requires_grad_(trained[name])
         for method, names in phases:

@@ -55,9 +55,19 @@ def override(
         old = tree[group].get(name) if group == "data" and "data" not in named else None
         if isinstance(old, str):
             tree["data"] = repointed(tree["data"], old, str(value_of(item)))
+        variable = name.partition(".")[0]
+        if group == "data" and variable not in ("train", "val"):
+            _refer_to(tree["data"], variable)
     if "data" in named:
         tree["data"]["train"] = {**_node(tree, "data", "train"), "path": None}
     return _apply(tree, values, problems)
+
+
+def _refer_to(data: dict[str, Any], variable: str) -> None:
+    """Make the sets' copies of a node such as `data.module` follow it again."""
+    for node in (_node(data, "train"), _node(data, "val")):
+        if _node(data, variable) and node.get(variable) == data[variable]:
+            node[variable] = f"${{data.{variable}}}"
 
 
 def _apply(files: dict[str, Any], values: list[Override], problems: list[str]) -> dict[str, Any]:
@@ -137,7 +147,7 @@ def _set(tree: dict[str, Any], item: Override, problems: list[str]) -> None:
         if isinstance(node, list) and part.isdigit() and int(part) < len(node):
             node = node[int(part)]
         elif isinstance(node, dict):
-            if node.get(part) is None:
+            if node.get(part) in (None, "???"):
                 node[part] = {}
             node = node[part]
     if isinstance(node, list) and name.isdigit() and int(name) < len(node):

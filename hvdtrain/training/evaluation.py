@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from hvdtrain.activity import activity, phase
-from hvdtrain.adapter import note_batch_index
+from hvdtrain.adapter import Adapter, note_batch_index
 from hvdtrain.config.phases import main_phase, phases_of
 from hvdtrain.config.schema import Config
 from hvdtrain.data.loader import LoaderOptions, load
@@ -100,10 +100,15 @@ class Evaluator:
         self._measured = []
         methods, main = self._methods(task)
         for name in self.sources:
+            if isinstance(task, Adapter):
+                with phase("evaluation"), self._world.fail_together():
+                    task.begin_evaluation()
             with metric_objects.measuring(task, self._world) as measured:
                 by_phase = {p: self._sums(task, name, m, sample) for p, m in methods.items()}
             self._measured += measured
             if None in by_phase.values():
+                if isinstance(task, Adapter):
+                    task.leave_evaluation()
                 raise StoppedError
             with phase("scoring", long_running=True), self._world.fail_together(ScoringError):
                 totals, logged = _added([sums for sums, _ in by_phase[main] or ()]), Scores()

@@ -1,6 +1,7 @@
 """Add up the values that a task gave to `Task.log`."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 from hvdtrain.errors import UsageError
@@ -31,6 +32,11 @@ def as_numbers(logged: Logged, count: Any) -> list[tuple[str, float, float]]:
     if taken := [name for name, _, _ in numbers if name in _RESERVED]:
         raise UsageError(f"Task.log cannot use the name {taken[0]}, a built-in metric. Rename it.")
     return numbers
+
+
+def unreserved(values: dict[str, float], taken: Collection[str]) -> dict[str, float]:
+    """Another trainer's model cannot be asked to rename its values."""
+    return {"module/" * (n in _RESERVED or n in taken) + n: value for n, value in values.items()}
 
 
 def ratios(by_rank: list[dict[Any, list[tuple[str, float, float]]]]) -> dict[str, float]:

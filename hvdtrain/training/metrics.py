@@ -2,17 +2,20 @@
 
 import math
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import torch
 
 from hvdtrain.activity import phase
+from hvdtrain.adapter import Adapter
 from hvdtrain.checkpoint.shards import is_dtensor, local
 from hvdtrain.config.schema import LogConfig
 from hvdtrain.monitor.meter import Measured
 from hvdtrain.monitor.recorder import Recorder
 from hvdtrain.task import Task
 from hvdtrain.training.control import Decision
+from hvdtrain.training.logged import unreserved
 from hvdtrain.training.mixing import MixtureProgress
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.step import StepResult, TrainPhase, TrainStep
@@ -38,8 +41,15 @@ class StepMetrics:
             due = step.number % self.settings.every_steps == 0
             is_last = step.number == self._total_steps
             due |= step.number == 1 or is_last or bool(self.mixture and step.ends_epoch)
+            if adapter := self.task if isinstance(self.task, Adapter) else None:
+                due |= step.ends_epoch
+                by_rank = self.train_step.world.allgather(adapter.take_notes())
+                notes = sorted((pair for theirs in by_rank for pair in theirs), key=itemgetter(0))
+                adapter.join_notes([note for _, note in notes], step.ends_epoch)
             # These cost a read from the device each.
             extras = self._logged_values(result) if due else {}
+            if due and adapter:
+                extras |= unreserved(adapter.figures(), line)
             if due and self.settings.weight_norm:
                 extras["weight_norm"] = _weight_norm(self.task, self.train_step)
             if self.mixture:

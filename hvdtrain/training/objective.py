@@ -64,6 +64,7 @@ class Objective:
         for number, slot in enumerate(step.rounds, 1):
             with self._parallel.round(last=number == len(step.rounds)):
                 if slot is not None:
+                    note_batch_index(self._task, step.turn(slot))
                     self._run_microbatch(batches.take(slot), slot, control, step.records_norm(slot))
 
     def probe(self, loaded: LoadedBatch, control: Control) -> None:
@@ -122,7 +123,6 @@ class Objective:
     def _forward(self, loaded: LoadedBatch, piece: int) -> tuple[Any, Logged]:
         if self._logged:  # an earlier forward pass has changed them
             self._buffers.restore()
-        note_batch_index(self._task, loaded.microbatch.number)
         # Seeded by its place in the plan, so dropout is the same on whichever rank runs it.
         place = loaded.microbatch.place(piece)
         return self._call(self._function, loaded.batches[piece], "forward", *place)

@@ -50,7 +50,9 @@ class EpochPlan:
                 members = order[edges[index] : edges[index + 1]].tolist()
                 last = index == len(edges) - 2
                 size, cost = float(sums[0][index]), float(sums[1][index])
-                yield Step([epoch[m] for m in members], following if last else after, size, cost)
+                microbatches = [epoch[m] for m in members]
+                taken = len(epoch) - len(order) + int(edges[index])
+                yield Step(microbatches, following if last else after, size, cost, taken)
             position = following
 
     def steps_left(self, position: Position) -> int | None:

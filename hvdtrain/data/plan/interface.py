@@ -63,6 +63,13 @@ class Step:
     after: Position
     size: float = 0
     cost: float = 0
+    # The epoch's microbatches in earlier steps.
+    taken: int = 0
+
+    def turn(self, slot: int) -> int:
+        """Count up through an epoch, which a shuffled microbatch's own number does not."""
+        number = self.microbatches[slot].number
+        return self.taken + sum(each.number < number for each in self.microbatches)
 
     @property
     def epoch(self) -> int:

@@ -49,7 +49,6 @@ class Rehearsal:
         self.findings += [*synchronized_layers(task), *layers.hidden_parameters(task)]
         self.findings += habits.uncalled_methods(task, self.stage.method)
         self.findings += joint.unused_joint_loss(task, self.methods)
-        self.findings += task.unhonoured() if isinstance(task, Adapter) else ()
         drifting = list(layers.self_changing_layers(task))
         if drifting and world.size > 1:
             raise SharedError(drifting[0], exit_status=2)
@@ -99,6 +98,12 @@ class Rehearsal:
                     return  # the fault is not the evaluation's, and step 1 names its examples
                 raise SharedError(f"{str(error).rstrip()}\n{_UNTRAINED}", 2) from None
             self._compare_replicas("An evaluation's")
+
+    def of_adapter(self) -> None:
+        """This comes last, since an adapter learns from the trials what its model asks for."""
+        if isinstance(task := self.stage.task, Adapter):
+            with self.world.fail_together():
+                self.findings += task.unhonoured()
 
     def _examples(self, source: Source, step: Step) -> list[int]:
         """Return no more than fit in memory at once, but two if the step has them."""
