@@ -13,6 +13,7 @@ from harness import TESTS, execute, hvdtrain, train
 from safetensors.torch import load_file, save_file
 
 DATA = {"Classifier": "Points", "Autoencoder": None, "Distiller": "Sentences"}
+TRAINING = ("train/", "epoch_loss", "loss", "lr")
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -38,8 +39,8 @@ def by_lightning(name):
             seen["losses"].append(outputs["loss"].item())
 
         def on_validation_end(self, trainer, module):
-            names = trainer._results.metrics(on_step=False)["callback"]
-            seen["val"].append({key: value.item() for key, value in names.items()})
+            figures = trainer.callback_metrics.items()
+            seen["val"].append({k: v.item() for k, v in figures if not k.startswith(TRAINING)})
 
         def on_train_epoch_start(self, trainer, module):
             seen["epochs"].append({k: v.item() for k, v in trainer.callback_metrics.items()})
@@ -86,8 +87,8 @@ def test_five_steps_match_lightnings_trainer(tmp_path, name, ranks):
 
 @pytest.mark.parametrize("name", DATA)
 def test_one_result_on_any_ranks_and_across_a_resume(tmp_path, name):
-    # Two microbatches a step leave the third rank without work.
-    words = [*chosen(name, 6, shuffle=True), "batch.per_step=2", "train.epochs=3"]
+    # Seven microbatches make steps of 3, 2 and 2, so the third rank is without work in some.
+    words = [*chosen(name, 5, shuffle=True), "batch.per_step=3", "train.epochs=3"]
     words += ["train.exact=true"]
     if name == "Classifier":
         words += ["model.module.dropout=0.3", "data.module.split_seed=null"]

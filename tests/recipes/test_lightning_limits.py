@@ -47,7 +47,8 @@ def loader(*arguments, **options):
 
 
 class Stream(data.IterableDataset):
-    pass
+    def __iter__(self):
+        return iter(points(4))
 
 
 def set_rate(self, batch):
@@ -108,7 +109,7 @@ def test_other_classes_are_refused(tmp_path, given):
     hvdtrain(*words[:3], words[-1]).refused("Module.train_dataloader", "data.module._target_")
 
 
-def test_what_is_not_honoured_is_listed_before_step_one(tmp_path, given):
+def test_what_is_not_honoured_is_listed_before_step_one(tmp_path, given, said):
     def setup(self, stage):
         self.right, self.mean = 0, torchmetrics.MeanMetric()
         self.pearson = torchmetrics.PearsonCorrCoef()
@@ -140,7 +141,8 @@ def test_what_is_not_honoured_is_listed_before_step_one(tmp_path, given):
     phrases = ["Module.optimizer_step", "Module.on_after_backward", "eval.patience", "self.logger"]
     phrases += ["self.trainer.save_checkpoint", "changes self.right", "self.mean.compute()"]
     phrases += ["self.pearson", "batch.size=8", "batch.shuffle=true", "drop_last", "worker_init_fn"]
-    before, _ = train(tmp_path, *WORDS).result.output.split("Run folder:")
+    train(tmp_path, *WORDS)
+    before = said.text.partition("Run folder:")[0]
     checked = hvdtrain("check", *WORDS)
     assert checked.status == 2
     assert not [p for p in phrases if p not in before or p not in checked.stdout], before

@@ -66,8 +66,8 @@ class Loaders:
             found = getattr(owner, method)() if overrides(owner, method) else None
             found = getattr(found, "flattened", found)  # a CombinedLoader
             found = list(found.values()) if isinstance(found, Mapping) else found
-            several = isinstance(found, list | tuple)
-            self._loaders[split] = list(found) if several else [] if found is None else [found]
+            loaders = found if isinstance(found, list | tuple) else [found]
+            self._loaders[split] = [loader for loader in loaders if loader is not None]
         return self._loaders[split]
 
     def differences(self, batch: Mapping[str, Any]) -> Iterator[str]:
@@ -238,7 +238,7 @@ def _is_datamodule(owner: Any) -> bool:
 def _part(loader: Any, where: str, is_training: bool) -> _Part:
     if not isinstance(loader, data.DataLoader):
         raise UsageError(f"{where} returns a {type(loader).__name__}. Return a torch DataLoader.")
-    dataset = loader.dataset
+    dataset: Any = loader.dataset
     if isinstance(dataset, data.IterableDataset):
         raise UsageError(
             f"{where} reads a {type(dataset).__name__}, which cannot be indexed, and so cannot be "

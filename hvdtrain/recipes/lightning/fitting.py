@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from hvdtrain.errors import UsageError
 from hvdtrain.hook import Hook, Run
 from hvdtrain.recipes.lightning.attributes import SavedAttributes
 from hvdtrain.recipes.lightning.inspection import overrides, reads_argument
@@ -41,10 +42,12 @@ class Fitting(Hook):
     def on_start(self, run: Run) -> None:
         trainer, saved = self._trainer, self._saved
         trainer.has_folder = run.folder is not None
-        trainer.default_root_dir = trainer.log_dir = str(run.folder or self._config["run"]["dir"])
+        trainer.default_root_dir = trainer.log_dir = str(
+            run.folder or self._config["run"]["dir"] or "."
+        )
         trainer.global_step = run.step
         trainer.current_epoch = saved["current_epoch"] if saved else run.epoch
-        if not trainer.optimizers:
+        if run.optimizer and not trainer.optimizers:
             trainer.optimizers.append(run.optimizer)
         self._start_job(is_resumed=saved is not None)
         self.metrics = Metrics(self._module, trainer.findings)
@@ -97,6 +100,10 @@ class Fitting(Hook):
             for name, value in self._validation.buffers.items():
                 self._module.get_buffer(name).copy_(value)
         self._trainer.stage = "train"
+        # Of several named sets, a bare name means the first.
+        if (val := self._config["data"]["val"]) and "_target_" not in val:
+            first = f"{next(name for name in val if val[name])}/"
+            self._trainer.note(scores | {k.removeprefix(first): v for k, v in scores.items()})
         if self._place.pop("awaits_scores", False):
             self._after_validation(run)
         if self._trainer.should_stop:
@@ -131,6 +138,7 @@ class Fitting(Hook):
             "place": dict(self._place),
             "current_epoch": trainer.current_epoch,
             "schedulers": self._schedulers.state_dict() if self._has_own_optimizer else None,
+            "waiting": dict(self._waiting),
             "epoch_values": dict(self._epoch.state),
             "callback_metrics": {name: float(v) for name, v in trainer.callback_metrics.items()},
             "metrics": self.metrics.state_dict(),
@@ -143,6 +151,7 @@ class Fitting(Hook):
 
     def _restore(self, saved: dict[str, Any]) -> None:
         self._place, self._epoch.state, self._saved = saved["place"], saved["epoch_values"], None
+        self._waiting = saved["waiting"]
         if saved["schedulers"] and self._has_own_optimizer:
             self._schedulers.load_state_dict(saved["schedulers"])
         self._trainer.note(saved["callback_metrics"])
@@ -214,7 +223,13 @@ class Fitting(Hook):
         seed = derive(self._config["seed"], method, trainer.global_step if step is None else step)
         reseed(seed, self._module.device)
         trainer.stage = "train"
+        sizes = self._schedulers.group_sizes()
         trainer.call(method, *arguments)
+        if self._schedulers.group_sizes() != sizes:
+            raise UsageError(
+                f"{method} adds to the optimizer, or replaces it. Give it all the parameters in "
+                "configure_optimizers, frozen ones too, and thaw those when they are due."
+            )
         self._note(trainer._results.take())
 
     def _note(self, entries: list[Entry]) -> None:

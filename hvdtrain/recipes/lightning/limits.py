@@ -65,7 +65,7 @@ def unhonoured(trainer: Trainer, config: Mapping[str, Any]) -> Iterator[str]:
     for callback in callbacks if isinstance(callbacks, list | tuple) else [callbacks]:
         kind = type(callback).__name__
         remedy = _CALLBACKS.get(kind, "a hvdtrain.Hook")
-        yield f"{name}.configure_callbacks returns a {kind}, which is never called. Use {remedy}."
+        yield f"{name}.configure_callbacks returns {kind}, which is never called. Use {remedy}."
     for method, owner, attribute in attribute_reads(module):
         if method.startswith(("test_", "on_test_")):
             continue
@@ -73,7 +73,7 @@ def unhonoured(trainer: Trainer, config: Mapping[str, Any]) -> Iterator[str]:
             trainer.findings.warn(NO_LOGGER)
         is_known = attribute in (*OF_A_RUN, *vars(trainer)) or hasattr(Trainer, attribute)
         if owner == "trainer" and not is_known:
-            yield f"{name}.{method} fails if it reaches this: {lacking(attribute)}"
+            yield f"{lacking(attribute)} {name}.{method} will fail where it reads that."
     yield from _of_validation(module, config["data"].get("val"))
 
 

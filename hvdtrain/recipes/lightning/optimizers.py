@@ -165,6 +165,9 @@ class Schedulers:
         for group, rate in zip(self._groups(), saved["rates"], strict=True):
             group["lr"] = rate
 
+    def group_sizes(self) -> list[tuple[int, int]]:
+        return [(id(group), len(group["params"])) for group in self._groups()]
+
     def _kinds(self) -> list[str]:
         return [type(config.scheduler).__name__ for config in self._configs]
 

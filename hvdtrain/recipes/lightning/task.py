@@ -78,6 +78,9 @@ class Lightning(Wrapper, Adapter):
         yield from limits.unhonoured(self._trainer, self._config)
         if loaders := self._loaders():
             yield from loaders.differences(self._config["batch"])
+        elif overrides(self.module, "train_dataloader"):
+            name = type(self.module).__name__
+            yield f"{name}.train_dataloader is never called. To use it, add data=lightning."
         yield from self._trainer.findings.listed()
 
     def loss(self, batch: Any) -> tuple[Tensor, float | Tensor]:
@@ -118,6 +121,9 @@ class Lightning(Wrapper, Adapter):
 
     def begin_evaluation(self) -> None:
         self._validation.begin()
+
+    def leave_evaluation(self) -> None:
+        self._validation.leave()
 
     def statistics(self, batch: Any) -> Mapping[str, Any]:
         self._validation.set_modes()

@@ -57,16 +57,16 @@ class Findings:
 class _NoLogger:
     """Takes any call, such as `self.logger.experiment.add_image(...)`."""
 
-    def __init__(self, findings: Findings) -> None:
-        self._findings = findings
+    def __init__(self, trainer: "Trainer") -> None:
+        self._trainer = trainer
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return os.getcwd() if name.endswith("_dir") else self
+        return self._trainer.log_dir if name.endswith("_dir") else self
 
     def __call__(self, *arguments: Any, **named: Any) -> "_NoLogger":
-        self._findings.warn(NO_LOGGER)
+        self._trainer.findings.warn(NO_LOGGER)
         return self
 
 
@@ -85,7 +85,7 @@ class Trainer:
     def __init__(self, module: Any = None, loaders: Callable[[], Any] = lambda: None) -> None:
         self.lightning_module = self.model = module
         self._loaders, self._results, self.findings = loaders, Results(), Findings()
-        self.logger = _NoLogger(self.findings)
+        self.logger = _NoLogger(self)
         self.loggers = [self.logger]
         self.default_root_dir = self.log_dir = os.getcwd()
         self.global_step = self.current_epoch = 0
@@ -156,7 +156,8 @@ class Trainer:
 
     @property
     def train_dataloader(self) -> Any:
-        return (loaders := self._loaders()) and loaders.of("train", alone=True)[0]
+        found = (loaders := self._loaders()) and loaders.of("train", alone=True)
+        return found[0] if found else None
 
     @property
     def val_dataloaders(self) -> Any:

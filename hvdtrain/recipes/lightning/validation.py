@@ -44,19 +44,22 @@ class Validation:
         trainer, module = self._trainer, self._module
         of_steps, of_hooks = Tally("epoch"), Tally("epoch").add(self._at_start)
         before = {name: (buffer, buffer._version) for name, buffer in module.named_buffers()}
-        with self._in_hooks():
-            for record in records:
-                record.apply(module, metrics)
-                of_steps.add(record.entries)
-            values = of_steps.values(module)
-            returned = values.pop(RETURNED, None)
-            trainer.note(with_bare_names(values, "epoch"))
-            trainer.call("on_validation_epoch_end")
-            values |= of_hooks.add(self._logged()).values(module)
-            trainer.note(values := with_bare_names(values, "epoch"))
+        try:
+            with self._in_hooks():
+                for record in records:
+                    record.apply(module, metrics)
+                    of_steps.add(record.entries)
+                values = of_steps.values(module)
+                returned = values.pop(RETURNED, None)
+                trainer.note(with_bare_names(values, "epoch"))
+                trainer.call("on_validation_epoch_end")
+                values |= of_hooks.add(self._logged()).values(module)
+                trainer.note(values := with_bare_names(values, "epoch"))
+        finally:  # the rehearsal goes on after a sample that could not be scored
             of_steps.reset(module)
             of_hooks.reset(module)
-            trainer.call("on_validation_end")
+            self._logged()
+            self.leave()
         self.buffers = {
             name: buffer.clone()
             for name, buffer in module.named_buffers()
@@ -67,6 +70,11 @@ class Validation:
             values["module/examples"] = values.pop("examples")
         loss = _loss_among(values, returned)
         return values if loss is None else {"loss": loss, **values}
+
+    def leave(self) -> None:
+        """The module may have swapped other weights in at the start."""
+        with self._in_hooks():
+            self._trainer.call("on_validation_end")
 
     def _logged(self) -> list[Entry]:
         return self._trainer._results.take()
