@@ -143,6 +143,11 @@ def test_the_rehearsal_leaves_no_trace(tmp_path):
     assert (rehearsed.sha, rehearsed.summary["val"]) == (plain.sha, plain.summary["val"])
 
 
+def test_an_early_stop_ends_each_epoch_once(tmp_path):
+    run = train(tmp_path, *chosen("Autoencoder"), "eval.target=9", "eval.every_steps=4")
+    assert run.summary["step"] == 4 and run.result.output.count("epoch_loss") == 2
+
+
 def test_on_a_gpu_with_loader_workers(tmp_path, standin_gpus):
     words = [*chosen("Classifier", 8), "train.max_steps=3", "data.module.split_seed=null"]
     words += ["batch.per_step=2"]

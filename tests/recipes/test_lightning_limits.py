@@ -10,6 +10,8 @@ from lightning_modules import Plain, Points, points
 from torch.optim import SGD, lr_scheduler
 from torch.utils import data
 
+from hvdtrain.training.requests import RequestPoller
+
 WORDS = ["model=lightning", f"model.module._target_={__name__}.Module", "data=lightning"]
 WORDS += [f"data.module._target_={__name__}.Data", "batch.size=16", "batch.shuffle=false"]
 WORDS += ["train.epochs=2", "log.every_steps=1", "log.tensorboard=false"]
@@ -209,6 +211,31 @@ def test_own_scheduler_step_and_checkpoint_entries_survive_a_resume(tmp_path, gi
     longer = train(tmp_path / "longer", *WORDS, "train.epochs=3")
     assert [line["lr"] for line in longer.steps[::2]] == [0.1, 0.025, 0.00625]
     assert (longer.sha, loaded) == (whole.sha, [2])
+
+
+def test_a_hook_may_not_add_to_the_optimizer(tmp_path, given):
+    def on_train_epoch_start(self):
+        self.optimizers().add_param_group({"params": [self.net.bias]})
+
+    given(
+        configure_optimizers=lambda self: SGD([self.net.weight], 0.1),
+        on_train_epoch_start=on_train_epoch_start,
+    )
+    hvdtrain(*WORDS, f"run.dir={tmp_path}").refused("on_train_epoch_start adds to the optimizer")
+
+
+def test_validation_ends_even_if_a_stop_cuts_it_short(tmp_path, given, monkeypatch):
+    def swap(self):
+        self.net.weight.neg_()
+
+    given(on_validation_start=swap, on_validation_end=swap)
+    whole = train(tmp_path / "whole", *WORDS)
+    with monkeypatch.context() as patch:
+        patch.setattr(RequestPoller, "is_stopping", lambda self: True)
+        cut = train(tmp_path / "cut", *WORDS, "train.stop_after=2")
+    assert "cut short" in cut.result.output
+    assert cut.sha == train(tmp_path / "paused", *WORDS, "train.stop_after=2").sha
+    assert train(tmp_path / "cut", *WORDS).sha == whole.sha
 
 
 def test_a_batch_may_be_left_out_and_the_module_may_stop_the_run(tmp_path, given):

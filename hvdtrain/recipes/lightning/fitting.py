@@ -113,7 +113,7 @@ class Fitting(Hook):
         if summary["status"] != "finished":
             return
         versions = [parameter._version for parameter in self._module.parameters()]
-        if self._place["epoch"] != "due":
+        if self._place["steps"]:  # an early stop comes after the next epoch has started
             self._close_epoch()
         self._call("on_train_end")
         self._call("on_fit_end")

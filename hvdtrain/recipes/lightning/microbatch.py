@@ -50,6 +50,7 @@ class Record:
         for path, items in self.tensors["lists"]:
             extend(module, path, items)
         metrics.add(self.tensors["metrics"])
+        module.trainer.should_stop |= self.tensors["stops"]
 
 
 @dataclass
@@ -72,7 +73,7 @@ def recording(trainer: Trainer, metrics: Metrics, method: str) -> Iterator[Captu
     finally:
         trainer.in_microbatch, capture.entries = False, trainer._results.take()
     added, changed = growth.take()
-    capture.tensors = {"lists": added, "metrics": updates}
+    capture.tensors = {"lists": added, "metrics": updates, "stops": trainer.should_stop}
     if changed:
         trainer.findings.warn(
             f"{method} changes {some((f'self.{name}' for name in changed), 4)}, which on several "

@@ -217,7 +217,7 @@ class Lightning(Wrapper, Adapter):
             for e in capture.entries
         ]
         if not has_step:
-            entries, capture.tensors = [], {"lists": [], "metrics": {}}
+            entries, capture.tensors = [], {**capture.tensors, "lists": [], "metrics": {}}
         entries += [] if number else returned_loss(output, entries)
         return Record(_weighted(entries, first_length(batch) or size), capture.tensors).on_host()
 
