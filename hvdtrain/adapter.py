@@ -1,6 +1,6 @@
 """What the engine offers a task that wraps another trainer's model. It is not public."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.optim import Optimizer
@@ -31,6 +31,9 @@ class Adapter(Task):
     def unhonoured(self) -> Iterator[str]:
         """After the rehearsal, yield a warning for each thing that the model will not get."""
         yield from ()
+
+    def compile_step(self, compiled: Callable[[Any], Any]) -> None:
+        """Under `train.compile`, apply this to the model's own step. `loss` is not compiled."""
 
     def take_notes(self) -> list[tuple[int, Any]]:
         """After a step, return (batch_index, note) for what each microbatch has left here."""

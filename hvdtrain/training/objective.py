@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from hvdtrain.activity import activity, phase
-from hvdtrain.adapter import note_batch_index
+from hvdtrain.adapter import Adapter, note_batch_index
 from hvdtrain.config.schema import TrainConfig
 from hvdtrain.data.reading import LoadedBatch
 from hvdtrain.distributed.advice import gpu_fault, with_advice
@@ -48,6 +48,9 @@ class Objective:
         self._parallel, self._buffers = parallel, buffers
         function = getattr(task, method)
         self._function = compiled(function, train.exact) if train.compile else function
+        if train.compile and isinstance(task, Adapter):
+            self._function = function
+            task.compile_step(lambda step: compiled(step, train.exact))
         self._of_phase = f" of the phase {name}" if name else ""
         # All ranks then learn of an error in the forward pass, and can go on to another run.
         self.shares_errors = False

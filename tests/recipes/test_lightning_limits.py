@@ -111,7 +111,7 @@ def test_other_classes_are_refused(tmp_path, given):
     hvdtrain(*words[:3], words[-1]).refused("Module.train_dataloader", "data.module._target_")
 
 
-def test_what_is_not_honoured_is_listed_before_step_one(tmp_path, given, said):
+def test_what_is_not_honoured_is_listed_before_step_one(tmp_path, given):
     def setup(self, stage):
         self.right, self.mean = 0, torchmetrics.MeanMetric()
         self.pearson = torchmetrics.PearsonCorrCoef()
@@ -143,8 +143,8 @@ def test_what_is_not_honoured_is_listed_before_step_one(tmp_path, given, said):
     phrases = ["Module.optimizer_step", "Module.on_after_backward", "eval.patience", "self.logger"]
     phrases += ["self.trainer.save_checkpoint", "changes self.right", "self.mean.compute()"]
     phrases += ["self.pearson", "batch.size=8", "batch.shuffle=true", "drop_last", "worker_init_fn"]
-    train(tmp_path, *WORDS)
-    before = said.text.partition("Run folder:")[0]
+    before = train(tmp_path, *WORDS).result.stderr
+    # A warning that came later would be no finding.
     checked = hvdtrain("check", *WORDS)
     assert checked.status == 2
     assert not [p for p in phrases if p not in before or p not in checked.stdout], before

@@ -1,7 +1,7 @@
 """A task round a LightningModule."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -82,6 +82,9 @@ class Lightning(Wrapper, Adapter):
             name = type(self.module).__name__
             yield f"{name}.train_dataloader is never called. To use it, add data=lightning."
         yield from self._trainer.findings.listed()
+
+    def compile_step(self, compiled: Callable[[Any], Any]) -> None:
+        self._trainer.compile_step(compiled)
 
     def loss(self, batch: Any) -> tuple[Tensor, float | Tensor]:
         trainer, index = self._trainer, self.batch_index

@@ -103,6 +103,7 @@ class Trainer:
         # "train", "validate" or "predict"; and whether this rank has a microbatch to itself.
         self.stage, self.in_microbatch = "train", False
         self.has_folder = True
+        self._compiled: dict[str, Any] = {}
 
     def __getattr__(self, name: str) -> Any:
         if name in OF_A_RUN:
@@ -171,9 +172,14 @@ class Trainer:
             return None
         function, module._current_fx_name = getattr(module, method), method
         try:
-            return function(*positional(function, *arguments))
+            return self._compiled.get(method, function)(*positional(function, *arguments))
         finally:
             module._current_fx_name = None
+
+    def compile_step(self, compiled: Callable[[Any], Any]) -> None:
+        self._compiled["training_step"] = compiled(self.lightning_module.training_step)
+        # Traced, it would be compiled again for each length of its list.
+        vars(self._results)["log"] = torch.compiler.disable(self._results.log)
 
     def note(self, values: Mapping[str, float]) -> None:
         self.callback_metrics.update({name: torch.tensor(value) for name, value in values.items()})
