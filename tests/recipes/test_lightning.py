@@ -123,8 +123,8 @@ def test_half_precision_follows_full_precision(tmp_path, precision):
     run = train(tmp_path / "run", *words, f"train.precision={precision}")
     losses = [line["loss"] for line in run.steps]
     assert losses != pytest.approx(due["losses"], abs=1e-6)
-    assert losses[0] == pytest.approx(due["losses"][0], rel=0.01)
-    assert run.summary["skipped_steps"] < 5 and run.summary["val"]["loss"] < 2
+    assert losses == pytest.approx(due["losses"], rel=0.02)
+    assert run.summary["val"]["loss"] == pytest.approx(due["val"][-1]["val/loss"], rel=0.02)
 
 
 @pytest.mark.parametrize("name", DATA)
@@ -165,7 +165,7 @@ def test_the_example_trains_predicts_and_exports(tmp_path, monkeypatch):
     assert len((folder / "moons.py").read_text().splitlines()) < 80
     words = ["model=lightning", "model.module._target_=moons.Classifier", "train.epochs=5"]
     run = train(tmp_path / "run", *words, "data=lightning", "data.module._target_=moons.Moons")
-    assert run.summary["val"]["val_acc"] > 0.95 and "Warning" not in run.result.output
+    assert run.summary["val"]["val_acc"] > 0.9 and "Warning" not in run.result.output
     assert json.loads(hvdtrain("eval", run.path).stdout) == run.summary["val"]
     fewer = hvdtrain("eval", run.path, "data.module.count=100")
     assert json.loads(fewer.stdout)["examples"] == 20

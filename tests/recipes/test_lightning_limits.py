@@ -306,3 +306,20 @@ def test_a_module_may_leave_the_optimizer_and_the_data_to_the_config(tmp_path, m
     assert "has no validation_step" in run.result.output
     assert run.steps[0]["lr"] == 0.5 and run.summary["val"]["loss"] < run.steps[0]["loss"]
     assert len(hvdtrain("predict", run.path).stdout.splitlines()) == 20
+
+
+def test_a_monitor_means_the_first_of_several_named_sets(tmp_path, given):
+    monitored = []
+    given(
+        **with_scheduler(
+            lambda o: {
+                "optimizer": o,
+                "lr_scheduler": lr_scheduler.ReduceLROnPlateau(o),
+                "monitor": "val_loss",
+            }
+        ),
+        lr_scheduler_step=lambda self, scheduler, metric: monitored.append(metric.item()),
+    )
+    sets = [f"data.val.set{n}={{_target_:lightning_modules.points,count:{n}}}" for n in (9, 5)]
+    scores = train(tmp_path, *WORDS, "data.val=null", *sets).summary["val"]
+    assert monitored[-1] == pytest.approx(scores["set9/val_loss"]) != scores["set5/val_loss"]

@@ -21,7 +21,6 @@ from hvdtrain.recipes.lightning.trainer import Trainer
 from hvdtrain.seeding import reseed
 
 _STAGES = {"train": "fit", "val": "fit", "test": "test", "predict": "predict"}
-_WHOLE = (data.SequentialSampler, data.DistributedSampler, data.WeightedRandomSampler)
 _open: "weakref.WeakValueDictionary[str, Loaders]" = weakref.WeakValueDictionary()
 
 
@@ -75,7 +74,7 @@ class Loaders:
         size = batch["size"] or DEFAULT_BATCH_SIZE
         for loader in self._loaders.get("train", ()):
             where, sampler = f"{self.name}.train_dataloader", loader.sampler
-            if loader.batch_size is None or _indices(sampler) is None:
+            if loader.batch_size is None or _indices(loader) is None:
                 kind = type(sampler if loader.batch_size else loader.batch_sampler).__name__
                 yield (
                     f"{where}'s {kind} is not used: an epoch takes each example of the data set "
@@ -93,7 +92,7 @@ class Loaders:
                     f"{where} has shuffle={shuffles}, but batch.shuffle decides. "
                     f"Set batch.shuffle={str(shuffles).lower()}, or change the loader."
                 )
-            count = len(_indices(sampler) or loader.dataset)
+            count = len(_indices(loader))
             if isinstance(sampler, data.WeightedRandomSampler) and (
                 len(sampler) != count or not sampler.replacement
             ):
@@ -249,20 +248,23 @@ def _part(loader: Any, where: str, is_training: bool) -> _Part:
             f"{where} has batch_size=None, but hvdtrain makes the batches. Let the data set "
             "return one example, and give the loader a batch_size."
         )
-    indices = _indices(loader.sampler) if loader.batch_size else None
-    if indices is None and not is_training:
-        indices = [index for batch in loader.batch_sampler for index in batch]
-    size = loader.batch_size or 1
-    return _Part(dataset, indices or range(len(dataset)), loader.collate_fn, size)
+    indices = _indices(loader) if loader.batch_size else None
+    if indices is None:
+        drawn = (index for batch in loader.batch_sampler for index in batch)
+        indices = range(len(dataset)) if is_training else list(drawn)
+    return _Part(dataset, indices, loader.collate_fn, loader.batch_size or 1)
 
 
-def _indices(sampler: Any) -> list[int] | None:
-    """Return the examples that a sampler keeps to: [] for all, and None if that is not known."""
-    if type(sampler) is data.RandomSampler:
+def _indices(loader: Any) -> Any:
+    """Return the examples that a loader's sampler keeps to, or None if that is not known."""
+    sampler, kind = loader.sampler, type(loader.sampler)
+    if kind is data.SequentialSampler:
+        return range(len(sampler))
+    if kind is data.RandomSampler:
         is_whole = not sampler.replacement and len(sampler) == len(sampler.data_source)
-        return [] if is_whole else None
-    if type(sampler) is data.SubsetRandomSampler:
+        return range(len(sampler)) if is_whole else None
+    if kind is data.SubsetRandomSampler:
         return list(map(int, sampler.indices))
-    if isinstance(sampler, list | range):
-        return list(sampler)
-    return [] if type(sampler) in _WHOLE else None
+    if kind in (data.DistributedSampler, data.WeightedRandomSampler):
+        return range(len(loader.dataset))
+    return sampler if kind in (list, range) else None

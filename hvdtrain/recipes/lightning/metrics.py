@@ -24,14 +24,16 @@ class Metrics:
     def __init__(self, module: Module, findings: Findings) -> None:
         self._findings = findings
         self._by_name: dict[str, Any] = {}
+        self._all: list[Any] = []
         if not (library := sys.modules.get("torchmetrics")):
             return
         for name, each in _layers(module):
             if isinstance(each, library.MetricCollection):
                 # Its members would share state, in groups that each rank finds from its own data.
                 each._enable_compute_groups, each._groups_checked, each._groups = False, False, {}
-            elif isinstance(each, library.Metric) and each._defaults:
-                self._by_name[name] = each
+            elif isinstance(each, library.Metric):
+                self._all.append(each)
+                self._by_name |= {name: each} if each._defaults else {}
 
     @contextlib.contextmanager
     def set_aside(self, method: str) -> Iterator[States]:
@@ -71,6 +73,7 @@ class Metrics:
                 else:
                     setattr(metric, key, _JOINS[reduction.__name__](total, state[key]))
             metric._update_count += state["_update_count"]
+        for metric in self._all if updates else ():  # a wrapper caches its value too
             metric._computed = None
 
     def state_dict(self) -> States:

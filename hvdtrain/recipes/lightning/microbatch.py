@@ -72,7 +72,7 @@ def recording(trainer: Trainer, metrics: Metrics, method: str) -> Iterator[Captu
             yield capture
     finally:
         trainer.in_microbatch, capture.entries = False, trainer._results.take()
-    added, changed = growth.take()
+        added, changed = growth.take()  # also of a step that fails, and is tried again
     capture.tensors = {"lists": added, "metrics": updates, "stops": trainer.should_stop}
     if changed:
         trainer.findings.warn(
