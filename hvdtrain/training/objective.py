@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from hvdtrain.activity import activity, phase
-from hvdtrain.adapter import note_batch_index
+from hvdtrain.adapter import Adapter, note_batch_index
 from hvdtrain.config.schema import TrainConfig
 from hvdtrain.data.reading import LoadedBatch
 from hvdtrain.distributed.advice import gpu_fault, with_advice
@@ -48,6 +48,9 @@ class Objective:
         self._parallel, self._buffers = parallel, buffers
         function = getattr(task, method)
         self._function = compiled(function, train.exact) if train.compile else function
+        if train.compile and isinstance(task, Adapter):
+            self._function = function
+            task.compile_step(lambda step: compiled(step, train.exact))
         self._of_phase = f" of the phase {name}" if name else ""
         # All ranks then learn of an error in the forward pass, and can go on to another run.
         self.shares_errors = False
@@ -64,6 +67,7 @@ class Objective:
         for number, slot in enumerate(step.rounds, 1):
             with self._parallel.round(last=number == len(step.rounds)):
                 if slot is not None:
+                    note_batch_index(self._task, step.turn(slot))
                     self._run_microbatch(batches.take(slot), slot, control, step.records_norm(slot))
 
     def probe(self, loaded: LoadedBatch, control: Control) -> None:
@@ -122,7 +126,6 @@ class Objective:
     def _forward(self, loaded: LoadedBatch, piece: int) -> tuple[Any, Logged]:
         if self._logged:  # an earlier forward pass has changed them
             self._buffers.restore()
-        note_batch_index(self._task, loaded.microbatch.number)
         # Seeded by its place in the plan, so dropout is the same on whichever rank runs it.
         place = loaded.microbatch.place(piece)
         return self._call(self._function, loaded.batches[piece], "forward", *place)
