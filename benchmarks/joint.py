@@ -48,6 +48,14 @@ class Local(Joint):
         return self.joint_loss(self.embed(batch))
 
 
+class AfterSearch(hvdtrain.Hook):
+    """cuDNN's search for kernels, in the first step, takes more memory than any step after it."""
+
+    def on_step(self, run: Any, metrics: dict[str, Any]) -> None:
+        if run.step == 1 and torch.cuda.is_initialized():
+            torch.cuda.reset_peak_memory_stats()
+
+
 def _settings(task: str, per_rank: int, steps: int) -> list[str]:
     words = ["~model", f"+model={{_target_:benchmarks.joint.{task}}}", "data.val=null"]
     words += ["~data.train", "+data.train={_target_:benchmarks.joint.Views}", "optim.lr=0.001"]
@@ -76,7 +84,8 @@ def memory(bench: Bench) -> Any:
     for microbatches in (2, 64):
         with contextlib.ExitStack() as stack:
             job = Contender(bench, "hvdtrain", 1, stack)
-            peaks[microbatches] = job.run(_settings("Joint", microbatches, 5))[1]
+            hook = "hooks.peak._target_=benchmarks.joint.AfterSearch"
+            peaks[microbatches] = job.run([*_settings("Joint", microbatches, 5), hook])[1]
     few, many = peaks.values()
     print(
         f"Peak memory of a joint step: {byte_size(few)} with 2 microbatches, and "

@@ -19,7 +19,8 @@ def test_links_and_keys_are_real(page):
         if anchor:
             titles = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8").lower())
             assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], anchor
-    known = [*(key for key, _, _ in keys()), "run.optimizer", "run.task"]  # a hook's run
+    # The last three are of a hook's run.
+    known = [*(key for key, _, _ in keys()), "run.optimizer", "run.optimizers", "run.task"]
     sections = {key.partition(".")[0] for key in known if "." in key} - {"optim"}
     for name in re.findall(rf"[`']((?:{'|'.join(sections)})\.[a-z_.]*[a-z_])", text):
         is_file = name.endswith((".json", ".log", ".gz", ".md", ".py"))

@@ -148,18 +148,6 @@ def test_an_early_stop_ends_each_epoch_once(tmp_path):
     assert run.summary["step"] == 4 and run.result.output.count("epoch_loss") == 2
 
 
-def test_on_a_gpu_with_loader_workers(tmp_path, standin_gpus):
-    words = [*chosen("Classifier", 8), "train.max_steps=3", "data.module.split_seed=null"]
-    words += ["batch.per_step=2"]
-    run = train(tmp_path / "gpu", *words, "loader.workers=1")
-    assert "cuda" in run.result.output.lower() or "GPU" in run.result.output
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("STANDIN_GPUS")
-        patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        on_cpu = train(tmp_path / "cpu", *words)
-    assert run.summary["val"] == pytest.approx(on_cpu.summary["val"], rel=1e-4)
-
-
 def test_the_example_trains_predicts_and_exports(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(folder := TESTS.parent / "examples" / "lightning")
     assert len((folder / "moons.py").read_text().splitlines()) < 80

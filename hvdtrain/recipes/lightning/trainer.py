@@ -189,7 +189,7 @@ class Trainer:
             self.findings.refuse(
                 "training_step calls self.all_gather, but ranks need not be at the same "
                 "microbatch, and the loss would depend on their number. For a loss over the whole "
-                "global batch, write a task with a joint loss: see docs/phases.md."
+                "global batch, write a task with a joint loss: see docs/joint-losses.md."
             )
         return tensor  # an epoch's lists are whole already
 
