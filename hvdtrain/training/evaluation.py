@@ -17,7 +17,6 @@ from hvdtrain.config.phases import main_phase, phases_of
 from hvdtrain.config.schema import Config
 from hvdtrain.data.loader import LoaderOptions, load
 from hvdtrain.data.plan import EVALUATION
-from hvdtrain.data.plan.microbatches import even_cuts
 from hvdtrain.data.reading import LoadedBatch
 from hvdtrain.data.source import Source
 from hvdtrain.data.transfer import copied, map_tensors
@@ -28,10 +27,10 @@ from hvdtrain.seeding import derive, reseed
 from hvdtrain.task import Logged, Task, start_logging
 from hvdtrain.text import suggestion
 from hvdtrain.training import metric_objects
+from hvdtrain.training.embedded_set import EmbeddedBatch, own_groups
 from hvdtrain.training.logged import as_numbers, ratios
 from hvdtrain.training.losses import JOINT, checked_loss, loss_methods
 from hvdtrain.training.precision import autocast
-from hvdtrain.training.rows import Rows, joined
 
 log = logging.getLogger(__name__)
 
@@ -169,29 +168,23 @@ class Evaluator:
         return methods, phases[main_phase(phases)].name
 
     def _sums(self, task: Task, name: str, method: str, sample: bool) -> list[BatchResult] | None:
+        world, device = self._world, self._loader_options.device
+        work = functools.partial(_sums, task, method)
         if method != JOINT:
-            return self._each_piece(task, name, functools.partial(_sums, task, method), sample)
-        work = functools.partial(_embedded, task, self._loader_options.device)
-        if (pieces := self._each_piece(task, name, work, sample)) is None:
+            return self._each_piece(task, name, work, sample)
+        batches = self._each_piece(
+            task, name, functools.partial(EmbeddedBatch, task, device), sample
+        )
+        if batches is None:
             return None
-        world, examples = self._world, np.concatenate([each.examples for each in pieces])
-        rows, mine = joined([each.rows for each in pieces]), {}
-        # The set's own order, and no setting of the cluster, decides which rows meet.
-        order = np.argsort(examples)
-        drawn = np.random.default_rng(derive(0, JOINT)).permutation(len(order))
-        groups = np.split(drawn, even_cuts(len(order), self._config.eval.joint_examples)[1:-1])
+        mine, groups = {}, own_groups(batches, self._config.eval.joint_examples, world, device)
         with world.fail_together(), phase(f"{JOINT} in an evaluation"), eval_mode(task):
-            for number in range(world.rank, len(groups), world.size):
-                mine[number] = self._joint_sums(task, rows, order[np.sort(groups[number])], number)
+            for number, rows, examples in groups:
+                mine[number] = self._call(
+                    derive(self._seed, JOINT, -1, number), work, rows, examples
+                )
         merged = {n: each for theirs in world.allgather(mine) for n, each in theirs.items()}
-        return [merged[n] for n in sorted(merged)] + [({}, each.logged) for each in pieces]
-
-    def _joint_sums(self, task: Task, rows: Rows, chosen: np.ndarray, number: int) -> Any:
-        device = self._loader_options.device
-        given = Rows(rows.form, [tensor[chosen].to(device) for tensor in rows.tensors]).embedded()
-        seed, work = derive(self._seed, JOINT, -1, number), functools.partial(_sums, task, JOINT)
-        with autocast(self._precision, device):
-            return map_tensors(widened, self._no_grad(seed, work, given, chosen))
+        return [merged[n] for n in sorted(merged)] + [({}, batch.logged) for batch in batches]
 
     def _mine(self, name: str) -> range:
         return range(self._world.rank, len(self.plans[name]), self._world.size)
@@ -223,12 +216,13 @@ class Evaluator:
         return [result for number in sorted(results) for result in results[number]]
 
     def _results(self, loaded: LoadedBatch, work: Work) -> Iterator[Any]:
-        device = self._loader_options.device
         for piece, (batch, examples) in enumerate(zip(loaded.batches, loaded.pieces, strict=True)):
             seed = derive(self._seed, "evaluation", *loaded.microbatch.place(piece)[1:])
-            with phase("evaluation"), autocast(self._precision, device):
-                result = map_tensors(widened, self._no_grad(seed, work, batch, examples))
-            yield result
+            yield self._call(seed, work, batch, examples)
+
+    def _call(self, seed: int, work: Work, given: Any, examples: list[int]) -> Any:
+        with phase("evaluation"), autocast(self._precision, self._loader_options.device):
+            return map_tensors(widened, self._no_grad(seed, work, given, examples))
 
 
 def _sums(task: Task, method: str, given: Any, examples: list[int]) -> BatchResult:
@@ -238,19 +232,6 @@ def _sums(task: Task, method: str, given: Any, examples: list[int]) -> BatchResu
         result = dict(zip(("loss", "count"), checked_loss(task, result, method), strict=True))
     sums = {**result, "examples": len(examples)}
     return sums, (logged, sums.get("count", len(examples)))
-
-
-class _Embedded:
-    """No container, so that its rows travel in their own types."""
-
-    def __init__(self, examples: list[int], rows: Rows, logged: tuple[Logged, Any]) -> None:
-        self.examples, self.rows, self.logged = examples, rows, logged
-
-
-def _embedded(task: Any, device: torch.device, batch: Any, examples: list[int]) -> _Embedded:
-    logged = start_logging(task)
-    rows = Rows.of(task, task.embed(batch), len(examples), device).copied(torch.device("cpu"))
-    return _Embedded(examples, rows, (map_tensors(widened, logged), len(examples)))
 
 
 def _logged_scores(phase_name: str, results: list[BatchResult]) -> Scores:
