@@ -13,7 +13,8 @@ import hvdtrain
 
 def read_lines(path):
     with fsspec.open(path, "rt", compression="infer", encoding="utf-8-sig") as file:
-        return [line.strip() for line in file]
+        text = file.read().rstrip()
+    return [line.strip() for line in text.split("\n")] if text else []
 
 
 class Pairs:
