@@ -208,6 +208,11 @@ class Distiller(lightning.LightningModule):
         return [optimizer], [{"scheduler": both, "interval": "step"}, halving]
 
 
+class Annealer:
+    def __init__(self):
+        self.weight = 1.0
+
+
 class Plain(lightning.LightningModule):
     """The tests' variations start from this."""
 

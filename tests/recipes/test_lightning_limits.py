@@ -1,12 +1,14 @@
 """What a module or its loaders ask for is honoured, listed before step 1, or refused."""
 
+import os
+
 import lightning
 import pytest
 import torch
 import torchmetrics
 from harness import hvdtrain, train
 from lightning.pytorch.callbacks import EarlyStopping
-from lightning_modules import Plain, Points, points
+from lightning_modules import Annealer, Plain, Points, points
 from torch.optim import SGD, lr_scheduler
 from torch.utils import data
 
@@ -57,6 +59,10 @@ def set_rate(self, batch):
     self.optimizers().param_groups[0]["lr"] /= 2
 
 
+def set_decay(self, batch):
+    self.optimizers().param_groups[0]["weight_decay"] += 0.1
+
+
 REFUSED = {
     "manual": ({"automatic_optimization": False}, "optimizes manually", "docs/phases.md"),
     "two optimizers": (
@@ -68,6 +74,15 @@ REFUSED = {
         *("self.all_gather", "joint loss"),
     ),
     "rate in a step": ({"training_step": after_step(set_rate)}, "changes the learning rate"),
+    "decay in a step": ({"training_step": after_step(set_decay)}, "on_train_batch_end"),
+    "freezing in a step": (
+        {"training_step": after_step(lambda self, batch: self.net.bias.requires_grad_(False))},
+        *("freezes or thaws", "on_train_epoch_start"),
+    ),
+    "strategy": (
+        {"on_fit_start": lambda self: self.trainer.strategy.root_device},
+        "no self.trainer.strategy.root_device",
+    ),
     "no loss": ({"training_step": lambda self, batch: {"cost": 1}}, "under 'loss'"),
     "iterator": ({"training_step": lambda self, dataloader_iter: None}, "dataloader_iter"),
     "early end": ({"on_train_batch_start": lambda self, batch, n: -1}, "returns -1"),
@@ -127,6 +142,7 @@ def test_what_is_not_honoured_is_listed_before_step_one(tmp_path, given):
 
     def on_train_epoch_end(self):
         self.logger.experiment.add_text("note", "text")
+        os.path.join(self.logger.save_dir, self.logger.name, self.logger.experiment.dir)
         if self.current_epoch > 5:
             self.trainer.save_checkpoint("late.ckpt")
 
@@ -211,6 +227,63 @@ def test_own_scheduler_step_and_checkpoint_entries_survive_a_resume(tmp_path, gi
     longer = train(tmp_path / "longer", *WORDS, "train.epochs=3")
     assert [line["lr"] for line in longer.steps[::2]] == [0.1, 0.025, 0.00625]
     assert (longer.sha, loaded) == (whole.sha, [2])
+
+
+def test_what_hooks_set_survives_a_resume_and_its_rehearsal(tmp_path, given):
+    trials = []
+
+    def setup(self, stage):
+        self.hparams.weight, self.net.scale, self.net.shift = 1.0, 1.0, 0.0
+        self.annealer, self.net.bias.requires_grad = Annealer(), False
+
+    def forward(self, x):
+        weight = self.hparams.weight * self.annealer.weight * self.net.scale
+        return self.net(x + self.net.shift) * weight
+
+    def on_train_batch_end(self):
+        self.hparams.weight *= 1.1
+        self.annealer.weight *= 1.2
+        self.net.scale *= 1.3
+
+    def on_validation_epoch_end(self):
+        trials.append(self.trainer.sanity_checking)
+        self.net.shift += 0.1
+        self.net.bias.requires_grad_(self.current_epoch > 0)
+        self.optimizers().param_groups[0]["lr"] /= 2
+        self.log("drawn", torch.rand(()))
+
+    hooks = setup, forward, on_train_batch_end, on_validation_epoch_end
+    given(**{hook.__name__: hook for hook in hooks})
+    whole = train(tmp_path / "whole", *WORDS)
+    train(tmp_path / "paused", *WORDS, "train.stop_after=3")
+    assert train(tmp_path / "paused", *WORDS).sha == whole.sha
+    assert trials == [True, False, False, True, False, True, False]
+    # Unseeded, it would follow the rank's last microbatch.
+    other = train(tmp_path / "other", *WORDS, "batch.size=5", "train.max_steps=1")
+    assert other.summary["val"]["drawn"] == whole.summary["val"]["drawn"]
+
+
+def test_a_changed_data_set_and_a_forward_of_keywords_get_messages(tmp_path, given):
+    def on_train_epoch_end(self):
+        self.trainer.train_dataloader.dataset.dataset.noise = self.current_epoch
+
+    given(
+        on_train_epoch_end=on_train_epoch_end,
+        forward=lambda self, *, x: self.net(x),
+        training_step=lambda self, batch: self(x=batch[0]).square().mean(),
+        validation_step=lambda self, batch: self.training_step(batch),
+    )
+    assert "changes TensorDataset.noise" in train(tmp_path, *WORDS).result.stderr
+    hvdtrain("predict", tmp_path).refused("Module.forward", "predict_step")
+
+
+def test_an_optimizer_may_start_without_a_learning_rate(tmp_path, given):
+    class Rateless(SGD):
+        def step(self, closure=None):
+            self.param_groups[0]["lr"] = 0.1
+
+    given(configure_optimizers=lambda self: Rateless([{"params": self.parameters(), "lr": None}]))
+    assert train(tmp_path, *WORDS).summary["step"] == 4
 
 
 def test_a_hook_may_not_add_to_the_optimizer(tmp_path, given):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import sys
 import sysconfig
 from collections import OrderedDict, defaultdict, deque
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Subset
 
 from hvdtrain.recipes.lightning.inspection import base_class
 
@@ -82,8 +83,12 @@ class SavedAttributes:
 
     def __init__(self, module: Module) -> None:
         self._module, self._at_start = module, _own(module)
+        # The user's own objects, such as a schedule for a loss's weight.
+        self._helpers = {k: v for k, v in self._at_start.items() if not isinstance(v, dict)}
+        self._helpers["hparams"] = module.hparams
+        self._of_helpers = self._helpers_scalars()
         self._outlines = {name: _outline(value) for name, value in self._at_start.items()}
-        # What the epoch's hooks have set in layers, such as a dropout rate.
+        # What hooks have set in layers, such as a dropout rate.
         self._of_layers: set[tuple[str, str]] = set()
 
     @contextlib.contextmanager
@@ -97,6 +102,9 @@ class SavedAttributes:
         """Return what has changed, by layer and name, and the lists that no checkpoint can hold."""
         scalars = self._layers_scalars() if self._of_layers else {}
         state, lost = {key: scalars[key] for key in sorted(self._of_layers & set(scalars))}, []
+        for key, value in self._helpers_scalars().items():
+            if not _is_same(value, self._of_helpers.get(key, value)):
+                state[key] = value
         for name, value in _own(self._module).items():
             if name in self._outlines and _outline(value) == self._outlines[name]:
                 continue
@@ -108,11 +116,19 @@ class SavedAttributes:
 
     def load_state_dict(self, state: dict[tuple[str, str], Any]) -> None:
         for (layer, name), value in state.items():
-            owner = self._module.get_submodule(layer)
+            owner = operator.attrgetter(layer)(self._module) if layer else self._module
             if isinstance(live := vars(owner).get(name), defaultdict) and isinstance(value, dict):
                 value = defaultdict(live.default_factory, value)
             setattr(owner, name, value)
             self._of_layers |= {(layer, name)} if layer else set()
+
+    def _helpers_scalars(self) -> dict[tuple[str, str], Any]:
+        return {
+            (helper, name): value
+            for helper, each in self._helpers.items()
+            for name, value in (_entries(each) or {}).items()
+            if type(value) in (*_SCALARS, np.float64)
+        }
 
     def _layers_scalars(self) -> dict[tuple[str, str], Any]:
         return {
@@ -121,6 +137,20 @@ class SavedAttributes:
             for name, value in vars(module).items()
             if layer and isinstance(value, _SCALARS) and name[0] != "_" and name != "training"
         }
+
+
+@contextlib.contextmanager
+def watching_data(owners: list[Any]) -> Iterator[list[str]]:
+    """The list gets what the block has set in the data sets that these hold."""
+    held = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
+    datasets, changed = [each for each in held if isinstance(each, Dataset)], list[str]()
+    for each in datasets:
+        datasets += [each.dataset] if isinstance(each, Subset) else []
+    before = [dict(vars(each)) for each in datasets]
+    yield changed
+    for each, values in zip(datasets, before, strict=True):
+        names = (k for k, v in dict(vars(each)).items() if not _is_same(v, values.get(k, values)))
+        changed += [f"{type(each).__name__}.{name}" for name in names]
 
 
 def _own(module: Module) -> dict[str, Any]:

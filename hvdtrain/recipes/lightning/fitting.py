@@ -7,7 +7,7 @@ import torch
 
 from hvdtrain.errors import UsageError
 from hvdtrain.hook import Hook, Run
-from hvdtrain.recipes.lightning.attributes import SavedAttributes
+from hvdtrain.recipes.lightning.attributes import SavedAttributes, watching_data
 from hvdtrain.recipes.lightning.inspection import overrides, reads_argument
 from hvdtrain.recipes.lightning.logs import Entry, Tally, with_bare_names
 from hvdtrain.recipes.lightning.metrics import Metrics
@@ -52,6 +52,8 @@ class Fitting(Hook):
         self._start_job(is_resumed=saved is not None)
         self.metrics = Metrics(self._module, trainer.findings)
         self._attributes = SavedAttributes(self._module)
+        self._validation.watching = self._attributes.watching_layers
+        trainer.rehearses = not self._is_over(run)
         if saved:
             self._restore(saved)
         self._start_epoch(run)
@@ -74,6 +76,7 @@ class Fitting(Hook):
 
     def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
         trainer, place = self._trainer, self._place
+        trainer.rehearses = False
         if place["epoch"] == "ending":  # `hvdtrain check` leaves out the evaluations
             self._end_epoch(run)
         trainer.global_step, place["steps"] = run.step, place["steps"] + 1
@@ -199,8 +202,7 @@ class Fitting(Hook):
         trainer, module = self._trainer, self._module
         values, of_steps, self._epoch = self._epoch.values(module), self._epoch, Tally("epoch")
         trainer.note(with_bare_names(values, "epoch"))
-        with self._attributes.watching_layers():
-            self._call("on_train_epoch_end")
+        self._call_at_edge("on_train_epoch_end")
         late = self._epoch.values(module)
         trainer.note(late)
         self._waiting |= late
@@ -212,8 +214,22 @@ class Fitting(Hook):
     def _start_epoch(self, run: Run) -> None:
         if self._place["epoch"] == "due" and not self._is_over(run):
             self._place["epoch"] = "open"
-            with self._attributes.watching_layers():
-                self._call("on_train_epoch_start")
+            self._call_at_edge("on_train_epoch_start")
+
+    def _call_at_edge(self, method: str) -> None:
+        """Between epochs, a module may set things in its data sets."""
+        trainer = self._trainer
+        if not overrides(self._module, method):
+            return
+        owners = [self._module, trainer.datamodule, trainer.train_dataloader]
+        with watching_data(owners) as changed:
+            self._call(method)
+        if changed:
+            trainer.findings.warn(
+                f"{method} changes {some(dict.fromkeys(changed))}, but examples are read ahead or "
+                "from a copy, so that comes late or never. Give the data set a set_epoch(epoch), "
+                "and name it in data.train._target_ in place of data=lightning."
+            )
 
     def _call(self, method: str, *arguments: Any, step: int | None = None) -> None:
         trainer = self._trainer
@@ -224,7 +240,8 @@ class Fitting(Hook):
         reseed(seed, self._module.device)
         trainer.stage = "train"
         sizes = self._schedulers.group_sizes()
-        trainer.call(method, *arguments)
+        with self._attributes.watching_layers():
+            trainer.call(method, *arguments)
         if self._schedulers.group_sizes() != sizes:
             raise UsageError(
                 f"{method} adds to the optimizer, or replaces it. Give it all the parameters in "

@@ -65,7 +65,8 @@ class Capture:
 def recording(trainer: Trainer, metrics: Metrics, method: str) -> Iterator[Capture]:
     module, capture, trains = trainer.lightning_module, Capture(), method == "training_step"
     # In training, the engine joins what microbatches do to buffers.
-    growth, rates = Growth(module, with_buffers=not trains), _rates(trainer)
+    growth, settings = Growth(module, with_buffers=not trains), _settings(trainer)
+    trained = [(each, each.requires_grad) for each in module.parameters()] if trains else []
     trainer.stage, trainer.in_microbatch = "train" if trains else "validate", True
     try:
         with metrics.set_aside(method) as updates:
@@ -80,17 +81,28 @@ def recording(trainer: Trainer, metrics: Metrics, method: str) -> Iterator[Captu
             "ranks follows one rank's share of the batches. If a result depends on it, append to "
             "a list, use self.log or torchmetrics, or count by self.global_step."
         )
-    if _rates(trainer) != rates:
+    if _settings(trainer) != settings:
         trainer.findings.refuse(
-            f"{method} or on_train_batch_start changes the learning rate, but a rank may have no "
-            "microbatch in a step, or several. Return a scheduler with interval='step' from "
-            "configure_optimizers, or set the rate in on_train_batch_end."
+            f"{method} or on_train_batch_start changes the learning rate or another setting of "
+            "the optimizer, but a rank may have no microbatch in a step, or several. Return a "
+            "scheduler with interval='step', or set it in on_train_batch_end."
+        )
+    if any(each.requires_grad != before for each, before in trained):
+        trainer.findings.refuse(
+            "training_step or on_train_batch_start freezes or thaws parameters, but the ranks "
+            "agree on those before a step. Do it in the constructor, on_train_epoch_start or "
+            "on_train_batch_end."
         )
 
 
-def _rates(trainer: Trainer) -> list[Any]:
+def _settings(trainer: Trainer) -> list[Any]:
     groups = (group for optimizer in trainer.optimizers for group in optimizer.param_groups)
-    return [float(group["lr"]) for group in groups]
+    names = ("lr", "weight_decay", "momentum", "betas")
+    return [_numbers(group.get(name)) for group in groups for name in names]
+
+
+def _numbers(value: Any) -> Any:
+    return value.tolist() if torch.is_tensor(value) else value
 
 
 def _detached(value: Any) -> Any:

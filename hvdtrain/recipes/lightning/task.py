@@ -1,6 +1,7 @@
 """A task round a LightningModule."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -75,6 +76,7 @@ class Lightning(Wrapper, Adapter):
         return self._fitting
 
     def unhonoured(self) -> Iterator[str]:
+        self._trainer.rehearses = False
         yield from limits.unhonoured(self._trainer, self._config)
         if loaders := self._loaders():
             yield from loaders.differences(self._config["batch"])
@@ -151,10 +153,20 @@ class Lightning(Wrapper, Adapter):
             if overrides(self.module, "predict_step"):
                 output = trainer.call("predict_step", own, index, number)
             else:  # a validation batch has the labels too
-                output = self.module(own[0] if isinstance(own, list | tuple) else own)
+                output = self._forward(own[0] if isinstance(own, list | tuple) else own)
             trainer.call("on_predict_batch_end", output, own, index, number)
             results += _by_example(output)
         return results
+
+    def _forward(self, inputs: Any) -> Any:
+        try:
+            inspect.signature(self.module.forward).bind(inputs)
+        except TypeError:
+            raise UsageError(
+                f"{type(self.module).__name__}.forward does not take a batch as its one argument. "
+                "Give the module a predict_step(batch, batch_idx)."
+            ) from None
+        return self.module(inputs)
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
         """`self.device` follows only the module's own `to`, which a parent's does not call."""

@@ -57,17 +57,25 @@ class Findings:
 class _NoLogger:
     """Takes any call, such as `self.logger.experiment.add_image(...)`."""
 
+    # Paths are built from these.
+    name, version = "lightning_logs", 0
+
     def __init__(self, trainer: "Trainer") -> None:
         self._trainer = trainer
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return self._trainer.log_dir if name.endswith("_dir") else self
+        return self._trainer.log_dir if name.endswith("dir") else self
 
     def __call__(self, *arguments: Any, **named: Any) -> "_NoLogger":
         self._trainer.findings.warn(NO_LOGGER)
         return self
+
+
+class _Strategy(SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        raise MissingError(lacking(f"strategy.{name}"))
 
 
 class Trainer:
@@ -93,7 +101,7 @@ class Trainer:
         self.callback_metrics: dict[str, torch.Tensor] = {}
         self.optimizers: list[torch.optim.Optimizer] = []
         self.lr_scheduler_configs: list[Any] = []
-        self.strategy = SimpleNamespace(
+        self.strategy = _Strategy(
             _lightning_optimizers=self.optimizers,
             all_gather=self._all_gather,
             reduce=_unchanged,
@@ -102,7 +110,7 @@ class Trainer:
         )
         # "train", "validate" or "predict"; and whether this rank has a microbatch to itself.
         self.stage, self.in_microbatch = "train", False
-        self.has_folder = True
+        self.has_folder, self.rehearses = True, False
         self._compiled: dict[str, Any] = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -132,7 +140,7 @@ class Trainer:
 
     @property
     def sanity_checking(self) -> bool:
-        return self.stage == "validate" and "max_epochs" in vars(self) and not self.global_step
+        return self.stage == "validate" and self.rehearses
 
     @property
     def validating(self) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from hvdtrain.recipes.lightning.logs import Entry, Tally, with_bare_names
 from hvdtrain.recipes.lightning.metrics import Metrics
 from hvdtrain.recipes.lightning.microbatch import Record
 from hvdtrain.recipes.lightning.trainer import Trainer
+from hvdtrain.seeding import derive, reseed
 
 # The name under which a loss that `validation_step` returns is averaged.
 RETURNED = "returned loss"
@@ -26,9 +27,11 @@ class Validation:
         self._at_start: list[Entry] = []
         # What the last run's hooks have written to buffers, which the engine takes back.
         self.buffers: dict[str, torch.Tensor] = {}
+        # Notes what hooks set in layers, for a checkpoint.
+        self.watching: Callable[[], Any] = contextlib.nullcontext
 
     def begin(self) -> None:
-        with self._in_hooks():
+        with self._in_hooks("start"):
             asleep = in_eval_mode(self._module)
             self._trainer.call("on_validation_model_eval")
             self._trainer.call("on_validation_start")
@@ -45,7 +48,7 @@ class Validation:
         of_steps, of_hooks = Tally("epoch"), Tally("epoch").add(self._at_start)
         before = {name: (buffer, buffer._version) for name, buffer in module.named_buffers()}
         try:
-            with self._in_hooks():
+            with self._in_hooks("epoch end"):
                 for record in records:
                     record.apply(module, metrics)
                     of_steps.add(record.entries)
@@ -73,22 +76,38 @@ class Validation:
 
     def leave(self) -> None:
         """The module may have swapped other weights in at the start."""
-        with self._in_hooks():
+        with self._in_hooks("end"):
             self._trainer.call("on_validation_end")
 
     def _logged(self) -> list[Entry]:
         return self._trainer._results.take()
 
     @contextlib.contextmanager
-    def _in_hooks(self) -> Iterator[None]:
+    def _in_hooks(self, place: str) -> Iterator[None]:
         module, evaluating = self._module, in_eval_mode(self._module)
         self._trainer.stage = "validate"
         module.eval()
+        reseed(derive(0, f"validation {place}"), module.device)  # alike on all ranks, and in `eval`
+        is_trial = self._trainer.rehearses
         try:
-            with torch.no_grad():
+            with torch.no_grad(), _settings_kept(self._trainer) if is_trial else self.watching():
                 yield
         finally:
             set_modes(module, evaluating)
+
+
+@contextlib.contextmanager
+def _settings_kept(trainer: Trainer) -> Iterator[None]:
+    """The rehearsal puts back neither the optimizer's rates nor what is frozen."""
+    groups = [(group, dict(group)) for each in trainer.optimizers for group in each.param_groups]
+    trained = [(each, each.requires_grad) for each in trainer.lightning_module.parameters()]
+    try:
+        yield
+    finally:
+        for group, before in groups:
+            group.update(before)
+        for each, was_trained in trained:
+            each.requires_grad_(was_trained)
 
 
 def returned_loss(output: Any, entries: list[Entry]) -> list[Entry]:
