@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from toys import is_in_a_step
 
 import hvdtrain
@@ -75,6 +76,32 @@ class Gan(hvdtrain.Task):
             raise ValueError("the toy broke")
         factor = {f"{name} nan": torch.nan, f"{name} flat": 0, f"{name} huge": 1e4}.get(fault, 1)
         return loss * factor, count * (fault != f"{name} empty")
+
+
+class Habitual(Gan):
+    """Habits of plain GAN loops."""
+
+    def __init__(self, habit):
+        super().__init__()
+        self.habit = habit
+
+    def critic_loss(self, batch):
+        self.fake = self.generator(batch["noise"]).detach()
+        if self.habit == "toggles" or (self.habit == "late toggles" and activity.step == 3):
+            self.generator.requires_grad_(False)
+        return (self.critic(self.fake) - self.critic(batch["real"])).sum(), len(self.fake)
+
+    def generator_loss(self, batch):
+        noise, first, rest = batch["noise"].requires_grad_(), self.generator[0], self.generator[1:]
+        reentrant = self.habit == "reentrant"
+        fake = rest(checkpoint(first, noise, use_reentrant=True) if reentrant else first(noise))
+        fake = fake + self.fake if self.habit == "keeps" else fake
+        return -self.critic(fake).sum(), len(fake)
+
+    def slope_loss(self, batch):
+        real = batch["real"].requires_grad_()
+        (slope,) = torch.autograd.grad(self.generator(real).sum(), real, create_graph=True)
+        return slope.square().sum(), len(real)
 
 
 class Distilled(hvdtrain.Task):
@@ -173,6 +200,28 @@ class Twins(hvdtrain.Task):
             self.steps += 1
         reduction = "mean" if self.fault == "mean" else "sum"
         return functional.cross_entropy(logits.float(), targets, reduction=reduction), len(ids)
+
+
+class Queued(hvdtrain.Task):
+    """MoCo's queue and CLIP's clamp, with keys that have no graph."""
+
+    def __init__(self, keeps=False):
+        super().__init__()
+        self.net, self.scale, self.keeps = network(5), nn.Parameter(torch.tensor(1.0)), keeps
+        self.register_buffer("queue", torch.zeros(3, 5))
+
+    def embed(self, batch):
+        self.size = batch["real"].square().mean()
+        return self.net(batch["real"]), self.net(batch["real"] + 0.1 * batch["noise"]).detach()
+
+    def joint_loss(self, embedded):
+        queries, keys = embedded
+        assert not keys.requires_grad
+        self.scale.data.clamp_(0.999, 1.001)
+        logits = self.scale * queries @ torch.cat([keys, self.queue]).T
+        self.queue = torch.cat([keys, self.queue])[:3]
+        loss = functional.cross_entropy(logits, torch.arange(len(keys)), reduction="sum")
+        return loss + self.keeps * self.size, len(keys)
 
 
 class Probed(Twins):

@@ -125,6 +125,14 @@ def test_joint_loss_may_be_one_phase_of_several(tmp_path):
     assert {"loss", "pairs/loss", "pairs/right", "probe/loss"} <= run.summary["val"].keys()
 
 
+def test_queue_clamp_and_rows_with_no_graph_give_one_result_though_a_rank_is_idle(tmp_path):
+    settings = [*JOINT, "model._target_=phased.Queued", "train.exact=true", "batch.per_step=3"]
+    settings += ["data.train.count=40", "train.max_steps=8", "eval.joint_examples=4"]
+    one, three = train(tmp_path / "a", *settings), train(tmp_path / "b", *settings, ranks=3)
+    assert one.sha == three.sha and one.summary["val"] == three.summary["val"]
+    assert [line["examples"] for line in one.steps[:4]] == [12, 12, 8, 8]
+
+
 def test_scores_follow_neither_the_ranks_nor_the_batch(tmp_path):
     run = train(tmp_path, *JOINT, "data.val._target_=phased.Lengths", "eval.joint_examples=8")
     for more, ranks in (("batch.size=3", 2), ("batch.split=2", 3)):
@@ -164,6 +172,7 @@ def test_joint_loss_turns_grouping_by_length_off():
         ("model.fault=ragged", "Pool over what varies in length"),
         ("model.fault=backward", "Twins.embed leaves gradients in net.0.weight"),
         ("model.fault='own generator'", "when it runs again with the same seed"),
+        ("model._target_=phased.Queued model.keeps=true", "uses something that embed leaves"),
         ("train.shard=weights", "does not work with joint_loss. Set train.shard=optimizer"),
         ("sync=local", "joint_loss needs one set of weights"),
         (

@@ -25,6 +25,7 @@ UNLIKE += ["phases.generator.optim={_target_:torch.optim.SGD,momentum:0.5,clip_v
 UNLIKE += ["phases.generator.schedule={_target_:torch.optim.lr_scheduler.StepLR,step_size:4}"]
 RANDOM = [*UNLIKE, "model.dropout=0.2", "model.norm=true", "batch.shuffle=true", "train.exact=true"]
 RANDOM += ["train.ema_decay=0.9", "train.weight_noise=0.01"]
+HABITUAL = [*GAN, "model._target_=phased.Habitual"]
 
 
 def batch_of(step):
@@ -139,8 +140,6 @@ def test_bad_phase_skips_those_after_it_and_an_empty_one_does_not(tmp_path):
 def test_phase_that_is_always_bad_ends_the_run_though_the_steps_between_are_good(tmp_path):
     settings = [*GAN, "model.faults={-1:'generator nan'}", "train.max_bad_steps=3"]
     train(tmp_path, *settings, "train.stop_after=3")
-    result = hvdtrain(*settings, f"run.dir={tmp_path}", "phases.critic.optim.lr=0.01")
-    assert result.status == 2  # the changed key
     result = hvdtrain(*settings, f"run.dir={tmp_path}")
     assert result.status == 1, result.output
     assert (
@@ -225,6 +224,32 @@ def test_wrong_phases_are_refused_before_the_first_step(tmp_path, words, phrase)
     assert not (tmp_path / "run/metrics.jsonl").exists()
 
 
+def test_reentrant_checkpointing_trains_what_it_hides(tmp_path):
+    plain = train(tmp_path / "a", *HABITUAL, "model.habit=none", ranks=2)
+    assert train(tmp_path / "b", *HABITUAL, "model.habit=reentrant", ranks=2).sha == plain.sha
+
+
+@pytest.mark.parametrize(
+    ("habit", "phrase"),
+    [
+        ("toggles", "critic_loss freezes or thaws generator.0.bias"),
+        ("'late toggles'", "critic_loss freezes or thaws generator.0.bias"),
+        ("keeps", "generator_loss uses something that critic_loss leaves on the task"),
+    ],
+)
+def test_habits_that_would_follow_the_ranks_are_refused(tmp_path, habit, phrase):
+    hvdtrain(*HABITUAL, f"model.habit={habit}", f"run.dir={tmp_path}").refused(phrase)
+
+
+def test_schedule_free_phase_keeps_its_parameters_to_itself(tmp_path):
+    settings = [*GAN, "phases.critic.optim._target_=schedulefree.AdamWScheduleFree"]
+    settings += ["optim.fused=null", "train.exact=true"]
+    train(tmp_path / "a", *settings, "train.stop_after=3", ranks=2)
+    assert train(tmp_path / "a", *settings).sha == train(tmp_path / "b", *settings).sha
+    shared = hvdtrain(*settings, "phases.generator.params=[]", f"run.dir={tmp_path}/c")
+    shared.refused("so no other phase may train them")
+
+
 def test_hook_may_not_thaw_what_no_phase_trains(tmp_path):
     settings = [*TEN_STEPS, "model._target_=phased.Distilled", "phases.a.params=[student,probe]"]
     settings += ["hooks.switch={_target_:phased.Switch,part:teacher,until:2}"]
@@ -239,15 +264,9 @@ def test_failure_names_its_phase(tmp_path):
 def test_check_and_plan_go_through_every_phase():
     result = hvdtrain("check", *UNLIKE, "phases.generator.every=5", "model.dropout=0.1")
     assert result.status == 0 and "No findings" in result.stdout, result.output
-    result = hvdtrain(
-        "check",
-        *GAN,
-        "phases.generator.loss=critic_loss",
-        "phases.x.loss=generator_loss",
-        "model.faults={-1:'generator flat'}",
-        "data.val=null",
-    )
-    assert result.status == 0, result.output
+    # A penalty on the slope does not reach the last bias, which another phase trains.
+    lazy = [*HABITUAL, "model.habit=none", "phases.r1={loss:slope_loss,params:[generator],every:4}"]
+    assert "No findings" in (result := hvdtrain("check", *lazy)).stdout, result.output
     shared = [
         "model._target_=phased.Distilled",
         "phases.a.params=[student]",

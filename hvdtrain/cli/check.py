@@ -24,7 +24,6 @@ from hvdtrain.config.schema import (
     RunConfig,
     SyncConfig,
 )
-from hvdtrain.data.plan import Position
 from hvdtrain.distributed.advice import gpu_fault, with_advice
 from hvdtrain.distributed.launcher import detect
 from hvdtrain.errors import JobError, UsageError
@@ -139,12 +138,10 @@ class _Check:
             task.hook().on_start(Run(task, config.to_dict(), None, optimizer=optimizer))
         for name, parameter in task.named_parameters():
             parameter.requires_grad_(trained[name])
-        for method, names in phases:
-            stage = Stage(task, options, config.train.precision, method)
-            firsts = (step.microbatches[0] for step in data.plan.steps(Position(1)))
-            self.findings += unused_parameters(stage, names, data.train, firsts)
+        stages = [(Stage(task, options, config.train.precision, m), names) for m, names in phases]
+        self.findings += unused_parameters(stages, data.train, data.plan)
         self.findings += shared_examples(data.train, list(data.val.values()), options)
-        del task, stage
+        del task, stages
 
         unbroken, task = self._trial("unbroken", STEPS, False)
         # A mean would fail this test too. Weights that have moved hide less than the first ones.

@@ -75,8 +75,8 @@ class StepSetup:
     def _average(self, phases: list[TrainPhase]) -> Average | None:
         task, decay = self.model.task, self.config.train.ema_decay
         optimizers = [each.optimizer.optimizer for each in phases]
-        if averaging := list(filter(has_modes, optimizers)):
-            return OptimizersAverage(task, averaging, self.config)
+        if any(map(has_modes, optimizers)):
+            return OptimizersAverage(task, optimizers, self.config)
         return Ema(task, decay, self.fixed) if decay else None
 
 

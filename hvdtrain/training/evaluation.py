@@ -30,6 +30,7 @@ from hvdtrain.training import metric_objects
 from hvdtrain.training.embedded_set import EmbeddedBatch, own_groups
 from hvdtrain.training.logged import as_numbers, ratios
 from hvdtrain.training.losses import JOINT, checked_loss, loss_methods
+from hvdtrain.training.parallel.buffers import Buffers
 from hvdtrain.training.precision import autocast
 
 log = logging.getLogger(__name__)
@@ -131,7 +132,7 @@ class Evaluator:
             numbers = [name for name, value in scores.items() if isinstance(value, int | float)]
             raise ScoringError(
                 f"eval.metric={metric} is not among the scores ({', '.join(numbers)})."
-                f"{suggestion(metric, numbers)}",
+                + (suggestion(metric, numbers) or " Set it to one of them."),
                 exit_status=2,
             )
         return found
@@ -172,6 +173,7 @@ class Evaluator:
         work = functools.partial(_sums, task, method)
         if method != JOINT:
             return self._each_piece(task, name, work, sample)
+        (buffers := Buffers(task, world, exact=False)).snapshot()
         batches = self._each_piece(
             task, name, functools.partial(EmbeddedBatch, task, device), sample
         )
@@ -180,6 +182,7 @@ class Evaluator:
         mine, groups = {}, own_groups(batches, self._config.eval.joint_examples, world, device)
         with world.fail_together(), phase(f"{JOINT} in an evaluation"), eval_mode(task):
             for number, rows, examples in groups:
+                buffers.restore()  # a queue would hold this rank's earlier groups
                 mine[number] = self._call(
                     derive(self._seed, JOINT, -1, number), work, rows, examples
                 )

@@ -42,13 +42,13 @@ class JointObjective(Objective):
         slots = {step.microbatches[slot].number: slot for slot in step.slots}
         gradients: RowGradients = []
         if rows:
-            # Every rank with rows has the same loss, and the one with the first rows counts it.
+            # Every rank has the same loss, and the one with the first rows counts it.
             gradients = self._row_gradients(rows, slots.get(min(spans)[0]), control)
         del rows
 
         # The last microbatch goes first, since its graph may still be there.
         numbers = list(dict.fromkeys(number for number, _ in reversed(mine)))
-        if not (self._has_graph and any(each is not None for each in gradients)):
+        if all(each is None for each in gradients):
             numbers = []
         for turn, number in enumerate(numbers, 1):
             with self._parallel.round(last=turn == len(numbers)):
@@ -72,7 +72,7 @@ class JointObjective(Objective):
         self, step: AssignedStep, batches: StepBatches, control: Control
     ) -> tuple[dict[Key, Rows], list[Rows]]:
         """Return this rank's rows; and the last microbatch's with their graph, unless split."""
-        mine, kept, self._has_graph = {}, [], False
+        mine, kept = {}, []
         for slot in step.slots:
             loaded = batches.take(slot)
             self._note_unreadable(loaded, slot, control)
@@ -86,7 +86,6 @@ class JointObjective(Objective):
                 with phase(f"the forward pass{self._of_phase}", "forward"):
                     self._buffers.accumulate(slot, piece, loaded.share(piece), control)
                     mine[loaded.microbatch.number, piece] = rows.copied(self._device)
-                self._has_graph |= any(tensor.requires_grad for tensor in rows.tensors)
                 if slot == step.slots[-1] and len(loaded.pieces) == 1:
                     kept.append(rows)
                 del rows
@@ -107,7 +106,7 @@ class JointObjective(Objective):
 
     def _row_gradients(self, rows: Rows, slot: int | None, control: Control) -> RowGradients:
         """Take the loss. With a `slot`, also add its figures, buffers and parameters' gradients."""
-        leaves = [each.requires_grad_(each.is_floating_point()) for each in rows.tensors]
+        leaves = list(map(Tensor.requires_grad_, rows.tensors, rows.had_graph))
         # The loss may change what it gets in place, as it could the output of a layer.
         given = Rows(rows.form, [leaf.clone() for leaf in leaves]).embedded()
         scale = self._loss_scale

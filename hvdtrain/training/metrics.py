@@ -93,6 +93,8 @@ class StepMetrics:
 
 
 def _figures(each: TrainPhase, decision: Decision) -> dict[str, Any]:
+    if decision.skipped == "empty":
+        return {"skipped": decision.skipped}
     figures = {"loss": decision.loss, **each.optimizer.rates(), "grad_norm": decision.grad_norm}
     figures |= {"loss_scale": each.loss_scale.value} if each.loss_scale.enabled else {}
     return figures | ({"skipped": decision.skipped} if decision.skipped else {})

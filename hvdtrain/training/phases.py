@@ -47,7 +47,9 @@ class FittedPhase:
     def describe(self) -> str:
         name, every, rate = self.phase.name, self.phase.settings.every, self.schedule.describe_rate
         if self.own:
-            return f"Learning rate: {rate(f'the model has its own {type(self.own).__name__}')}"
+            factor = self.schedule.peak_factor
+            scaled = f", times {factor:.4g} for the global batch" if factor != 1 else ""
+            return f"Learning rate: that of the model's own {type(self.own).__name__}{scaled}"
         if not name:
             return f"Learning rate: {rate()}"
         count = sum(p.numel() for p in self.selection.parameters() if p.requires_grad)

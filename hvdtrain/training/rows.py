@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -30,10 +30,14 @@ class Column(NamedTuple):
 
 @dataclass
 class Rows:
-    """`form` is the tuple or dict that `tensors` came in, with an empty tensor for each."""
+    """`form` is the tuple or dict that `tensors` came in, with an empty tensor for each.
+
+    `had_graph` tells which of them asked for a gradient when `embed` returned them.
+    """
 
     form: Any
     tensors: list[Tensor]
+    had_graph: Sequence[bool] = ()
 
     @classmethod
     def of(cls, task: Any, embedded: Any, examples: int | None, device: torch.device) -> "Rows":
@@ -52,7 +56,9 @@ class Rows:
                 "example a tensor of its own, and use a temperature in joint_loss."
             )
         form = map_tensors(lambda tensor: torch.empty(0), embedded)
-        return cls(form, [leaf.to(device) for _, leaf in found])
+        return cls(
+            form, [leaf.to(device) for _, leaf in found], [leaf.requires_grad for _, leaf in found]
+        )
 
     def __len__(self) -> int:
         return len(self.tensors[0])
@@ -64,7 +70,7 @@ class Rows:
 
     def copied(self, device: torch.device) -> "Rows":
         """Without the graph, and without the larger tensor of which a row may be a slice."""
-        return Rows(self.form, [each.detach().to(device, copy=True) for each in self.tensors])
+        return replace(self, tensors=[each.detach().to(device, copy=True) for each in self.tensors])
 
     def embedded(self) -> Any:
         """Return the tensors as `joint_loss` takes them."""
@@ -78,24 +84,46 @@ def joined(parts: list[Rows]) -> Rows:
     return Rows(parts[0].form, list(map(torch.cat, columns)))
 
 
+class _Outline(NamedTuple):
+    key: Key
+    length: int
+    columns: list[Column]
+    had_graph: Sequence[bool]
+
+
 def gather(
     world: World, mine: dict[Key, Rows], device: torch.device, name: str
 ) -> tuple[Rows | None, dict[Key, slice]]:
-    """Return all ranks' rows in the order of their keys, and where each key's are.
+    """Return all ranks' rows by rising key, and where each key's are. All ranks must call this."""
+    own = [_Outline(key, len(rows), rows.columns(), rows.had_graph) for key, rows in mine.items()]
+    outlines = world.exchange(own)
+    if not (pieces := sorted(piece for theirs in outlines for piece in theirs)):
+        return None, {}
+    _require_alike(piece.columns for piece in pieces)
+    forms = [next((rows.form for rows in mine.values()), None)]
+    if not all(outlines):  # an idle rank needs another's
+        forms += world.exchange(forms[0])
 
-    All ranks must call this. One that has no rows gets none.
-    """
-    outlines = world.exchange([(key, len(rows), rows.columns()) for key, rows in mine.items()])
-    pieces = sorted(piece for outline in outlines for piece in outline)
-    _require_alike(columns for _, _, columns in pieces)
-    edges = itertools.accumulate((length for _, length, _ in pieces), initial=0)
-    spans = {p[0]: slice(*span) for p, span in zip(pieces, itertools.pairwise(edges), strict=True)}
-    if world.size == 1 or not pieces:
-        return joined([mine[key] for key in spans]) if mine else None, spans
+    parts = {key: rows.tensors for key, rows in mine.items()}
+    if world.size > 1:
+        parts = _exchange_tensors(world, parts, outlines, device, name)
+    tensors = list(map(torch.cat, zip(*(parts[piece.key] for piece in pieces), strict=True)))
+    had_graph = list(map(any, zip(*(piece.had_graph for piece in pieces), strict=True)))
+    edges = itertools.pairwise(itertools.accumulate((each.length for each in pieces), initial=0))
+    spans = {piece.key: slice(*span) for piece, span in zip(pieces, edges, strict=True)}
+    return Rows(next(form for form in forms if form is not None), tensors, had_graph), spans
 
-    # As bytes and in equal parts, so that one allgather carries every type, from idle ranks too.
-    columns = pieces[0][2]
-    most = max(sum(length for _, length, _ in outline) for outline in outlines)
+
+def _exchange_tensors(
+    world: World,
+    mine: dict[Key, list[Tensor]],
+    outlines: list[list[_Outline]],
+    device: torch.device,
+    name: str,
+) -> dict[Key, list[Tensor]]:
+    """As bytes and in equal parts, so that one allgather carries any type, from any rank."""
+    columns = next(filter(None, outlines))[0].columns
+    most = max(sum(piece.length for piece in theirs) for theirs in outlines)
     widths = [math.prod(each.shape) * each.dtype.itemsize * most for each in columns]
     starts = [0, *itertools.accumulate(-(-width // _ALIGN) * _ALIGN for width in widths)]
     whole = torch.empty(world.size, starts[-1], dtype=torch.uint8, device=device)
@@ -104,19 +132,16 @@ def gather(
         column, part = columns[number], whole[rank, starts[number] :][: widths[number]]
         return part.view(column.dtype).view(most, *column.shape)
 
-    own = joined(list(mine.values())) if mine else None
-    for number, tensor in enumerate(own.tensors if own else ()):
+    for number, tensor in enumerate(map(torch.cat, zip(*mine.values(), strict=True))):
         table(world.rank, number)[: len(tensor)] = tensor
     world.wait(world.allgather_async(whole.view(-1), whole[world.rank], name))
-    if not own:
-        return None, spans
-    parts: dict[Key, list[Tensor]] = {key: [] for key in spans}
-    for (rank, outline), number in itertools.product(enumerate(outlines), range(len(columns))):
-        lengths = [length for _, length, _ in outline]
-        theirs = table(rank, number)[: sum(lengths)].split(lengths) if lengths else ()
-        for (key, _, _), tensor in zip(outline, theirs, strict=True):
-            parts[key].append(tensor)
-    return Rows(own.form, list(map(torch.cat, zip(*parts.values(), strict=True)))), spans
+    parts = {}
+    for rank, theirs in enumerate(outlines):
+        tables, start = [table(rank, number) for number in range(len(columns))], 0
+        for piece in theirs:
+            parts[piece.key] = [each[start : start + piece.length] for each in tables]
+            start += piece.length
+    return parts
 
 
 def _require_alike(all_columns: Iterable[list[Column]]) -> None:

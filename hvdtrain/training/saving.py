@@ -86,7 +86,8 @@ class Saver:
         if not self.repairs_replicas:
             raise SharedError(
                 f"{fault}, so this step is not saved. Code that changes parameters outside the "
-                "optimizer does that (keep such state in buffers), and so does faulty hardware."
+                "optimizer does that, and so does faulty hardware. Keep such state in buffers, and "
+                "clip weights in a hook's on_step."
             )
         log.warning(f"{fault}, as unlike hardware rounds differently. All now take rank 0's.")
         if state.layout.is_sharded:

@@ -43,8 +43,8 @@ class Selection:
     def parameters(self) -> Iterator[Parameter]:
         return (parameter for _, parameter in self.named_parameters())
 
-    def is_partial(self) -> bool:
-        return self.chosen is not None and any(p not in self for p in self.task.parameters())
+    def others(self) -> list[Parameter]:
+        return [parameter for parameter in self.task.parameters() if parameter not in self]
 
     def is_frozen(self) -> bool:
         return not any(p.requires_grad for p in self.chosen or self.task.parameters())
@@ -52,6 +52,21 @@ class Selection:
     def left_out(self) -> list[str]:
         """Return the other parameters that ask for a gradient."""
         return [n for n, p in self.task.named_parameters() if p.requires_grad and p not in self]
+
+
+def trainable(task: Module) -> set[str]:
+    return {name for name, parameter in task.named_parameters() if parameter.requires_grad}
+
+
+def toggled(task: Module, method: str, before: set[str]) -> str | None:
+    """Return an error if a loss has frozen or thawed any, which would choose the phases to run."""
+    if not (names := sorted(before ^ trainable(task))):
+        return None
+    return (
+        f"{type(task).__name__}.{method} freezes or thaws {some(names, 3)}. Remove those calls of "
+        "requires_grad_: a phase's params say what it trains. To freeze a part for a time, use a "
+        "hook."
+    )
 
 
 def in_no_phase(selections: list[Selection]) -> list[str]:

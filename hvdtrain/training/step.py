@@ -25,7 +25,7 @@ from hvdtrain.training.optim.optimizer import ScheduledOptimizer
 from hvdtrain.training.parallel.buffers import Buffers
 from hvdtrain.training.parallel.interface import Parallel
 from hvdtrain.training.progress import Progress
-from hvdtrain.training.selection import Selection, in_no_phase
+from hvdtrain.training.selection import Selection, in_no_phase, toggled, trainable
 from hvdtrain.training.step_batches import StepBatches, for_one_pass
 from hvdtrain.training.stream import AssignedStep
 from hvdtrain.training.triggers import PauseOrSaveRequests
@@ -93,7 +93,7 @@ class TrainStep:
         for each in due:
             control = self._begin(each, len(step.microbatches))
             with each.optimizer.at_gradient_point(), self.weight_noise.applied(progress):
-                each.objective.run(step, batches, control)
+                self._run_objective(each, step, batches, control)
 
             with phase("the gradient exchange", "exchange"):
                 self._send(each, control, requests)
@@ -179,6 +179,15 @@ class TrainStep:
         each.parallel.begin(control, each.loss_scale.value)
         self.buffers.snapshot()
         return control
+
+    def _run_objective(
+        self, each: TrainPhase, step: AssignedStep, batches: StepBatches, control: Control
+    ) -> None:
+        task = each.selection.task
+        before = trainable(task) if len(self.phases) > 1 else None
+        each.objective.run(step, batches, control)
+        if before is not None and (problem := toggled(task, each.method, before)):
+            raise UsageError(problem)
 
     def _send(self, each: TrainPhase, control: Control, requests: PauseOrSaveRequests) -> None:
         timings = np.zeros((self.world.size, len(self.clock.last)))

@@ -72,7 +72,10 @@ class AdoptedOptimizer(ScheduledOptimizer):
     ) -> tuple[Optimizer, bool]:
         optimizer, kind = self.optimizer, type(self.optimizer)
         if reason := next((REFUSED[base] for base in kind.__mro__ if base in REFUSED), None):
-            raise UsageError(f"The model's optimizer, {kind.__name__}, {reason}")
+            raise UsageError(
+                f"The model's optimizer, {kind.__name__}, {reason.partition('. ')[0]}. Let the "
+                "model make another, such as Adam."
+            )
         if layout.pieces:
             is_fused = config.train.exact and optimizer.defaults.get("fused")
             if needs_whole_tensors(kind) or optimizer.state or is_fused:

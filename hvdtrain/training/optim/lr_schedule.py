@@ -107,8 +107,7 @@ class LrSchedule:
             f"({plural(self.per_step, 'microbatch')} of {self.microbatch_size:,.10g} a step)"
         )
 
-    def describe_rate(self, then: str = "") -> str:
-        """`then` takes the place of the schedule's description."""
+    def describe_rate(self) -> str:
         optim, factor = self.optim, self.peak_factor
         scaled = (
             f"{self.scaling} scaling from a reference batch of {self.reference_batch:,.10g}"
@@ -120,7 +119,7 @@ class LrSchedule:
         decay = f"{ramp}{self.schedule.shape}"
         if name := self.schedule._target_:
             decay = f"{name.rpartition('.')[2]}, whose rates are scaled alike"
-        return f"{optim.lr:g} x {factor:.4g} = {optim.lr * factor:.4g} ({scaled}); {then or decay}"
+        return f"{optim.lr:g} x {factor:.4g} = {optim.lr * factor:.4g} ({scaled}); {decay}"
 
     def accumulation_warning(self, ranks: int) -> str | None:
         """A smaller microbatch at the same global batch would change a rate that seems fixed."""

@@ -103,7 +103,7 @@ class ScheduledOptimizer:
 
     def rates(self) -> dict[str, float]:
         """Return `lr`, and where the groups differ each one's, by its name or number."""
-        rates, groups = [float(rate) for rate in self._written], self.optimizer.param_groups
+        rates, groups = [float(rate or 0) for rate in self._written], self.optimizer.param_groups
         if len(set(self._base_lrs)) == 1 == len(set(rates)):
             return {"lr": rates[0]}
         each = {f"lr/{group.get('name', n)}": rates[n] for n, group in enumerate(groups)}

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,25 +24,30 @@ def has_modes(optimizer: Any) -> bool:
 @contextlib.contextmanager
 def restoring(optimizer: Any) -> Iterator[None]:
     """Put back the optimizer's parameters after a block, by copying, so that no bit is lost."""
-    weights = [p.detach() for g in optimizer.param_groups for p in g["params"] if p.requires_grad]
+    weights = [parameter.detach() for parameter in _parameters(optimizer)]
     weights += [p.detach() for p in optimizer.state if torch.is_tensor(p) and not p.requires_grad]
     originals = [weight.clone() for weight in weights]
     yield
     torch._foreach_copy_(weights, originals)
 
 
+def _parameters(optimizer: Any) -> Iterator[Tensor]:
+    return (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
+
+
 class OptimizersAverage:
     """The weights after `optimizer.eval()`. They take the place of an EMA, in a checkpoint too."""
 
     def __init__(self, task: Task, optimizers: list[Any], config: Config) -> None:
-        self._task, self._optimizers, name = task, optimizers, type(optimizers[0]).__name__
+        self._task, self._optimizers = task, list(filter(has_modes, optimizers))
+        name = type(self._optimizers[0]).__name__
         if config.train.ema_decay:
             raise UsageError(f"{name} averages the weights itself. Unset train.ema_decay.")
         if config.sync.method == "local":
             raise UsageError(f"{name} needs one set of weights, which sync=local lacks. Use ring.")
-        held = [p for each in optimizers for group in each.param_groups for p in group["params"]]
-        if len(set(held)) < len(held):
-            raise UsageError(f"{name} averages the weights, so two phases cannot share any.")
+        holders = Counter(p for each in optimizers for p in _parameters(each))
+        if any(holders[p] > 1 for each in self._optimizers for p in _parameters(each)):
+            raise UsageError(f"{name} averages its weights, so no other phase may train them.")
         if any(isinstance(layer, _BatchNorm) and layer.training for layer in task.modules()):
             log.warning(
                 f"{name} evaluates averaged weights, but BatchNorm's statistics are those of the "

@@ -2,11 +2,12 @@
 
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.nn import Parameter
 
 from hvdtrain.errors import UsageError
@@ -32,7 +33,7 @@ class BackwardPass:
 class Gradients:
     """`used` tells which of `parameters` have had a gradient in this step, on this rank.
 
-    With `has_others`, the model has more parameters, and backward leaves those alone.
+    `others` are the model's parameters that are another phase's, and get no gradient from this.
     """
 
     def __init__(
@@ -40,13 +41,13 @@ class Gradients:
         buckets: list[Bucket],
         wire: Wire,
         norm_groups: Iterable[Iterable[str]] | None = None,
-        has_others: bool = False,
+        others: Sequence[Parameter] = (),
     ) -> None:
         self.buckets, self._wire = buckets, wire
         parts = {name: part for b in buckets for name, part in zip(b.names, b.parts, strict=True)}
         self._norm_groups = [[parts[name] for name in group] for group in norm_groups or ()]
         self.parameters = [parameter for bucket in buckets for parameter in bucket.parameters]
-        self._inputs = [p for p in self.parameters if p.requires_grad] if has_others else None
+        self._others = others
         self._views = [view for bucket in buckets for view in bucket.views]
         self._places = [(bucket, n) for bucket in buckets for n in range(len(bucket.views))]
         # Weakly: the collector cannot see through these hooks, and would never free the model.
@@ -83,7 +84,7 @@ class Gradients:
             if (gradient := self.parameters[index].grad) is not None:
                 gradient.detach().mul_(scale)
         if loss.requires_grad:
-            (loss * scale if scale != 1 else loss).backward(inputs=self._inputs)
+            self._backpropagate(loss * scale if scale != 1 else loss)
         for index in left:
             self._on_gradient(index, self.parameters[index])
         for bucket in self.buckets if this_pass.ends_microbatch else ():
@@ -111,6 +112,20 @@ class Gradients:
         for parameter, view, uses in zip(self.parameters, self._views, used, strict=True):
             if uses:
                 parameter.grad = view if view.dtype == parameter.dtype else view.to(parameter.dtype)
+
+    def _backpropagate(self, loss: Tensor) -> None:
+        if not self._others:
+            loss.backward()
+        elif not _has_custom_function(loss):
+            loss.backward(inputs=[p for p in self.parameters if p.requires_grad])
+        else:
+            # It may hide parameters, as reentrant checkpointing does, and `inputs` would skip it.
+            theirs = [parameter.grad for parameter in self._others]
+            for parameter in self._others:
+                parameter.grad = None
+            loss.backward()
+            for parameter, gradient in zip(self._others, theirs, strict=True):
+                parameter.grad = gradient
 
     def _on_gradient(self, index: int, parameter: Parameter) -> None:
         if self._pass is None:
@@ -156,6 +171,18 @@ class Gradients:
 def _on_gradient(owner: "weakref.ref[Gradients]", index: int, parameter: Parameter) -> None:
     if gradients := owner():
         gradients._on_gradient(index, parameter)
+
+
+def _has_custom_function(loss: Tensor) -> bool:
+    seen, waiting = set(), [loss.grad_fn] if loss.grad_fn else []
+    while waiting:
+        if isinstance(node := waiting.pop(), BackwardCFunction):
+            return True
+        for following, _ in node.next_functions:
+            if following and following not in seen:
+                seen.add(following)
+                waiting.append(following)
+    return False
 
 
 def _squared_norm(flat: Tensor) -> Tensor:

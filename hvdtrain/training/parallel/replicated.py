@@ -154,8 +154,9 @@ class Replicated:
             # Horovod agrees on a sum faster if its name always has the same size.
             bucket.name = f"{self._selection.name}.{bucket.name}".lstrip(".")
         self._wire.attach(buckets)
-        has_others = self._selection.is_partial()
-        self._gradients = Gradients(buckets, self._wire, self._norm_groups(), has_others)
+        self._gradients = Gradients(
+            buckets, self._wire, self._norm_groups(), self._selection.others()
+        )
 
     def _new_buckets(self) -> list[Bucket]:
         return make_buckets(self._selection.named_parameters(), self._settings.bucket_megabytes)

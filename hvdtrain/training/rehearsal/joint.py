@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from hvdtrain.distributed.world import World
 from hvdtrain.task import Task
-from hvdtrain.training.losses import JOINT, checked_loss, default_method
+from hvdtrain.training.losses import JOINT, default_method
 from hvdtrain.training.parallel.buffers import Buffers
+from hvdtrain.training.rehearsal.passes import joint_loss
 from hvdtrain.training.rehearsal.stage import EMBED, Stage
 from hvdtrain.training.rehearsal.sums import MEAN_LOSS
 from hvdtrain.training.rehearsal.traces import untouched
@@ -46,12 +45,7 @@ def averaged_joint_loss(stage: Stage, batch: Any) -> Iterator[str]:
 
     def values(copies: int) -> tuple[float, float]:
         with untouched(stage.task):
-            embedded = joined([rows] * copies).embedded()
-            loss, count = stage.call(joint_loss, embedded)
-        return float(loss), float(count)
-
-    def joint_loss(embedded: Any) -> tuple[torch.Tensor, Any]:
-        return checked_loss(stage.task, getattr(stage.task, JOINT)(embedded), JOINT)
+            return joint_loss(stage, joined([rows] * copies).embedded())
 
     with untouched(stage.task):
         rows = stage.embed(batch)

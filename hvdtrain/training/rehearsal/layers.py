@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from hvdtrain.adapter import Adapter
 from hvdtrain.data.transfer import content_digest
 from hvdtrain.text import some
 from hvdtrain.training.rehearsal.stage import RefusedError, Stage
@@ -138,11 +139,12 @@ def drifting_parameters(stage: Stage, batch: Any) -> Iterator[str]:
             return
         stage.loss(batch)
         twice = first_rows()
+    place = "on_train_batch_end" if isinstance(task, Adapter) else "a hook's on_step"
     if names := [n for n in moved if twice[n].dist(once[n]) > 0.1 * once[n].dist(start[n]) > 1e-9]:
         yield (
             f"Each forward pass moves the parameters {some(names, 3)}, so how far they move in a "
-            "step depends on how many microbatches a rank runs. Update a momentum teacher in a "
-            "hook's on_step, and keep running averages of the data in buffers."
+            "step depends on how many microbatches a rank runs. Update a momentum teacher in "
+            f"{place}, and keep running averages of the data in buffers."
         )
 
 

@@ -18,9 +18,11 @@ from hvdtrain.training.evaluation import Evaluator, ScoringError
 from hvdtrain.training.losses import JOINT
 from hvdtrain.training.rehearsal import habits, joint, layers
 from hvdtrain.training.rehearsal.collectives import synchronized_layers, watching_collectives
+from hvdtrain.training.rehearsal.passes import carried_values
 from hvdtrain.training.rehearsal.stage import RefusedError, Stage, tolerating_errors
 from hvdtrain.training.rehearsal.sums import averaged_values, whole_and_parts
 from hvdtrain.training.rehearsal.traces import untouched
+from hvdtrain.training.selection import toggled, trainable
 
 _MOST_EXAMPLES, _MOST_EVALUATED = 32, 4
 _READING_SECONDS = 20
@@ -69,6 +71,12 @@ class Rehearsal:
             with world.fail_together():
                 with tolerating_errors(), untouched(task):
                     self.findings += habits.clipping_hooks(task)
+                with tolerating_errors():
+                    # The first two parts are most likely to have one shape.
+                    for finding in carried_values(stages, batches[1], batches[2]):
+                        if passes > 1:
+                            raise RefusedError(finding)
+                        self.findings.append(finding)
                 for stage in stages:
                     self._test_loss(stage, batches, list(map(len, groups)), passes)
 
@@ -139,8 +147,11 @@ class Rehearsal:
     def _forward(self, stage: Stage, batch: object) -> None:
         task = stage.task
         parameters, buffers = set(task.parameters()), layers.buffer_names(task)
+        before = trainable(task)
         with watching_collectives(self.findings, refuse=self.world.size > 1):
             stage.loss(batch)
+        if len(self.methods) > 1 and (problem := toggled(task, stage.method, before)):
+            raise RefusedError(problem)
         layers.check_same_tensors(task, parameters, buffers)
 
     def _test_buffers(self, stage: Stage, batch: object, other: object) -> None:
