@@ -1,6 +1,7 @@
 """Tasks with several losses, or with one over the whole step."""
 
 import copy
+import importlib
 import random
 import re
 
@@ -209,6 +210,10 @@ class Queued(hvdtrain.Task):
         super().__init__()
         self.net, self.scale, self.keeps = network(5), nn.Parameter(torch.tensor(1.0)), keeps
         self.register_buffer("queue", torch.zeros(3, 5))
+        self.rows = importlib.import_module("torchmetrics").SumMetric()
+
+    def scores(self, totals):
+        return {**super().scores(totals), "rows": self.rows.compute()}
 
     def embed(self, batch):
         self.size = batch["real"].square().mean()
@@ -217,6 +222,8 @@ class Queued(hvdtrain.Task):
     def joint_loss(self, embedded):
         queries, keys = embedded
         assert not keys.requires_grad
+        if not self.training:
+            self.rows.update(len(keys))
         self.scale.data.clamp_(0.999, 1.001)
         logits = self.scale * queries @ torch.cat([keys, self.queue]).T
         self.queue = torch.cat([keys, self.queue])[:3]

@@ -125,12 +125,15 @@ def test_joint_loss_may_be_one_phase_of_several(tmp_path):
     assert {"loss", "pairs/loss", "pairs/right", "probe/loss"} <= run.summary["val"].keys()
 
 
-def test_queue_clamp_and_rows_with_no_graph_give_one_result_though_a_rank_is_idle(tmp_path):
+@pytest.mark.parametrize("most", [4, 21])
+@pytest.mark.slow
+def test_queue_clamp_and_rows_with_no_graph_give_one_result_though_a_rank_is_idle(tmp_path, most):
     settings = [*JOINT, "model._target_=phased.Queued", "train.exact=true", "batch.per_step=3"]
-    settings += ["data.train.count=40", "train.max_steps=8", "eval.joint_examples=4"]
+    settings += ["data.train.count=40", "train.max_steps=8", f"eval.joint_examples={most}"]
     one, three = train(tmp_path / "a", *settings), train(tmp_path / "b", *settings, ranks=3)
     assert one.sha == three.sha and one.summary["val"] == three.summary["val"]
     assert [line["examples"] for line in one.steps[:4]] == [12, 12, 8, 8]
+    assert three.summary["val"]["rows"] == 21
 
 
 def test_scores_follow_neither_the_ranks_nor_the_batch(tmp_path):

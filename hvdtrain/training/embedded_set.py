@@ -30,12 +30,13 @@ def own_groups(
     """Yield this rank's groups: each one's number, its rows, and its examples.
 
     The set's own order, and no setting of the cluster or the batch, decides which rows meet.
+    A rank that has none gets the first, since `joint_loss` may clamp a weight, as all must then.
     """
     examples = np.concatenate([batch.examples for batch in batches])
     rows, order = joined([batch.rows for batch in batches]), np.argsort(examples)
     drawn = np.random.default_rng(derive(0, "joint_loss")).permutation(len(order))
     groups = np.split(drawn, even_cuts(len(order), most)[1:-1])
-    for number in range(world.rank, len(groups), world.size):
+    for number in range(world.rank, len(groups), world.size) or [0]:
         chosen = order[np.sort(groups[number])]
         own = Rows(rows.form, [tensor[chosen].to(device) for tensor in rows.tensors])
         yield number, own.embedded(), examples[chosen].tolist()

@@ -183,9 +183,12 @@ class Evaluator:
         with world.fail_together(), phase(f"{JOINT} in an evaluation"), eval_mode(task):
             for number, rows, examples in groups:
                 buffers.restore()  # a queue would hold this rank's earlier groups
-                mine[number] = self._call(
-                    derive(self._seed, JOINT, -1, number), work, rows, examples
-                )
+                seed = derive(self._seed, JOINT, -1, number)
+                if number % world.size == world.rank:
+                    mine[number] = self._call(seed, work, rows, examples)
+                    continue
+                with metric_objects.unmeasured(task):
+                    self._call(seed, work, rows, examples)
         merged = {n: each for theirs in world.allgather(mine) for n, each in theirs.items()}
         return [merged[n] for n in sorted(merged)] + [({}, batch.logged) for batch in batches]
 

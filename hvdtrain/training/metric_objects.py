@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from hvdtrain.data.transfer import map_tensors
+from hvdtrain.data.transfer import copied, map_tensors
 from hvdtrain.distributed.world import World
 
 
@@ -34,6 +34,16 @@ def measuring(task: Module, world: World) -> Iterator[list[Any]]:
             vars(metric).update(state)
     if used and world.size > 1:
         _merge(used, world)
+
+
+@contextlib.contextmanager
+def unmeasured(task: Module) -> Iterator[None]:
+    """Undo what a block gives to the metrics."""
+    metrics = [metric for family in _families(task) for metric in family]
+    before = [copied(_state(metric)) for metric in metrics]
+    yield
+    for metric, state in zip(metrics, before, strict=True):
+        vars(metric).update(state, _computed=None)
 
 
 def reset(metrics: list[Any]) -> None:
