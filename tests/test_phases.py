@@ -250,6 +250,11 @@ def test_schedule_free_phase_keeps_its_parameters_to_itself(tmp_path):
     shared.refused("so no other phase may train them")
 
 
+def test_phase_with_nothing_to_train_is_refused(tmp_path):
+    settings = [*TEN_STEPS, "model._target_=phased.Distilled", "phases.a.params=[teacher]"]
+    hvdtrain(*settings, f"run.dir={tmp_path}").refused("freezes all of phases.a.params")
+
+
 def test_hook_may_not_thaw_what_no_phase_trains(tmp_path):
     settings = [*TEN_STEPS, "model._target_=phased.Distilled", "phases.a.params=[student,probe]"]
     settings += ["hooks.switch={_target_:phased.Switch,part:teacher,until:2}"]

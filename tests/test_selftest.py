@@ -21,8 +21,8 @@ FAULTS = {
         2,
         "ranks",
         "training/objective.py",
-        '"forward", *loaded.microbatch.place(piece)',
-        '"forward", loaded.microbatch.epoch, self._world.rank',
+        "loaded.microbatch.place(piece)",
+        "loaded.microbatch.epoch, self._world.rank",
     ),
     "a shard forgets a step's earlier gradients": (
         2,

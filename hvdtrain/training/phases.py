@@ -79,8 +79,8 @@ def fit_phases(
             selection = _selection_of(own, task)
         elif phase.name and selection.is_frozen():
             raise UsageError(
-                phase.about("all of its params are frozen. Freeze them in a hook's on_start, if ")
-                + "they are to be thawed later, or else remove the phase."
+                f"The constructor freezes all of phases.{phase.name}.params. Remove the phase, or "
+                "if they are to be thawed later, freeze them in a hook's on_start."
             )
         schedule = LrSchedule.of(phase.config, per_step, plan.length, microbatches)
         fitted.append(

@@ -229,6 +229,20 @@ def test_own_scheduler_step_and_checkpoint_entries_survive_a_resume(tmp_path, gi
     assert (longer.sha, loaded) == (whole.sha, [2])
 
 
+def test_empty_group_and_a_rate_of_none_survive_a_resume(tmp_path, given):
+    class OwnRate(torch.optim.Optimizer):
+        def step(self):
+            for parameter in self.param_groups[1]["params"]:
+                parameter.data -= 0.1 * parameter.grad
+
+    def configure_optimizers(self):
+        return OwnRate([{"params": []}, {"params": self.parameters()}], {"lr": None})
+
+    given(configure_optimizers=configure_optimizers)
+    train(tmp_path / "a", *WORDS, "train.stop_after=1")
+    assert train(tmp_path / "a", *WORDS).sha == train(tmp_path / "b", *WORDS).sha
+
+
 def test_what_hooks_set_survives_a_resume_and_its_rehearsal(tmp_path, given):
     trials = []
 

@@ -53,10 +53,11 @@ class OptimizerState:
         packed["state"] = {**packed.get("state", {}), **by_number, **saved.get("shared", {})}
         members = zip(saved.get("group_members", self._groups), saved["groups"], strict=False)
         running = {name: values for names, values in members for name in names}
-        for group, names in zip(packed.get("param_groups", ()), self._groups, strict=False):
-            group.update(running.get(names[0], {}), params=_Numbers(group.get("params", ())))
-        for keys, names in zip(self._running, self._groups, strict=True):
-            keys.update(running.get(names[0], {}))
+        by_group = [running.get(names[0], {}) if names else {} for names in self._groups]
+        for group, values in zip(packed.get("param_groups", ()), by_group, strict=False):
+            group.update(values, params=_Numbers(group.get("params", ())))
+        for keys, values in zip(self._running, by_group, strict=True):
+            keys.update(values)
         self._optimizer.load_state_dict(packed)
         order = [p for group in self._optimizer.param_groups for p in group["params"]]
         for number, state in by_number.items():
