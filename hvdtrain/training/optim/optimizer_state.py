@@ -53,7 +53,9 @@ class OptimizerState:
         packed["state"] = {**packed.get("state", {}), **by_number, **saved.get("shared", {})}
         members = zip(saved.get("group_members", self._groups), saved["groups"], strict=False)
         running = {name: values for names, values in members for name in names}
-        by_group = [running.get(names[0], {}) if names else {} for names in self._groups]
+        by_group: list[dict[str, Any]] = [
+            running.get(names[0], {}) if names else {} for names in self._groups
+        ]
         for group, values in zip(packed.get("param_groups", ()), by_group, strict=False):
             group.update(values, params=_Numbers(group.get("params", ())))
         for keys, values in zip(self._running, by_group, strict=True):
