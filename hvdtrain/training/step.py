@@ -13,6 +13,7 @@ from hvdtrain.activity import activity, phase
 from hvdtrain.data.loader import LoaderOptions
 from hvdtrain.data.prefetcher import Prefetcher
 from hvdtrain.data.reading import LoadedBatch
+from hvdtrain.data.transfer import copied
 from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
 from hvdtrain.monitor.clock import Clock
@@ -26,7 +27,7 @@ from hvdtrain.training.parallel.buffers import Buffers
 from hvdtrain.training.parallel.interface import Parallel
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.selection import Selection, in_no_phase, toggled, trainable
-from hvdtrain.training.step_batches import StepBatches, for_one_pass
+from hvdtrain.training.step_batches import StepBatches
 from hvdtrain.training.stream import AssignedStep
 from hvdtrain.training.triggers import PauseOrSaveRequests
 from hvdtrain.training.weight_noise import WeightNoise
@@ -124,7 +125,8 @@ class TrainStep:
         size = sum(each.optimizer.unallocated_bytes() for each in self.phases) + spare_bytes
         optimizer_state = torch.zeros(size, dtype=torch.uint8, device=self.loader_options.device)
         for each in self._due(0):
-            each.objective.probe(for_one_pass(loaded), self._begin(each, 1))
+            own = replace(loaded, batches=copied(loaded.batches)) if self.phases[1:] else loaded
+            each.objective.probe(own, self._begin(each, 1))
         del optimizer_state
 
     def equalize_weights(self) -> None:

@@ -27,16 +27,16 @@ class StepBatches:
             activity.examples, how = kept.names, self._options
             with phase("loading data", "data"):
                 moved = [to_device(batch, how.device, how.keep_on_host) for batch in kept.batches]
-                return for_one_pass(replace(kept, batches=moved))
+                return _for_one_pass(replace(kept, batches=moved))
         loaded = self._prefetcher.take()
         self._clock.count_microbatch(loaded.seconds, loaded.processor_seconds)
         if loaded.on_host is None:
             return loaded
         self._kept[slot] = replace(loaded, batches=loaded.on_host)
-        return for_one_pass(loaded)
+        return _for_one_pass(loaded)
 
 
-def for_one_pass(loaded: LoadedBatch) -> LoadedBatch:
+def _for_one_pass(loaded: LoadedBatch) -> LoadedBatch:
     """A task may change its batch in place, which the next pass must not see."""
     return replace(loaded, batches=map_tensors(_not_shared, loaded.batches))
 
