@@ -2,12 +2,15 @@
 
 import contextlib
 import errno
+import functools
 import hashlib
 import json
 import math
 import os
 import secrets
 import shutil
+import sys
+import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -95,3 +98,11 @@ def to_json(value: Any, indent: int | None = None) -> str:
         return None if isinstance(item, float) and not math.isfinite(item) else item
 
     return json.dumps(finite(value), indent=indent) + "\n"
+
+
+@functools.cache
+def is_users_module(name: str) -> bool:
+    """Is it the user's own code, and not a library's or ours?"""
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    is_library = "-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
+    return name == "__main__" or bool(file and not is_library and not name.startswith("hvdtrain."))

@@ -1,14 +1,20 @@
 """Phrases that several messages share."""
 
 import difflib
+import fnmatch
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Return ' Did you mean X?' for the nearest known word, or nothing."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def names_within(names: Collection[str], part: str) -> list[str]:
+    """Return the dotted names that `part`, which may be a glob, is or lies above."""
+    return fnmatch.filter(names, part) + fnmatch.filter(names, f"{part}.*")
 
 
 def spans(numbers: Iterable[int]) -> str:

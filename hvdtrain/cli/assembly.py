@@ -212,15 +212,9 @@ class Assembly:
         checkpointer: Checkpointer,
     ) -> Loop:
         world, config, train = self.world, self.config, self.config.train
-        task, folder, stream = (
-            state.task,
-            self._own_folder,
-            self._stream(data, progress, train_step.repeats_batches),
-        )
-        stage, has_own = (
-            self._stage(task, train_step),
-            isinstance(train_step.main.optimizer, AdoptedOptimizer),
-        )
+        task, folder, stage = state.task, self._own_folder, self._stage(state.task, train_step)
+        stream = self._stream(data, progress, train_step.repeats_batches)
+        has_own = isinstance(train_step.main.optimizer, AdoptedOptimizer)
         words = functools.partial(way_back, self.job, config, has_own, str(self.folder.path))
         guard = DivergenceGuard(world, stage, data.train, checkpointer, self.recorder, words)
         # Under sync=local each rank has an optimizer of its own.

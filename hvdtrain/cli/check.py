@@ -82,10 +82,9 @@ def _for_one_process(config: Config) -> Config:
         schedules.append((own.get("_target_", config.schedule._target_), own))
     for target, arguments in schedules:
         # These fit the real run's number of steps.
-        for name in ("total_steps", "steps_per_epoch", "epochs") * str(target).endswith(
-            "OneCycleLR"
-        ):
-            arguments.pop(name, None)
+        if str(target).endswith("OneCycleLR"):
+            for name in ("total_steps", "steps_per_epoch", "epochs"):
+                arguments.pop(name, None)
     train.compile, train.exact, train.max_minutes, train.shard = False, False, None, "none"
     return config
 

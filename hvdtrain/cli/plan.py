@@ -56,10 +56,8 @@ def main(argv: list[str]) -> int:
         )
     facts = _shape(config, plan, ranks)
     del facts["load"]
-    groups, activations = (
-        blueprint.groups(config),
-        measure_activations(blueprint, config, source, plan),
-    )
+    groups = blueprint.groups(config)
+    activations = measure_activations(blueprint, config, source, plan)
     phases = fit_phases(task, config, plan, per_step, facts["steps"])
     layout = Layout(World(), replaced=blueprint.replaced)
     optimizers = [each.optimizer(layout, groups) for each in phases]

@@ -1,13 +1,12 @@
 """A task round a module that knows nothing of hvdtrain."""
 
-import fnmatch
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
 from hvdtrain import Task, UsageError
-from hvdtrain.text import some
+from hvdtrain.text import names_within, some
 
 _PREFIX = "module."
 
@@ -55,7 +54,7 @@ class Wrapper(Task):
         named = dict(self.module.named_parameters(remove_duplicate=False))
         found: dict[nn.Parameter, None] = {}
         for part in [parts] if isinstance(parts, str) else map(str, parts):
-            names = fnmatch.filter(named, part) + fnmatch.filter(named, f"{part}.*")
+            names = names_within(named, part)
             if not names:
                 raise UsageError(f"{where} names {part}, but the parameters are {some(named)}.")
             found |= dict.fromkeys(named[name] for name in names)

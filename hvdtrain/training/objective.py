@@ -46,11 +46,11 @@ class Objective:
         self._task, self._precision, self._seed = task, train.precision, seed
         self._method, self._name, self._world, self._device = method, name, world, device
         self._parallel, self._buffers = parallel, buffers
-        function = getattr(task, method)
-        self._function = compiled(function, train.exact) if train.compile else function
+        self._function = getattr(task, method)
         if train.compile and isinstance(task, Adapter):
-            self._function = function
             task.compile_step(lambda step: compiled(step, train.exact))
+        elif train.compile:
+            self._function = compiled(self._function, train.exact)
         self._of_phase = f" of the phase {name}" if name else ""
         # All ranks then learn of an error in the forward pass, and can go on to another run.
         self.shares_errors = False

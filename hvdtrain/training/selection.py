@@ -1,13 +1,12 @@
 """The parameters that one phase trains."""
 
-import fnmatch
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch.nn import Module, Parameter
 
 from hvdtrain.errors import UsageError
-from hvdtrain.text import some, suggestion
+from hvdtrain.text import names_within, some, suggestion
 
 
 @dataclass
@@ -22,9 +21,7 @@ class Selection:
     def matching(cls, task: Module, name: str, patterns: list[str]) -> "Selection":
         named, chosen = dict(task.named_parameters(remove_duplicate=False)), set()
         for pattern in patterns:
-            if not (
-                names := fnmatch.filter(named, pattern) + fnmatch.filter(named, f"{pattern}.*")
-            ):
+            if not (names := names_within(named, pattern)):
                 parts = dict.fromkeys(each.partition(".")[0] for each in named)
                 hint = suggestion(pattern, [*parts, *named]) or f" It has {some(parts)}."
                 raise UsageError(

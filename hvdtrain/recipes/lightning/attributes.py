@@ -3,8 +3,6 @@
 import contextlib
 import functools
 import operator
-import sys
-import sysconfig
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils.data import Dataset, Subset
 
+from hvdtrain.files import is_users_module
 from hvdtrain.recipes.lightning.inspection import base_class
 
 # A longer list is a collection of outputs, and a larger dict a table. Neither is looked into.
@@ -171,15 +170,9 @@ def _entries(value: Any) -> dict[Any, Any] | None:
     """Return a dict, or the attributes of a user's helper, such as a running average."""
     if isinstance(value, dict):
         return value
-    if isinstance(value, Module | Dataset) or not _is_users(type(value).__module__):
+    if isinstance(value, Module | Dataset) or not is_users_module(type(value).__module__):
         return None
     return getattr(value, "__dict__", None)
-
-
-@functools.cache
-def _is_users(module: str) -> bool:
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return bool(file) and "-packages" not in file and sysconfig.get_path("stdlib") not in file
 
 
 def _version(value: Any) -> int:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import random
 import sys
-import sysconfig
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from hvdtrain.distributed.advice import gpu_fault
+from hvdtrain.files import is_users_module
 
 # Anything larger is taken for a table or a cache, which a copy might not leave room for.
 _MOST_BYTES, _SMALL_BYTES, _MOST_ITEMS, _MOST_DEPTH = 2**28, 2**20, 100_000, 6
@@ -110,14 +110,7 @@ def _rewinder(value: Any) -> Callable[[], Any] | None:
 
 def _is_users(value: Any) -> bool:
     """A library's objects, such as a logger or a client, must stay in step with the outside."""
-    return _is_users_module(type(value).__module__)
-
-
-@functools.cache
-def _is_users_module(name: str) -> bool:
-    file = getattr(sys.modules.get(name), "__file__", None) or ""
-    is_library = "-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
-    return name == "__main__" or bool(file and not is_library and not name.startswith("hvdtrain."))
+    return is_users_module(type(value).__module__)
 
 
 def _write(tensor: Tensor, original: Tensor) -> None:
