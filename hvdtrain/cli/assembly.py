@@ -268,7 +268,7 @@ class Assembly:
         if warning := next(filter(None, warnings), None):
             log.warning(warning)
         fixed = () if has_hooks(task, config) else self._base.names  # a hook may thaw them
-        setup = StepSetup(world, config, self.loader_options, model, fixed)
+        setup = StepSetup(world, config, self.loader_options, model, fixed, progress)
         return setup.build(phases, self.job.cleanup)
 
     def _stream(self, data: Data, progress: Progress, repeats: bool) -> StepStream:

@@ -19,6 +19,7 @@ from hvdtrain.training.parallel import Parallel, build_parallels
 from hvdtrain.training.parallel.buffers import Buffers
 from hvdtrain.training.parallel.placing import Model
 from hvdtrain.training.phases import FittedPhase
+from hvdtrain.training.progress import Progress
 from hvdtrain.training.state import Stateful
 from hvdtrain.training.step import TrainPhase, TrainStep
 from hvdtrain.training.weight_noise import WeightNoise
@@ -33,12 +34,13 @@ class StepSetup:
     options: LoaderOptions
     model: Model
     fixed: Collection[str]
+    progress: Progress
 
     def build(self, fitted: list[FittedPhase], cleanup: contextlib.ExitStack) -> TrainStep:
         world, config, task, device = self.world, self.config, self.model.task, self.options.device
         # A model's own optimizer is given slices, or is refused.
         kinds = [(each.selection, None if each.own else each.phase.config.optim) for each in fitted]
-        parallels = build_parallels(self.model, config, kinds, device.type == "cuda")
+        parallels = build_parallels(self.model, config, kinds, device.type == "cuda", self.progress)
         for parallel in parallels:
             cleanup.callback(parallel.close)
         with world.fail_together():

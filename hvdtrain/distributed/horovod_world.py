@@ -78,6 +78,9 @@ class GlooWorld(World):
         received = self._hvd.synchronize(handle)[0]
         return received.view(tensor.dtype) if len(received) else tensor[:0]
 
+    def is_done(self, handle: object) -> bool:
+        return handle is None or self._hvd.poll(handle)
+
     def wait(self, handle: object) -> None:
         if handle is not None:
             self._await(handle)

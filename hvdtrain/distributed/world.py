@@ -58,6 +58,10 @@ class World:
         whole.copy_(part)
         return None
 
+    def is_done(self, handle: object) -> bool:
+        """Would `wait` return at once? It must be called all the same."""
+        return True
+
     def wait(self, handle: object) -> None:
         pass
 

@@ -41,6 +41,10 @@ class Control:
         on_device = torch.is_tensor(value) and value.device == cell.device
         cell.add_(value if on_device else float(value))  # a copy from the host would wait
 
+    def own_count(self) -> Tensor:
+        """Return the count of this rank's microbatches so far, the one in backward included."""
+        return self._table[PER_MICROBATCH.index("count")].sum()
+
     def add_host(self, name: str, numbers: Sequence[float] | np.ndarray) -> None:
         """Add a field of numbers that the host knows."""
         self._from_host[name] = numbers

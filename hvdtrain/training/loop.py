@@ -170,6 +170,7 @@ class Loop:
             unscored = progress.step not in progress.scores and not progress.evaluation_due
             if progress.stopped_by and unscored and self.triggers.has_val:
                 self._pause = self._evaluate()
+            self.train_step.prepare_save()
             self.saver.save(progress)
         self._saved = progress.step, progress.evaluation_due
         self.request_poller.note_saved()

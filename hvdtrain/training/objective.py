@@ -112,9 +112,9 @@ class Objective:
                     return self._share_or_raise(error, loaded.names)
                 self._logged[slot, piece] = (logged, count)
             with phase(f"the backward pass{self._of_phase}", "backward"):
+                control.add_to_slot("count", slot, count)
                 self._parallel.backward(loss, slot, record_norm, piece == len(loaded.pieces) - 1)
                 control.add_to_slot("loss", slot, loss.detach())
-                control.add_to_slot("count", slot, count)
                 self._buffers.accumulate(slot, piece, loaded.share(piece), control)
         activity.examples = ""
 

@@ -133,6 +133,10 @@ class TrainStep:
         for each in self.phases:
             each.parallel.equalize_weights()
 
+    def prepare_save(self) -> None:
+        for each in self.phases:
+            each.parallel.prepare_save()
+
     @contextlib.contextmanager
     def evaluation_weights(self) -> Iterator[None]:
         # Ranks see different examples, so whatever an evaluation does to buffers is undone.

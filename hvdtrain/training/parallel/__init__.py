@@ -13,11 +13,13 @@ from hvdtrain.training.parallel.bucket import partition
 from hvdtrain.training.parallel.interface import Parallel
 from hvdtrain.training.parallel.local_sgd import LocalSgd
 from hvdtrain.training.parallel.placing import Model
+from hvdtrain.training.parallel.power_sgd import PowerSgd
 from hvdtrain.training.parallel.replicated import Replicated, Settings
 from hvdtrain.training.parallel.sharded.hook_gradients import HookGradients
 from hvdtrain.training.parallel.sharded.optimizer import SlicedOptimizer
 from hvdtrain.training.parallel.sharded.owners import OwnedOptimizer
 from hvdtrain.training.parallel.wire import WIRES, Int64Wire, Wire
+from hvdtrain.training.progress import Progress
 from hvdtrain.training.selection import Selection
 
 log = logging.getLogger(__name__)
@@ -27,7 +29,11 @@ _EXACT_NORM_MEGABYTES = 4
 
 
 def build_parallels(
-    model: Model, config: Config, phases: list[tuple[Selection, OptimConfig | None]], on_gpu: bool
+    model: Model,
+    config: Config,
+    phases: list[tuple[Selection, OptimConfig | None]],
+    on_gpu: bool,
+    progress: Progress,
 ) -> list[Parallel]:
     """Return one for each phase. Without an `optim`, its optimizer takes slices. All must call."""
     world, train = model.layout.world, config.train
@@ -38,7 +44,7 @@ def build_parallels(
         by_owner = [bool(o and needs_whole_tensors(locate(o._target_, "optim"))) for _, o in phases]
         selections = [selection for selection, _ in phases]
         if not model.sharded:
-            parallels = _on_whole_model(model, config, settings, selections, by_owner)
+            parallels = _on_whole_model(model, config, settings, selections, by_owner, progress)
     if model.sharded:
         from hvdtrain.training.parallel.sharded.weights import ShardedWeights
 
@@ -56,11 +62,14 @@ def _on_whole_model(
     settings: Settings,
     selections: list[Selection],
     by_owner: list[bool],
+    progress: Progress,
 ) -> list[Parallel]:
     world = model.layout.world
     wire = functools.partial(_wire, world, config)
     if config.sync.method == "local":
         return [LocalSgd(each, config.sync, world, settings) for each in selections]
+    if config.sync.method == "powersgd":
+        return [PowerSgd(each, config.sync, world, settings, progress) for each in selections]
     if config.train.shard != "optimizer" or world.size == 1:
         return [Replicated(each, wire(), settings) for each in selections]
     # All phases alike, so that a hook finds every gradient in one place.

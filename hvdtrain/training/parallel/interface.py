@@ -45,6 +45,9 @@ class Parallel(Protocol):
     def equalize_weights(self) -> None:
         """Make all ranks' weights equal now, for an evaluation or a checkpoint."""
 
+    def prepare_save(self) -> None:
+        """Make rank 0's `state_dict` that of the whole run. All ranks must call this."""
+
     def weights_kept(self) -> AbstractContextManager[None]:
         """Between steps: undo whatever a block with no backward pass does to the weights."""
 

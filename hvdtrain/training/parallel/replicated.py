@@ -85,6 +85,9 @@ class Replicated:
     def equalize_weights(self) -> None:
         """The replicas are always equal."""
 
+    def prepare_save(self) -> None:
+        pass
+
     @contextlib.contextmanager
     def weights_kept(self) -> Iterator[None]:
         self._follow_freezing()
