@@ -21,6 +21,7 @@ from benchmarks import (
     resuming,
     sharding,
     speech,
+    time_to_score,
 )
 from benchmarks.measure import Bench
 from benchmarks.workloads import unpack
@@ -48,7 +49,9 @@ ON_THE_TEST_CLUSTER = {
     "1gbit": lambda bench: links.peers_at(bench, 1000),
     "200mbit": lambda bench: links.peers_at(bench, 200),
     "wire": links.wire,
-    "local": links.local_steps,
+    "sooner_mlp": time_to_score.fashion_mlp,
+    "sooner_gnmt": time_to_score.gnmt_small,
+    "powersgd": time_to_score.beside_ddp,
     "mirror": mirroring.main,
     "verdicts": insight.verdicts,
     "forecast": insight.forecast,

@@ -54,8 +54,14 @@ def _case(bench: Bench, name: str, settings: list[str], verdict: str, ranks: lis
 def forecast(bench: Bench) -> Any:
     """Three ranks on fewer cores would slow each other, so the MLP, which computes little."""
     rows = []
-    for name, counts in (("mlp", (2, 3)), ("gnmt_small", (2,))):
-        settings = overrides(name, bench.folder, 12)
+    cases = [
+        ("mlp", "ring", (2, 3)),
+        ("gnmt_small", "ring", (2,)),
+        ("gnmt_small", "powersgd", (2,)),
+    ]
+    for workload, sync, counts in cases:
+        name = f"{workload}, {sync}"
+        settings = [*overrides(workload, bench.folder, 12), f"sync={sync}", "sync.warmup_steps=2"]
         alone = bench.train(*settings, "train.max_steps=30", ranks=None).folder
         for megabits in (1000, 200):
             asked = ["--measured", alone, "--link", f"{megabits}Mbit", "--json"]

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
 from tests.testbed import HEAD, Cluster
 
@@ -24,7 +25,7 @@ QUIET = ["cluster.threads=1", f"checkpoint.every_steps={10**9}"]
 
 @dataclass(frozen=True)
 class Bench:
-    """`folder` holds the data and the runs. On a `cluster`, each rank has a host of its own,
+    """`folder` holds the data and the runs. On a `cluster`, ranks fill its hosts in turn,
     unless all are on one `host`.
     """
 
@@ -35,6 +36,7 @@ class Bench:
     on_gpus: bool = ON_GPUS
     host: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
+    ranks_per_host: int = 1
     data: Path = ROOT.parent / "shared/data"
 
     @contextlib.contextmanager
@@ -54,7 +56,10 @@ class Bench:
         """Start `python -m WORDS`, under horovodrun unless `ranks` is None."""
         command, hosts = [sys.executable, "-m", *words], self.cluster and self.cluster.servers
         if ranks:
-            places = ["-H", ",".join(f"{host}:1" for host in hosts[:ranks])] if hosts else []
+            slots = self.ranks_per_host
+            places = (
+                ["-H", ",".join(f"{h}:{slots}" for h in hosts[: ranks // slots])] if hosts else []
+            )
             command = ["horovodrun", "-np", ranks, *([] if self.host else places), *command]
         if hosts:
             command = self.cluster.command(command, self.host or HEAD, ROOT)
@@ -113,6 +118,11 @@ class Finished:
     @property
     def lines(self) -> list[Any]:
         return list(map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines()))
+
+    @property
+    def weight_bytes(self) -> int:
+        file = max(self.folder.glob("checkpoints/step-*/model.safetensors"))
+        return sum(each.nbytes for each in load_file(file).values())
 
     def per_step(self, phase: str = "seconds") -> float:
         steady = self.summary["timing"]["steady"]

@@ -120,7 +120,7 @@ def _timing_milliseconds(steps: int) -> float:
                 pass
         clock.count_microbatch(0, 0)
         clock.end_step()
-        meter.add(Measured(step, 1, 1, np.array([clock.last]), []))
+        meter.add(Measured(step, 1, 1, 1, np.array([clock.last]), []))
         meter.for_line()
     clock.stop()
     return 1000 * (time.perf_counter() - start) / steps

@@ -46,8 +46,8 @@ class Contender:
         stack.callback(self._dismiss)
         self._answers()
 
-    def time(self, workload: str, steps: int) -> list[float]:
-        return self.run(overrides(workload, self._bench.folder, WARM_UP_STEPS + steps))
+    def time(self, workload: str, steps: int, more: Sequence[str] = ()) -> list[float]:
+        return self.run([*overrides(workload, self._bench.folder, WARM_UP_STEPS + steps), *more])
 
     def run(self, settings: list[str]) -> list[float]:
         """Return the seconds a step and the peak memory, on the rank where they are most."""
@@ -72,7 +72,11 @@ class Contender:
 
 
 def compare(
-    bench: Bench, steps: Mapping[str, int], contenders: Sequence[str], ranks: int = 2
+    bench: Bench,
+    steps: Mapping[str, int],
+    contenders: Sequence[str],
+    ranks: int = 2,
+    more: Sequence[str] = (),
 ) -> Any:
     """Print and return each contender's time over hvdtrain's in the same round."""
     seconds: dict[str, dict[str, list[float]]] = {
@@ -82,7 +86,7 @@ def compare(
         jobs = {name: Contender(bench, name, ranks, stack) for name in contenders}
         for repeat, (workload, count) in itertools.product(range(bench.repeats), steps.items()):
             for name in random.Random(f"{repeat} {workload}").sample(contenders, len(contenders)):
-                seconds[name][workload].append(jobs[name].time(workload, count)[0])
+                seconds[name][workload].append(jobs[name].time(workload, count, more)[0])
     ours, ratios = seconds["hvdtrain"], {}
     rows = [["hvdtrain, ms", *(spread([1000 * s for s in ours[name]], 0) for name in steps), ""]]
     for contender in (each for each in contenders if each != "hvdtrain"):

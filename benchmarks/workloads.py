@@ -44,7 +44,8 @@ def unpack(data: Path, folder: Path) -> None:
     )
 
 
-def overrides(name: str, folder: Path, steps: int) -> list[str]:
+def overrides(name: str, folder: Path, steps: int | None) -> list[str]:
+    """Without `steps`, a workload trains to its end, and is evaluated."""
     if name in FULL_SIZE:
         gpus = torch.cuda.device_count()
         return [*full_size(name, max(1, gpus), bool(gpus), steps).overrides, "cluster.threads=1"]
@@ -53,14 +54,16 @@ def overrides(name: str, folder: Path, steps: int) -> list[str]:
         words = ["~model", f"+model={{_target_:tests.transformer.Transformer,words:4096,{sizes}}}"]
         words += ["~data.train", f"+data.train={{{text}}}", "optim=adamw", "optim.lr=1e-4"]
         return [*words, "batch.size=2", "data.val=null", f"train.max_steps={steps}"]
-    pairs = f"[{folder}/multi30k/train.en.gz,{folder}/multi30k/train.de.gz]"
+    pairs, val = (
+        f"[{folder}/multi30k/{n}.en.gz,{folder}/multi30k/{n}.de.gz]" for n in ("train", "val")
+    )
     chosen = {
         "resnet20": ["experiment=cifar10", f"data.root={folder}/cifar10"],
         "resnet34": [
             *("model=resnet34", "data=image_folder", f"data.root={folder}/photographs"),
             *("data.train.image_size=224", f"batch.size={32 if ON_GPUS else 4}", "optim.lr=0.001"),
         ],
-        "gnmt_small": ["experiment=gnmt_small", f"data.train.path={pairs}"],
+        "gnmt_small": ["experiment=gnmt_small", f"data.train.path={pairs}", f"data.val.path={val}"],
         "las_small": ["experiment=las_small", f"data.train.path={folder}/digits/train"],
         "mmi_small": ["experiment=mmi_small", f"data.train.path={folder}/digits/train"],
         # 24.7 MB of weights, and little to compute.
@@ -71,5 +74,11 @@ def overrides(name: str, folder: Path, steps: int) -> list[str]:
             "batch.size=8",
             "optim.lr=0.001",
         ],
+        # 3.3 MB.
+        "fashion_mlp": [
+            *(*MLP, f"data.root={folder}/fashion-mnist", "model.width=1024", "optim.lr=0.01"),
+            *("data.train.augment=false", "train.epochs=4"),
+        ],
     }[name]
-    return [*chosen, "data.val=null", f"train.max_steps={steps}", "cluster.threads=1"]
+    length = ["data.val=null", f"train.max_steps={steps}"] if steps else []
+    return [*chosen, *length, "cluster.threads=1"]

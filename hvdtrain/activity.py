@@ -33,6 +33,8 @@ class Activity:
     # Where the time goes now. `lap` is the clock's, and is called when a timer's turn ends.
     timer: Timer = "other"
     lap: Callable[[Timer], None] | None = None
+    # The clock's too, in the steps that it samples. It is told the bytes of each complete gradient.
+    gradient_ready: Callable[[int], None] | None = None
 
     def reset(self) -> None:
         vars(self).update(vars(Activity(progress_count=self.progress_count + 1)))

@@ -13,7 +13,7 @@ from hvdtrain.cli.arguments import load_config
 from hvdtrain.config.schema import Config
 from hvdtrain.config.sources import Sources
 from hvdtrain.monitor.diagnosis import Diagnoser
-from hvdtrain.monitor.forecast import Forecast, bits_per_second
+from hvdtrain.monitor.forecast import Forecast, Load, bits_per_second
 from hvdtrain.monitor.noise_scale import Estimate, NoiseScale
 from hvdtrain.monitor.timings import PHASES, Column, Timings
 
@@ -50,6 +50,22 @@ def test_sharded_job_is_advised_only_what_works_with_it(overrides, advice):
     assert (found.verdict, found.advice) == ("network", [advice])
     slow = diagnose(timings(compute=on([3], 2.0, 1.0)))
     assert ("batch.deal=speed" in slow.advice) == ("optimizer" in overrides)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "wire", "advice"),
+    [
+        ("sync=ring", 1, "sync=fp16"),
+        ("sync=ring", 5, "sync=powersgd"),
+        ("sync=fp16", 1, "sync=powersgd"),
+        ("sync=powersgd", 1, "sync.approximation_rank=2"),
+        ("sync=powersgd sync.warmup_steps=1000", 1, "sync.warmup_steps=250"),
+        ("sync=powersgd sync.approximation_rank=1", 1, "sync=local"),
+    ],
+)
+def test_a_slow_link_gets_the_next_way_to_send_less(overrides, wire, advice):
+    diagnose = Diagnoser(load_config(Sources(), overrides.split()), PLACEMENTS, 24)
+    assert diagnose(timings(wire=wire), step=100).advice == [advice]
 
 
 def on(ranks, there, elsewhere):
@@ -169,11 +185,10 @@ def test_predictions_follow_the_ring():
         "other": 0,
     }
 
-    def seconds(ranks, link, *overrides, per_host=1, on_gpu=True):
-        forecast = Forecast(
-            load_config(Sources(), list(overrides)), steady, [10**7] * 10, link, per_host, on_gpu
-        )
-        return forecast.step_seconds(ranks, 32, 32)
+    def seconds(ranks, link, *overrides, per_host=1, on_gpu=True, warm_up=False, **more):
+        config, buckets = load_config(Sources(), list(overrides)), [Load(10**7, 10**5)] * 10
+        forecast = Forecast(config, steady | more, lambda _: buckets, link, per_host, on_gpu)
+        return forecast.step_seconds(ranks, 32, 32, warm_up)
 
     assert (
         seconds(1, 1e9)
@@ -183,7 +198,13 @@ def test_predictions_follow_the_ring():
     wire = 1.5 * 0.8 / 0.956
     assert seconds(4, 1e9, "train.overlap=false") == pytest.approx(0.31 + wire, abs=0.01)
     assert seconds(4, 1e9) == pytest.approx(0.31 + wire - 0.18, abs=0.01)
-    assert seconds(4, 1e9, on_gpu=False) == pytest.approx(0.31 + wire - 0.09, abs=0.01)
+    assert seconds(4, 1e9) + 0.01 < seconds(4, 1e9, on_gpu=False) < 0.31 + wire - 0.09
+    assert seconds(4, 1e9, gradients_ready=[0.9] * 16) == pytest.approx(0.29 + wire, abs=0.01)
+    # A ring of 4 hosts, where NCCL's is one of 32 ranks.
+    by_host = [seconds(32, 1e9, "train.overlap=false", per_host=8, on_gpu=n) for n in (0, 1)]
+    assert by_host == pytest.approx([0.33 + wire, 0.34 + wire * 31 / 24], abs=0.02)
+    assert seconds(4, 1e9, "sync=powersgd") == pytest.approx(0.313, abs=0.003)
+    assert seconds(4, 1e9, "sync=powersgd", warm_up=True) == seconds(4, 1e9)
     assert seconds(4, 1e9, "sync=fp16") == pytest.approx(0.31 + wire / 2 - 0.18, abs=0.01)
     assert seconds(4, 1e9, "sync=local") == pytest.approx(0.31 + wire / 16, abs=0.01)
     assert [bits_per_second(text) for text in ("200Mbit", "2.5G", "10 Gbit/s")] == [
@@ -193,6 +214,15 @@ def test_predictions_follow_the_ring():
     ]
     with pytest.raises(UsageError, match="speed in bits"):
         bits_per_second("100MB")
+
+
+def test_a_run_measures_when_its_gradients_are_complete(tmp_path):
+    settings = toy("pictures", "model._target_=toys.SlowInTheMiddle", "train.max_steps=8")
+    ready = train(tmp_path, *settings, "data.val=null").summary["timing"]["steady"][
+        "gradients_ready"
+    ]
+    # The last layer has 387 of the 555 weights, which is 11 sixteenths.
+    assert [share > 0.5 for share in ready] == [False] * 11 + [True] * 5
 
 
 def test_plan_tells_what_a_run_then_does_and_predicts_from_it(tmp_path):

@@ -313,6 +313,17 @@ class Recomputing(ConvNet):
         return torch.utils.checkpoint.checkpoint(self.layers[3:], convolved, use_reentrant=False)
 
 
+class SlowInTheMiddle(ConvNet):
+    def forward(self, image):
+        hidden = self.layers[:-1](image)
+        if hidden.requires_grad:
+            hidden.register_hook(self.rest)
+        return self.layers[-1](hidden)
+
+    def rest(self, _):
+        time.sleep(0.1)
+
+
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
         yield 1

@@ -10,6 +10,7 @@ from torch.nn import attention, functional
 from torch.utils.checkpoint import checkpoint
 
 import hvdtrain
+from hvdtrain.activity import activity
 
 
 class Text:
@@ -208,6 +209,12 @@ class Clamping(Transformer):
         layer.weight.data.clamp_(-0.1, 0.1)
 
 
+class Surging(Transformer):
+    def loss(self, batch):
+        loss, count = super().loss(batch)
+        return loss * (1e6 if activity.step == 3 else 1), count
+
+
 class Penalized(Transformer):
     """Takes a gradient inside its loss."""
 
@@ -294,6 +301,11 @@ class Meddler(hvdtrain.Hook):
 
     def load_state_dict(self, state):
         self.slow, self.seen = state["slow"], state["seen"]
+
+
+class RestingBlock(hvdtrain.Hook):
+    def on_step(self, run, metrics):
+        run.task.blocks[1].requires_grad_(not 3 <= run.step < 7)
 
 
 class OneSided(hvdtrain.Hook):

@@ -14,6 +14,7 @@ import torch
 
 MODULES = {"hvdtrain": "ours", "exact": "ours", "ddp": "ddp", "tuned_ddp": "ddp", "ceiling": "ddp"}
 MODULES |= {
+    "ddp_powersgd": "ddp",
     "optimizer": "ours",
     "weights": "ours",
     "zero": "with_sharding",

@@ -1,6 +1,10 @@
-"""torch DDP as its tutorial teaches; with hvdtrain's one-process tuning; or that with no DDP."""
+"""torch DDP as its tutorial teaches, or with hvdtrain's one-process tuning.
+
+The tuned one also runs with torch's PowerSGD hook, and as the ceiling, with no DDP.
+"""
 
 import torch
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.contenders.job import Job
@@ -21,6 +25,10 @@ def seconds_a_step(overrides: list[str], name: str) -> float:
         megabytes = job.config.train.bucket_megabytes(on_gpu)
         settings = {"gradient_as_bucket_view": True, "bucket_cap_mb": megabytes}
     model = job.model if name == "ceiling" else DistributedDataParallel(job.model, **settings)
+    if name == "ddp_powersgd":
+        rank = job.config.sync.approximation_rank
+        state = powerSGD_hook.PowerSGDState(None, rank, start_powerSGD_iter=2)  # the earliest
+        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     optimizer = job.optimizer(fused=True) if tuned else job.optimizer()
     torch.distributed.barrier()
     with automatic_collection(not tuned):

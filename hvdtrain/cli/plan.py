@@ -1,6 +1,7 @@
 """`hvdtrain plan [OVERRIDES]`: what a config would train, with no cluster."""
 
 import argparse
+import functools
 import math
 from typing import Any
 
@@ -19,7 +20,8 @@ from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
 from hvdtrain.files import to_json
 from hvdtrain.monitor.console import Console, showing
-from hvdtrain.monitor.forecast import Forecast, bits_per_second
+from hvdtrain.monitor.forecast import Forecast, Load, bits_per_second
+from hvdtrain.task import Task
 from hvdtrain.text import byte_size, duration, plural, table
 from hvdtrain.training.assignment import busiest_loads
 from hvdtrain.training.building.blueprint import Blueprint
@@ -27,7 +29,8 @@ from hvdtrain.training.layout import Layout
 from hvdtrain.training.losses import batch_for_training
 from hvdtrain.training.model import checkpoint_bytes, describe_task
 from hvdtrain.training.optim.lr_schedule import LrSchedule
-from hvdtrain.training.parallel.bucket import make_buckets
+from hvdtrain.training.parallel.bucket import bucket_megabytes, partition
+from hvdtrain.training.parallel.low_rank import factor_elements
 from hvdtrain.training.phases import describe_phases, fit_phases
 
 Facts = dict[str, Any]
@@ -78,8 +81,7 @@ def main(argv: list[str]) -> int:
         *describe_memory(facts["memory"], config),
     ]
     if measured:
-        megabytes = config.train.bucket_megabytes(measured["on_gpu"])
-        buckets = [b.flat.nbytes for b in make_buckets(task.named_parameters(), megabytes)]
+        buckets = functools.partial(_buckets, task, config, measured["on_gpu"])
         forecast = Forecast(
             config, measured["steady"], buckets, args.link, per_host, measured["on_gpu"]
         )
@@ -135,6 +137,15 @@ def _measured(path: str) -> Facts:
     return {"name": path, "steady": steady, "noise": summary["noise_scale"], "on_gpu": on_gpu}
 
 
+def _buckets(task: Task, config: Config, on_gpu: bool, between_hosts: bool) -> list[Load]:
+    megabytes = bucket_megabytes(config, task.parameters(), on_gpu, between_hosts)
+    rank, loads = config.sync.approximation_rank, []
+    for group in partition(task.named_parameters(), megabytes):
+        sizes = [(max(p.itemsize, 4), p.numel(), factor_elements(p, rank)) for p in group.values()]
+        loads.append(Load(sum(w * n for w, n, _ in sizes), sum(w * n for w, _, n in sizes)))
+    return loads
+
+
 def _schedule(config: Config, plan: EpochPlan, per_step: int) -> LrSchedule:
     return LrSchedule.of(config, per_step, plan.length, len(plan.epoch(0)))
 
@@ -164,11 +175,12 @@ def _predictions(forecast: Forecast, plan: EpochPlan, counts: list[int]) -> list
     config, microbatch, rows = forecast.config, float(plan.epoch(0).costs.mean()), []
     for ranks in (n for n in counts if n <= config.batch.microbatches_per_step(n)):
         row = _shape(config, plan, ranks)
-        seconds = forecast.step_seconds(ranks, row.pop("load"), microbatch)
+        step = functools.partial(forecast.step_seconds, ranks, row.pop("load"), microbatch)
+        seconds, warm_up = step(), min(config.sync.warmup_steps, row["steps"])
         examples = plan.length / row["steps_per_epoch"]
         row |= {
             "step_seconds": seconds,
-            "seconds": seconds * row["steps"],
+            "seconds": seconds * (row["steps"] - warm_up) + step(in_warm_up=True) * warm_up,
             "step_examples": examples,
         }
         rows.append({**row, "examples_per_second": examples / seconds})

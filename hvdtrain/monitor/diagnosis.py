@@ -12,6 +12,8 @@ from hvdtrain.text import byte_size, name_ranks, plural
 
 # Shares of the training time from which each cause is named.
 _INPUT, _NETWORK, _STRAGGLER, _TAKING_TURNS = 0.25, 0.25, 0.15, 0.35
+# From this share on, a job would still wait most of the time for half the bytes.
+_BEYOND_HALVING = 0.7
 _SLOWER = 1.25
 _MOST_WORKERS = 16
 
@@ -35,7 +37,8 @@ class Diagnoser:
     per_step: int
     needs_equal_weights: bool = False
 
-    def __call__(self, timings: Timings) -> Diagnosis:
+    def __call__(self, timings: Timings, step: float = math.inf) -> Diagnosis:
+        """`step` is the last that `timings` cover."""
         shares = {n: s / timings.training_seconds for n, s in timings.phases().items()}
         compute = shares["compute"]
         usual = np.sort(compute)[(len(compute) - 1) // 2]
@@ -47,7 +50,7 @@ class Diagnoser:
         if len(slow):
             causes.append((compute.max() - usual, self._straggler(timings, slow.tolist())))
         if (share := shares["communication"][0]) >= _NETWORK and len(self.placements) > 1:
-            causes.append((share, self._network(timings, share)))
+            causes.append((share, self._network(timings, share, step)))
         found = (
             max(causes, key=lambda cause: cause[0])[1] if causes else self._no_single_cause(shares)
         )
@@ -118,33 +121,10 @@ class Diagnoser:
         )
         return Diagnosis("straggler", ranks, text, advice)
 
-    def _network(self, timings: Timings, share: float) -> Diagnosis:
-        sync, sent = self.config.sync, timings[Column.BYTES].mean()
-        larger = f"batch.per_step={self.per_step * 4}"
-        train, hosts = self.config.train, [placement["host"] for placement in self.placements]
-        what = "weights and gradients" if train.shard != "none" else "the gradient exchange"
-        if train.shard == "weights" and train.shard_within == "job":
-            advice, remedy = "train.shard=optimizer", "if that fits, or a larger batch.size"
-            if 1 < len(set(hosts)) < len(hosts):
-                advice, remedy = (
-                    "train.shard_within=host",
-                    "if that fits: no weights then leave a host",
-                )
-        elif train.shard != "none" and not train.exact:
-            advice, remedy = larger, "a larger step, which changes the result"
-        elif sent / timings.steps < 1e6 and sync.method != "local":
-            advice, remedy = larger, "a larger step, since steps this short are all latency"
-        elif self.config.train.exact:
-            advice, remedy = "train.exact=false", f"which halves the bytes, or {larger}"
-        elif sync.method == "local":
-            advice, remedy = f"sync.local_steps={sync.local_steps * 2}", "to average less often"
-        elif sync.method == "ring" and len(set(hosts)) > 1:
-            local = " or sync=local" * (not self.needs_equal_weights)
-            advice, remedy = "sync=fp16", f"which halves the bytes, or {larger}{local}"
-        elif self.needs_equal_weights:
-            advice, remedy = larger, "a larger step, which changes the result"
-        else:
-            advice, remedy = "sync=local", f"or {larger}; both change the result"
+    def _network(self, timings: Timings, share: float, step: float) -> Diagnosis:
+        sent, is_sharded = timings[Column.BYTES].mean(), self.config.train.shard != "none"
+        what = "weights and gradients" if is_sharded else "the gradient exchange"
+        advice, remedy = self._network_advice(timings, share, step)
         rate = 8 * sent / timings.training_seconds / 1e9
         text = (
             f"Network-bound: all ranks wait for {what} {share:.0%} of each step. "
@@ -152,6 +132,38 @@ class Diagnoser:
             f"Try {advice}, {remedy}. hvdtrain doctor finds a slow link."
         )
         return Diagnosis("network", list(range(len(self.placements))), text, [advice])
+
+    def _network_advice(self, timings: Timings, share: float, step: float) -> tuple[str, str]:
+        sync, train = self.config.sync, self.config.train
+        hosts = len({placement["host"] for placement in self.placements})
+        larger = f"batch.per_step={self.per_step * 4}"
+        or_local = " or sync=local" * (not self.needs_equal_weights)
+        if train.shard == "weights" and train.shard_within == "job":
+            if 1 < hosts < len(self.placements):
+                return "train.shard_within=host", "if that fits: no weights then leave a host"
+            return "train.shard=optimizer", "if that fits, or a larger batch.size"
+        if train.shard != "none" and not train.exact:
+            return larger, "a larger step, which changes the result"
+        if sync.method == "local":
+            return f"sync.local_steps={sync.local_steps * 2}", "to average less often"
+        if sync.method == "powersgd" and step - timings.steps < sync.warmup_steps:
+            after = f"or wait: steps up to {sync.warmup_steps:,} send whole gradients"
+            return f"sync.warmup_steps={sync.warmup_steps // 4}", after
+        if timings[Column.BYTES].mean() / timings.steps < 1e6:
+            return larger, "a larger step, since steps this short are all latency"
+        if train.exact:
+            return "train.exact=false", f"which halves the bytes, or {larger}"
+        if sync.method == "powersgd" and sync.approximation_rank > 1:
+            lower = f"sync.approximation_rank={sync.approximation_rank // 2}"
+            return lower, f"which halves the factors but may take more steps, or {larger}"
+        if sync.method == "ring" and hosts > 1 and share < _BEYOND_HALVING:
+            return "sync=fp16", f"which halves the bytes, or sync=powersgd, {larger}{or_local}"
+        if sync.method != "powersgd" and hosts > 1:
+            first = "which sends low-rank factors and changes the result"
+            return "sync=powersgd", f"{first}, or {larger}{or_local}"
+        if self.needs_equal_weights:
+            return larger, "a larger step, which changes the result"
+        return "sync=local", f"or {larger}; both change the result"
 
     def _no_single_cause(self, shares: dict[str, np.ndarray]) -> Diagnosis:
         mean = {name: float(values.mean()) for name, values in shares.items()}

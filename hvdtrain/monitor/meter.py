@@ -29,6 +29,7 @@ class Measured:
     """
 
     step: Step
+    number: int
     count: float
     grad_norm: float
     timings: np.ndarray
@@ -100,6 +101,7 @@ class Meter:
         self._warm = self._reviewed = self._logged = copy.deepcopy(self._whole)
         self._noise, self._started = NoiseScale(), time.monotonic()
         self._before: Step | None = None
+        self._step = 0
         self._said: Diagnosis | None = None
         self._next_line, self._next_look = 0.0, self._started + _FIRST_VERDICT_SECONDS
 
@@ -109,7 +111,7 @@ class Meter:
             self._noise.add(measured.squares, measured.count, measured.grad_norm, step.examples)
         if self._before:  # timings arrive a step late
             whole.add(measured.timings, self._before)
-        self._before = step
+        self._before, self._step = step, measured.number
         if whole.timings.steps == _WARM_UP_STEPS:
             self._warm = self._reviewed = copy.deepcopy(whole)
         unreviewed = whole.timings.steps - self._reviewed.timings.steps
@@ -117,7 +119,8 @@ class Meter:
             self._review()
 
     def _review(self) -> None:
-        found, said = self._diagnose(self._whole.since(self._reviewed).timings), self._said
+        recent, said = self._whole.since(self._reviewed).timings, self._said
+        found = self._diagnose(recent, self._step)
         if not said or (found.verdict, found.ranks) != (said.verdict, said.ranks):
             log.info(found.text)
         self._said, self._reviewed = found, copy.deepcopy(self._whole)
@@ -147,16 +150,17 @@ class Meter:
         self._logged, self._next_line = copy.deepcopy(self._whole), now + 1
         return {"speed": speed, **({"noise_scale": estimate.examples} if estimate else {})}
 
-    def finish(self, last: np.ndarray, closing: np.ndarray) -> dict[str, Any]:
+    def finish(self, last: np.ndarray, closing: np.ndarray, ready: list[float]) -> dict[str, Any]:
         """Take the last step's timings, and those of what followed it. Gives the final verdict."""
         if not self._before:
             return {}
         self._whole.add(last, self._before)
         steady = self._whole.since(self._warm).timings
-        self._said = self._diagnose(steady)
+        self._said = self._diagnose(steady, self._step)
         summary = self.summary()
         self._whole.timings.add(closing, is_step=False)
         summary["timing"]["ranks"] = self._whole.timings.by_rank()
+        summary["timing"]["steady"]["gradients_ready"] = ready
         if steady.steps >= _VERDICT_STEPS:
             log.info(self._said.text)
         if summary["noise_scale"]:

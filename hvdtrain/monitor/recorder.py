@@ -76,8 +76,13 @@ class Recorder:
     def note(self, **facts: Any) -> None:
         """Add to the summary."""
 
-    def finish(self, summary: Facts, last: np.ndarray, closing: np.ndarray) -> None:
-        """`last` and `closing` are the timings of the last step and of what followed it."""
+    def finish(
+        self, summary: Facts, last: np.ndarray, closing: np.ndarray, ready: list[float]
+    ) -> None:
+        """`last` and `closing` are the timings of the last step and of what followed it.
+
+        `ready` is from `Clock.gradients_ready`.
+        """
 
     def fail(self, failure: Failure) -> None:
         pass
@@ -179,9 +184,11 @@ class FolderRecorder(Recorder):
     def note(self, **facts: Any) -> None:
         self._update(**facts)
 
-    def finish(self, summary: Facts, last: np.ndarray, closing: np.ndarray) -> None:
+    def finish(
+        self, summary: Facts, last: np.ndarray, closing: np.ndarray, ready: list[float]
+    ) -> None:
         self._display.close()
-        self._update(**summary, **self._meter.finish(last, closing))
+        self._update(**summary, **self._meter.finish(last, closing, ready))
         self._event(summary["status"], summary["step"], reason=summary["reason"])
         (self._folder.path / names.STOP).unlink(missing_ok=True)
         while self._writers:

@@ -97,7 +97,9 @@ class Footprints:
 
     def _kept(self, sizes: _Sizes, copies: float) -> float:
         train = self._config.train
-        sums = sizes.gradients * (3 if train.exact else 1)
+        sums = sizes.gradients * (
+            3 if train.exact else 1 + (self._config.sync.method == "powersgd")
+        )
         return sizes.weights + sums + copies * sizes.trained + sizes.average * bool(train.ema_decay)
 
     def _sharded(self, ranks: int, copies: float) -> Footprint:

@@ -205,7 +205,7 @@ class Loop:
                 "skipped_steps": progress.skipped,
                 "unreadable": progress.unreadable,
             }
-            self.recorder.finish(summary, timings[:, 0], timings[:, 1])
+            self.recorder.finish(summary, timings[:, 0], timings[:, 1], clock.gradients_ready())
             checkpointer.backups.flush(newest_only=summary["reason"] in list(Interruption))
         summary["world_size"] = self.world.size
         self.hooks.call("on_end", dict(summary))

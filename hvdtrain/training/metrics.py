@@ -57,7 +57,12 @@ class StepMetrics:
                 self.mixture.note(step, result.totals, has_losses and not decision.skipped)
                 extras |= self.mixture.metrics() if due else {}
             measured = Measured(
-                step, decision.count, decision.grad_norm, result.timings, _squared_norms(result)
+                step,
+                step.number,
+                decision.count,
+                decision.grad_norm,
+                result.timings,
+                _squared_norms(result),
             )
             write = due or bool(decision.skipped)
             self.recorder.step({**line, **extras}, measured, self._total_steps, write)

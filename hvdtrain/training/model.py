@@ -79,10 +79,10 @@ def flops_per_unit(task: Task, plan: EpochPlan, epoch: int) -> float | None:
 
 
 def checkpoint_bytes(task: Task, optimizers: list[ScheduledOptimizer], config: Config) -> int:
-    """Estimate a checkpoint's size. An average or an outer momentum copies the weights."""
+    """Estimate a checkpoint's size. An average, outer momentum or error copies the weights."""
     base, state = set(names_in_source(task)), task.state_dict()
     tensors = (value for n, value in state.items() if hasattr(value, "nbytes") and n not in base)
     averages = config.train.ema_decay or any(has_modes(each.optimizer) for each in optimizers)
-    copies = 2 if averages or config.sync.method == "local" else 1
+    copies = 1 + bool(averages) + (config.sync.method in ("local", "powersgd"))
     weights = sum(tensor.nbytes for tensor in tensors)
     return copies * weights + sum(each.state_bytes() for each in optimizers)

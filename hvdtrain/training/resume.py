@@ -163,6 +163,8 @@ def resumed_progress(
     _refuse_unless_allowed(changes, config)
     if config.sync != before.sync:
         log.info(f"sync changes from {vars(before.sync)} to {vars(config.sync)}.")
+    if before.sync.method == "powersgd" != config.sync.method:
+        log.info("What sync=powersgd had held back of the last gradients is dropped.")
     if config.train.shard != before.train.shard:
         _note_sharding(before, config)
     if per_step != old.per_step:

@@ -33,6 +33,6 @@ def test_plan_predicts_step_times_within_a_fifth(shared, tmp_path):
     assert [row[3] for row in rows] == pytest.approx([row[4] for row in rows], rel=0.2)
 
 
-def test_local_steps_reach_the_rings_score_in_a_third_of_the_time(shared, tmp_path):
-    (result,) = measured("local", shared, tmp_path)
-    assert result["share"] and result["share"] <= 1 / 3
+def test_local_steps_and_powersgd_reach_the_rings_score_in_a_third_of_the_time(shared, tmp_path):
+    sooner = measured("sooner_mlp", shared, tmp_path)["sooner"]
+    assert min(*sooner["local"], *sooner["powersgd"]) >= 3

@@ -9,7 +9,7 @@ from hvdtrain.config.schema import Config, OptimConfig
 from hvdtrain.config.targets import locate
 from hvdtrain.distributed.world import World
 from hvdtrain.training.optim.dividing import needs_whole_tensors
-from hvdtrain.training.parallel.bucket import partition
+from hvdtrain.training.parallel.bucket import bucket_megabytes, partition
 from hvdtrain.training.parallel.interface import Parallel
 from hvdtrain.training.parallel.local_sgd import LocalSgd
 from hvdtrain.training.parallel.placing import Model
@@ -38,7 +38,8 @@ def build_parallels(
     """Return one for each phase. Without an `optim`, its optimizer takes slices. All must call."""
     world, train = model.layout.world, config.train
     norm_megabytes = _EXACT_NORM_MEGABYTES if train.exact else None
-    settings = Settings(train.bucket_megabytes(on_gpu), train.overlap, norm_megabytes)
+    megabytes = bucket_megabytes(config, model.task.parameters(), on_gpu, len(set(world.hosts)) > 1)
+    settings = Settings(megabytes, train.overlap, norm_megabytes)
     with world.fail_together():
         partition(model.task.named_parameters(), settings.bucket_megabytes)  # is any trained?
         by_owner = [bool(o and needs_whole_tensors(locate(o._target_, "optim"))) for _, o in phases]

@@ -1,4 +1,4 @@
-"""A model's gradients as a few flat tensors, which depend on the model alone."""
+"""A model's gradients as a few flat tensors, which never depend on timing."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from hvdtrain.config.schema import Config
 from hvdtrain.errors import UsageError
 from hvdtrain.training.strides import dense_strides
 
 # Each gradient starts on a 64-byte boundary, as vector kernels like.
 _ALIGN = 16
+_BUCKETS_BETWEEN_HOSTS = 16
 
 
 class Bucket:
@@ -76,6 +78,18 @@ def bucket_spans(parameters: Iterable[Parameter], ranks: int) -> Iterator[list[t
 def _lengths(parameters: list[Parameter], ranks: int) -> tuple[list[int], int]:
     lengths = [-(-parameter.numel() // _ALIGN) * _ALIGN for parameter in parameters]
     return lengths, -(-sum(lengths) // (_ALIGN * ranks)) * _ALIGN
+
+
+def bucket_megabytes(
+    config: Config, parameters: Iterable[Parameter], on_gpu: bool, between_hosts: bool
+) -> float:
+    """A link idles until the first bucket is full, and the last is never hidden by backward."""
+    train, most = config.train, config.train.bucket_megabytes(on_gpu)
+    is_whole = train.shard == "none" and config.sync.method in ("ring", "fp16")
+    if train.bucket_mb or not (between_hosts and is_whole and train.overlap):
+        return most
+    size = sum(p.numel() * _sum_dtype(p).itemsize for p in parameters if p.requires_grad) / 2**20
+    return min(max(size, most) / _BUCKETS_BETWEEN_HOSTS, most)
 
 
 def make_buckets(named: Iterable[tuple[str, Parameter]], megabytes: float) -> list[Bucket]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.nn import Parameter
 
+from hvdtrain.activity import activity
 from hvdtrain.errors import UsageError
 from hvdtrain.training.parallel.bucket import Bucket
 from hvdtrain.training.parallel.wire import Wire
@@ -149,6 +150,8 @@ class Gradients:
             view.copy_(gradient)
         parameter.grad = None
         bucket.filled[in_bucket] = self.used[index] = True
+        if activity.gradient_ready:
+            activity.gradient_ready(view.nbytes)
         if self._pass.send:
             bucket.waiting_for.discard(in_bucket)
             if not bucket.waiting_for:
