@@ -69,7 +69,7 @@ def _report(rounds: list[dict[str, Curve]], tolerance: float) -> Any:
         sooner[sync] = [seconds(each, "ring") / seconds(each, sync) for each in rounds]
         print(
             f"{sync}: within {tolerance} of the ring's last score after "
-            f"{spread([seconds(each, sync) for each in rounds], 1)} s, {spread(sooner[sync])} times "
-            f"as soon; {spread([each[sync][-1][1] for each in rounds], 4)} at the end"
+            f"{spread([seconds(each, sync) for each in rounds], 1)} s, {spread(sooner[sync])} "
+            f"times as soon; {spread([each[sync][-1][1] for each in rounds], 4)} at the end"
         )
     return {"curves": rounds, "sooner": sooner}

@@ -77,7 +77,7 @@ def overrides(name: str, folder: Path, steps: int | None) -> list[str]:
         # 3.3 MB.
         "fashion_mlp": [
             *(*MLP, f"data.root={folder}/fashion-mnist", "model.width=1024", "optim.lr=0.01"),
-            *("data.train.augment=false", "train.epochs=4"),
+            *("data.train.augment=false", "train.epochs=4", "sync.approximation_rank=4"),
         ],
     }[name]
     length = ["data.val=null", f"train.max_steps={steps}"] if steps else []

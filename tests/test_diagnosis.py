@@ -58,7 +58,7 @@ def test_sharded_job_is_advised_only_what_works_with_it(overrides, advice):
         ("sync=ring", 1, "sync=fp16"),
         ("sync=ring", 5, "sync=powersgd"),
         ("sync=fp16", 1, "sync=powersgd"),
-        ("sync=powersgd", 1, "sync.approximation_rank=2"),
+        ("sync=powersgd", 1, "sync.approximation_rank=8"),
         ("sync=powersgd sync.warmup_steps=1000", 1, "sync.warmup_steps=250"),
         ("sync=powersgd sync.approximation_rank=1", 1, "sync=local"),
     ],

@@ -68,7 +68,7 @@ class Config(Section):
         if self.train.exact and self.sync.method != "ring":
             yield f"train.exact needs sync=ring, not {self.sync.method}. Change either."
         if self.phase_nodes() and self.sync.method == "local":
-            yield "phases need one set of weights, which sync=local lacks. Use ring or fp16."
+            yield "phases need one set of weights, which sync=local lacks. Use another sync."
         if self.phase_nodes() and self.train.shard == "weights":
             yield "train.shard=weights does not work with phases. Set train.shard=optimizer."
         if self.train.ema_decay and self.sync.method == "local":

@@ -11,7 +11,7 @@ SYNC_METHODS = ("ring", "fp16", "powersgd", "local")
 class SyncConfig(Section):
     method: str = key("ring", "How replicas agree; `sync=` sets it", choices=SYNC_METHODS)
     approximation_rank: int = key(
-        4, "`powersgd`: the rank of the factors that travel for each matrix", ge=1, le=1024
+        16, "`powersgd`: the rank of the factors that travel for each matrix", ge=1, le=1024
     )
     warmup_steps: int = key(
         10, "`powersgd`: the run's first steps, which send whole gradients", ge=0
