@@ -33,7 +33,7 @@ class Adapter(Task):
         yield from ()
 
     def compile_step(self, compiled: Callable[[Any], Any]) -> None:
-        """Under `train.compile`, apply this to the model's own step. `loss` is not compiled."""
+        """If `train.compile` finds no blocks, apply this to the model's own step, not to `loss`."""
 
     def take_notes(self) -> list[tuple[int, Any]]:
         """After a step, return (batch_index, note) for what each microbatch has left here."""

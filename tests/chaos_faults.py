@@ -166,8 +166,7 @@ def ordered(name, report, campaign, fails=True):
 
 def kill_a_worker(campaign):
     _, rank, name = training(campaign)
-    workers = sorted(campaign.job.workers(rank), key=lambda worker: worker.pid)
-    workers[0].kill()
+    campaign.job.workers(rank)[-1].kill()
     return Outcome(f"(?s){name} failed.*worker")
 
 

@@ -127,8 +127,9 @@ class Job:
         return found
 
     def workers(self, rank):
-        """Return a rank's loader workers: the children of its fork server."""
-        return [worker for server in self.ranks()[rank].children() for worker in server.children()]
+        """Return a rank's loader workers, which its fork server starts. The training's are last."""
+        found = [worker for server in self.ranks()[rank].children() for worker in server.children()]
+        return sorted(found, key=lambda worker: (worker.create_time(), worker.pid))
 
     def until(self, condition, timeout=120, running=True):
         """Wait for some text in the output, or for a function to return something true."""

@@ -96,7 +96,7 @@ def test_frozen_rank_0_is_named_by_the_others(tmp_path):
 def test_dead_loader_worker_ends_the_job(tmp_path):
     with Job(command(*ENDLESS, "loader.workers=1", f"run.dir={tmp_path}", ranks=2)) as job:
         job.until("step 1/")
-        job.workers(1)[0].kill()
+        job.workers(1)[-1].kill()
         report = report_of(job.wait(15), tmp_path)
     assert report.startswith("Rank 1 ") and "worker" in report
 

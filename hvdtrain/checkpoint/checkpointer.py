@@ -16,6 +16,7 @@ from hvdtrain.checkpoint.lineage import Identity
 from hvdtrain.checkpoint.recovery import Recovery
 from hvdtrain.checkpoint.run_folder import ReplacedError, RunFolder
 from hvdtrain.checkpoint.sharing import SharedSnapshot
+from hvdtrain.checkpoint.staging import Staging
 from hvdtrain.checkpoint.store import Store
 from hvdtrain.config.schema import CheckpointConfig
 from hvdtrain.distributed.world import World
@@ -49,6 +50,7 @@ class Checkpointer:
         self._world, self._folder, self._rules, self._listener = world, folder, rules, listener
         self.backups = Backups(world, folder, rules)
         self._store, self._identity = Store(folder.path), Identity()
+        self._staging = Staging(world)
         self._thread: threading.Thread | None = None
         self._failure: str | None = None
         self._good_until = 0
@@ -102,10 +104,10 @@ class Checkpointer:
             self._then(self._amend, step, replace(earlier, structure=now.structure), facts)
             return
         del earlier
-        self.wait()  # first, so that one snapshot is in memory and not two
+        self.wait()  # first, since the copy takes the memory of the one that is being written
         if self._unproven not in (None, step):
             self._then(self._prune)
-        snapshot, self._unproven = now.copy(), step
+        snapshot, self._unproven = self._staging.copy(now), step
         if facts.get("evaluation_due"):
             self._before_evaluation = snapshot
         self._then(self._write, step, self._store.add, step, snapshot, facts)
@@ -117,11 +119,11 @@ class Checkpointer:
         """
         world, facts, checksums = self._world, self._signed(facts), None
         self.wait()
-        may_amend = False
+        live, may_amend = self._staging.own_share(live), False
         with contextlib.suppress(OSError):
             may_amend = self._unproven == step and not self._failure and step in self._store.own()
         if world.broadcast_object(may_amend or facts.get("evaluation_due")):
-            checksums = world.allgather(gathering.checksum(live))
+            checksums = world.allgather(gathering.checksum(live, world.rank))
         is_same, self._checksums = checksums == self._checksums, checksums
         if world.broadcast_object(may_amend and is_same):
             if world.rank == 0:
@@ -207,6 +209,7 @@ class Checkpointer:
 
     def close(self) -> None:
         self.wait()
+        self._staging.close()
         self.backups.close()
 
     def _then(self, work: Callable[..., None], *arguments: Any) -> None:

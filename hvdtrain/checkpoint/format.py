@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,7 @@ from hvdtrain.files import link_or_copy, sync, to_json
 # Entries of the state that a snapshot adds: what in the model's state_dict is no tensor, and the
 # names of the state's tensors that were on a GPU, if any were.
 MODEL_EXTRA, ON_DEVICE = "model_extra", "on_device"
+_COMPARED_BYTES = 2**25
 
 
 @dataclass
@@ -69,13 +70,36 @@ class Snapshot:
         return cls(weights, structure, tensors)
 
     def copy(self) -> "Snapshot":
-        return Snapshot(_copies(self.weights), self.structure, _copies(self.tensors))
+        return self.mapped(host_copy)
 
-    def has_tensors_of(self, other: "Snapshot") -> bool:
-        return all(
-            mine.keys() == theirs.keys() and all(_same_bits(mine[n], theirs[n]) for n in mine)
-            for mine, theirs in ((self.weights, other.weights), (self.tensors, other.tensors))
+    def mapped(self, function: Callable[[Any], Any]) -> "Snapshot":
+        weights, tensors = (
+            {name: function(value) for name, value in each.items()}
+            for each in (self.weights, self.tensors)
         )
+        return Snapshot(weights, self.structure, tensors)
+
+    def given_by(self, rank: int) -> Iterator[tuple[str, Tensor]]:
+        """Yield the tensors and parts of a sharded run's view that a save takes from this rank."""
+        for name, value in (*self.weights.items(), *self.tensors.items()):
+            if not isinstance(value, Shard):
+                if rank == 0:
+                    yield name, value
+            elif value.split.spans.index(value.split.spans[rank]) == rank:
+                yield name, value.part
+
+    def has_tensors_of(self, live: "Snapshot") -> bool:
+        """Compare the bits where `live` has them, and read the answer from the device once."""
+        on_gpu = []
+        for mine, theirs in ((self.weights, live.weights), (self.tensors, live.tensors)):
+            if _kinds(mine) != _kinds(theirs):
+                return False
+            for own, other in (pair for n in mine for pair in _rows(mine[n], theirs[n])):
+                if not other.is_cpu:
+                    on_gpu.append((own.to(other.device, non_blocking=True) != other).any())
+                elif not torch.equal(own, other):
+                    return False
+        return not (on_gpu and torch.stack([each.to(on_gpu[0].device) for each in on_gpu]).any())
 
     @staticmethod
     def check(model: Mapping[str, Any], state: dict[str, Any]) -> None:
@@ -171,17 +195,18 @@ def weights_sha256(model: Mapping[str, Any], world: World | None = None) -> str:
     return digest.hexdigest()
 
 
-def _same_bits(first: Tensor, second: Tensor) -> bool:
-    if (first.dtype, first.shape) != (second.dtype, second.shape):
-        return False
-    rows = [as_bytes(tensor).cpu() for tensor in (first, second)]
+def host_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def _kinds(tensors: dict[str, Tensor]) -> dict[str, tuple[torch.dtype, torch.Size]]:
+    return {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+
+
+def _rows(first: Tensor, second: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield the bits of both, in stretches that a full GPU has room for."""
+    rows = [as_bytes(tensor) for tensor in (first, second)]
     if all(row.numel() and row.numel() % 8 == 0 == row.storage_offset() % 8 for row in rows):
         rows = [row.view(torch.int64) for row in rows]  # several times as fast
-    return torch.equal(*rows)
-
-
-def _copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {
-        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in tensors.items()
-    }
+    own, other = (row.split(_COMPARED_BYTES // row.itemsize) for row in rows)
+    return zip(own, other, strict=True)

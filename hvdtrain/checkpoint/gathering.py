@@ -29,10 +29,10 @@ def whole_tensors(world: World, live: Snapshot) -> Iterator[Entry]:
                 yield file, name, whole
 
 
-def checksum(live: Snapshot) -> int:
-    """Return a number that changes with any tensor, or part of one, that this rank holds."""
+def checksum(live: Snapshot, rank: int) -> int:
+    """Return a number that changes with any tensor, or part of one, that this rank would save."""
     total = 0
-    for name, value in (*live.weights.items(), *live.tensors.items()):
-        content = as_bytes(value.part if isinstance(value, Shard) else value).cpu().numpy()
-        total = zlib.crc32(content.data, zlib.crc32(ascii((name, value.shape)).encode(), total))
+    for name, tensor in live.given_by(rank):
+        content = as_bytes(tensor).cpu().numpy()
+        total = zlib.crc32(content.data, zlib.crc32(ascii((name, tensor.shape)).encode(), total))
     return total

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,27 +11,51 @@ from hvdtrain.checkpoint.shards import is_dtensor
 from hvdtrain.checkpoint.tensor_files import as_bytes
 from hvdtrain.distributed.world import World
 
-_BATCH_BYTES = 2**25
+HOST = torch.device("cpu")
+_BATCH_BYTES, _ALIGNMENT = 2**25, 16
 
 
 @torch.no_grad()
-def broadcast_state(world: World, state: Mapping[Any, Any]) -> None:
-    """Overwrite the tensors of `state` with rank 0's."""
-    batch: list[torch.Tensor] = []
+def broadcast_state(world: World, state: Mapping[Any, Any], through: torch.device = HOST) -> None:
+    """Overwrite the tensors of `state` with rank 0's, wherever each rank has them.
+
+    They travel in one small buffer on `through`, and so over NCCL if that is a GPU.
+    """
     tensors = [value for value in state.values() if torch.is_tensor(value) and value.numel()]
-    size = 0
+    if world.size == 1 or not tensors:
+        return
     # Many at a time, since each collective costs a cycle of Horovod's.
-    for count, tensor in enumerate(tensors if world.size > 1 else [], 1):
-        batch.append(tensor)
-        if (size := size + tensor.nbytes) < _BATCH_BYTES and count < len(tensors):
-            continue
-        if world.rank:
-            world.broadcast(flat := torch.empty(size, dtype=torch.uint8), "state")
-            for item, part in zip(batch, flat.split([i.nbytes for i in batch]), strict=True):
-                item.copy_(part.clone().view(item.dtype).view(item.shape))
-        else:
-            world.broadcast(torch.cat([as_bytes(item).cpu() for item in batch]), "state")
-        batch, size = [], 0
+    batches: list[list[torch.Tensor]] = [[]]
+    sizes = [0]
+    for piece in (piece for tensor in tensors for piece in _pieces(tensor)):
+        if sizes[-1] + _room(piece) > _BATCH_BYTES:
+            batches.append([])
+            sizes.append(0)
+        batches[-1].append(piece)
+        sizes[-1] += _room(piece)
+    buffer = torch.zeros(max(sizes), dtype=torch.uint8, device=through)
+    for batch, size in zip(batches, sizes, strict=True):
+        parts = zip(batch, buffer[:size].split(list(map(_room, batch))), strict=True)
+        pairs = [(own, part[: own.nbytes].view(own.dtype).view(own.shape)) for own, part in parts]
+        for own, sent in pairs if world.rank == 0 else ():
+            sent.copy_(own, non_blocking=sent.is_cuda)
+        world.broadcast(buffer[:size], f"state.{through.type}")
+        for own, sent in pairs if world.rank else ():
+            own.copy_(sent)
+
+
+def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Yield views that fit the buffer. They depend on the shape alone: ranks' strides differ."""
+    if tensor.nbytes <= _BATCH_BYTES:
+        yield tensor
+        return
+    rows = _BATCH_BYTES * len(tensor) // tensor.nbytes
+    for part in tensor.split(rows) if rows else tensor.unbind():
+        yield from _pieces(part)
+
+
+def _room(tensor: torch.Tensor) -> int:
+    return tensor.nbytes + -tensor.nbytes % _ALIGNMENT
 
 
 def diverged_ranks(

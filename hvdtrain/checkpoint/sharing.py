@@ -8,12 +8,11 @@ from torch import Tensor
 
 from hvdtrain.checkpoint import codec
 from hvdtrain.checkpoint.format import MODEL_EXTRA, ON_DEVICE, Snapshot
-from hvdtrain.checkpoint.replicas import broadcast_state
+from hvdtrain.checkpoint.replicas import HOST, broadcast_state
 from hvdtrain.checkpoint.shards import Shard, Split
 from hvdtrain.checkpoint.tensor_files import drop_pages
 from hvdtrain.distributed.world import World
 
-_HOST = torch.device("cpu")
 Shapes = dict[str, tuple[torch.Size, torch.dtype]]
 
 
@@ -43,7 +42,7 @@ class SharedSnapshot:
     def take(
         self,
         name: str,
-        device: torch.device = _HOST,
+        device: torch.device = HOST,
         large: bool = False,
         divide: Callable[[Any, Mapping[str, Tensor]], dict[str, Split]] | None = None,
     ) -> Any:
@@ -65,15 +64,18 @@ class SharedSnapshot:
                 tensors[key] = part.view(split.shape) if split.is_owned and len(part) else part
             else:
                 # Copied, since it maps a file that retention will delete.
-                tensors[key] = _real(saved, device if moves else _HOST, copy=True)
+                tensors[key] = _real(saved, device if moves else HOST, copy=True)
             drop_pages(saved)
-        broadcast_state(self._world, {k: v for k, v in tensors.items() if k not in splits})
+        whole = {key: tensor for key, tensor in tensors.items() if key not in splits}
+        broadcast_state(self._world, {k: v for k, v in whole.items() if v.is_cpu})
+        broadcast_state(self._world, {k: v for k, v in whole.items() if not v.is_cpu}, device)
         return codec.decode(structure, tensors)
 
-    def take_weights(self, into: Mapping[str, Any]) -> dict[str, Any]:
+    def take_weights(self, into: Mapping[str, Any], through: torch.device = HOST) -> dict[str, Any]:
         """Return the model's `state_dict`. Where they fit, tensors land in those of `into`.
 
-        A `Shard` there is filled and returned, or if it does not fit, a meta tensor is.
+        A `Shard` there is filled and returned, or if it does not fit, a meta tensor is. The rest
+        travel over the device `through`.
         """
 
         def place(name: str, saved: Tensor) -> Tensor | Shard:
@@ -85,12 +87,12 @@ class SharedSnapshot:
                 drop_pages(saved)
                 return own
             fits = torch.is_tensor(own) and (own.shape, own.dtype) == (saved.shape, saved.dtype)
-            return into[name] if fits and saved.is_meta else _real(saved, _HOST)
+            return into[name] if fits and saved.is_meta else _real(saved, HOST)
 
         weights = {name: place(name, saved) for name, saved in self._weights.items()}
         self._weights = {}
         whole = {n: each for n, each in weights.items() if not isinstance(into.get(n), Shard)}
-        broadcast_state(self._world, whole)
+        broadcast_state(self._world, whole, through)
         return {**weights, **self.take(MODEL_EXTRA)}
 
     def discard(self, *names: str) -> None:
@@ -99,9 +101,9 @@ class SharedSnapshot:
 
 
 def _real(tensor: Tensor, device: torch.device, copy: bool = False) -> Tensor:
-    return (
-        torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device, copy=copy)
-    )
+    if tensor.is_meta:
+        return torch.empty_like(tensor, device=device)
+    return tensor.to(device, copy=copy, non_blocking=device.type == "cuda")
 
 
 def _shapes(tensors: dict[str, Tensor]) -> Shapes:

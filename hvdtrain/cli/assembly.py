@@ -30,7 +30,7 @@ from hvdtrain.distributed import compilers, preflight
 from hvdtrain.distributed.watchdog.heartbeat import Failure
 from hvdtrain.hook import Run
 from hvdtrain.monitor import first_screen
-from hvdtrain.monitor.profiling import Profiler
+from hvdtrain.monitor.profiling import Profiler, check_timeline
 from hvdtrain.monitor.recorder import FolderRecorder, Recorder, Start
 from hvdtrain.task import Task
 from hvdtrain.training.assignment import Balancer
@@ -105,8 +105,9 @@ class Assembly:
         self._own_folder = self.folder.path if self.world.rank == 0 else None
         mixed_hardware = len({placement.hardware for placement in self.placements}) > 1
         self._repairs_replicas = mixed_hardware and not config.train.exact
-        if config.train.compile:
-            with self.world.fail_together():
+        with self.world.fail_together():
+            check_timeline(config.profile, self.world)
+            if config.train.compile:
                 compilers.check_compile(self.on_gpu)
 
     def build_loop(self) -> Loop:
@@ -221,6 +222,8 @@ class Assembly:
         compared = ("average", "optimizer") if config.sync.method != "local" else ()
         repairs = self._repairs_replicas, compared
         hears_stop = folder or checkpointer.backups.keeps_copy
+        evaluator = Evaluator(data.val, world, self.loader_options, config)
+        self.job.cleanup.callback(evaluator.close)
         return Loop(
             world=world,
             progress=progress,
@@ -247,7 +250,7 @@ class Assembly:
             ),
             metrics=StepMetrics(config.log, task, train_step, stream, self.recorder, self._mixture),
             hooks=hooks,
-            evaluator=Evaluator(data.val, world, self.loader_options, config),
+            evaluator=evaluator,
             state=state,
             checkpointer=checkpointer,
             saver=Saver(world, state, self._base, checkpointer, guard, config.eval, *repairs),

@@ -53,7 +53,7 @@ def train(
         settings = load_config(sources, [*choices, *overrides], given=escape(tree))
     except Exception as error:
         problem = error
-    if settings and settings.profile.steps:
+    if settings and settings.profile.timeline:
         tuning.allow_timeline()
     try:
         with joined(settings.cluster if settings else ClusterConfig(), stay=True) as job:

@@ -66,14 +66,14 @@ class ModelSetup:
 
     def start(self, base: FrozenBase) -> None:
         """Give every rank the weights that a new run starts from."""
-        task, train = base.task, self.config.train
+        task, train, device = base.task, self.config.train, self.options.device
         if train.init_from:
-            load_starting_weights(base, train)
+            load_starting_weights(base, train, device)
         if not base.layout.places:
             # The base's checksums have shown that every rank has the same.
             known = () if train.init_from else base.names
             state = {name: each for name, each in task.state_dict().items() if name not in known}
-            broadcast_state(self.world, state)
+            broadcast_state(self.world, state, device)
 
     def evaluator(self, sources: dict[str, Source]) -> Evaluator:
         world, config = self.world, self.config

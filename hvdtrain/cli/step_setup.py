@@ -9,6 +9,7 @@ from hvdtrain.config.schema import Config
 from hvdtrain.data.loader import LoaderOptions
 from hvdtrain.distributed.world import World
 from hvdtrain.monitor.clock import Clock
+from hvdtrain.training.compiling import Compiler
 from hvdtrain.training.joint import JointObjective
 from hvdtrain.training.losses import JOINT
 from hvdtrain.training.objective import Objective
@@ -44,7 +45,8 @@ class StepSetup:
         with world.fail_together():
             buffers = Buffers(task, world, config.train.exact)
             main = main_phase([each.phase for each in fitted])
-            phases = [self._phase(*pair, buffers) for pair in zip(fitted, parallels, strict=True)]
+            shared = buffers, Compiler(task, config.train)
+            phases = [self._phase(*pair, *shared) for pair in zip(fitted, parallels, strict=True)]
             schedule, layout = fitted[main].schedule, parallels[main].layout
             return TrainStep(
                 world=world,
@@ -57,10 +59,12 @@ class StepSetup:
                 clock=Clock(device, world),
             )
 
-    def _phase(self, fitted: FittedPhase, parallel: Parallel, buffers: Buffers) -> TrainPhase:
+    def _phase(
+        self, fitted: FittedPhase, parallel: Parallel, buffers: Buffers, compiler: Compiler
+    ) -> TrainPhase:
         config, name, method = self.config, fitted.phase.name, fitted.method
         kind, first = (JointObjective, "embed") if method == JOINT else (Objective, method)
-        where = self.world, self.options.device, parallel, buffers
+        where = self.world, self.options.device, parallel, buffers, compiler
         return TrainPhase(
             name=name,
             method=method,

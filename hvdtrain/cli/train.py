@@ -33,7 +33,7 @@ def main(argv: list[str]) -> int:
     except Exception as error:
         problem = error  # kept until the ranks can compare theirs, and show it once
 
-    if any(config.profile.steps for _, config in jobs):
+    if any(config.profile.timeline for _, config in jobs):
         tuning.allow_timeline()
     if any(config.train.exact for _, config in jobs):
         tuning.allow_exact_products()

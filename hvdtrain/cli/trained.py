@@ -40,7 +40,7 @@ class LoadedModel:
     val: dict[str, Source] = field(default_factory=dict)
 
     def evaluator(self, sources: dict[str, Source]) -> Evaluator:
-        return self.setup.evaluator(sources)
+        return self.job.cleanup.enter_context(contextlib.closing(self.setup.evaluator(sources)))
 
     def open_val(self) -> dict[str, Source]:
         with self.job.world.fail_together():

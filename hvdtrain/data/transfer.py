@@ -103,7 +103,8 @@ def check_fields(batch: Any, paths: Collection[str], above: str = "") -> None:
 
 def to_device(batch: Any, device: torch.device, keep_on_host: Collection[str] = ()) -> Any:
     def move(item: Any) -> Any:
-        return item.to(device, non_blocking=True) if torch.is_tensor(item) else item.to(device)
+        is_torchs = isinstance(item, Tensor | PackedSequence)
+        return item.to(device, non_blocking=True) if is_torchs else item.to(device)
 
     return batch if device.type == "cpu" else map_tensors(move, batch, keep_on_host)
 
@@ -112,7 +113,7 @@ def pinned(batch: Any) -> Any:
     def pin(item: Any) -> Any:
         if not torch.is_tensor(item):
             return item.pin_memory() if hasattr(item, "pin_memory") else item
-        if item.layout != torch.strided or item.is_nested:
+        if item.layout != torch.strided or item.is_nested or not item.is_cpu:
             return item
         # pin_memory() keeps the strides, and cannot write to an expanded tensor's.
         return (item.contiguous() if 0 in item.stride() else item).pin_memory()

@@ -1,5 +1,6 @@
 """The world of a launched job: Horovod carries tensors and, under MPI, mpi4py carries the rest."""
 
+import os
 import socket
 import time
 from pathlib import Path
@@ -48,6 +49,7 @@ class GlooWorld(World):
         self._hvd = hvd
         self.rank, self.size, self.local_rank = hvd.rank(), hvd.size(), hvd.local_rank()
         self.has_nccl = bool(hvd.nccl_built())
+        self.has_timeline = "HOROVOD_TIMELINE" in os.environ
 
     def allreduce_async(self, tensor: Tensor, name: str) -> object:
         if self.size == 1:  # which may be on a GPU without NCCL

@@ -32,6 +32,7 @@ class World:
     local_rank = 0
     transport = "none"
     has_nccl = False
+    has_timeline = False
     # What a ring makes this rank send, for all its sums so far.
     bytes_sent = 0.0
     # Except on rank 0: this rank's address and rank 0's, on a network that joins them.

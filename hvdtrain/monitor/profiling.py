@@ -1,4 +1,4 @@
-"""profile.steps: a torch profiler trace from each chosen rank, and Horovod's timeline."""
+"""`profile`: a torch profiler trace from each chosen rank, and Horovod's timeline if asked for."""
 
 import gzip
 import logging
@@ -11,9 +11,23 @@ import torch
 from hvdtrain.activity import phase
 from hvdtrain.config.schema import ProfileConfig
 from hvdtrain.distributed.world import World
+from hvdtrain.errors import UsageError
 from hvdtrain.files import replace_file
 
 log = logging.getLogger(__name__)
+
+
+def check_timeline(settings: ProfileConfig, world: World) -> None:
+    if settings.timeline and world.size == 1:
+        raise UsageError(
+            "profile.timeline records what the ranks exchange, but this job has one rank. Start "
+            "it with horovodrun -np 2 or more, or set profile.timeline=false."
+        )
+    if settings.timeline and not world.has_timeline:
+        raise UsageError(
+            "profile.timeline must be set when Horovod starts, which it did for an earlier run of "
+            "this process. Train this one first or by itself, or set profile.timeline=false."
+        )
 
 
 class Profiler:
@@ -24,7 +38,7 @@ class Profiler:
     ) -> None:
         self._steps, self._chosen = settings.steps, world.rank in settings.ranks
         self._world, self._on_gpu, self._folder = world, on_gpu, folder
-        self._running = False
+        self._timeline, self._running = settings.timeline, False
         self._trace: Any = None
 
     def before(self, step: int) -> None:
@@ -35,9 +49,10 @@ class Profiler:
             try:
                 if self._folder:
                     self._folder.mkdir(exist_ok=True)
-                    self._world.record_timeline(self._folder / "horovod.json")
+                    if self._timeline:
+                        self._world.record_timeline(self._folder / "horovod.json")
             except (OSError, ValueError) as error:
-                log.warning(f"Horovod's timeline cannot be recorded ({error}). Training goes on.")
+                log.warning(f"The profile cannot be recorded in full ({error}). Training goes on.")
             if self._chosen:
                 kinds = torch.profiler.ProfilerActivity
                 activities = [kinds.CPU, kinds.CUDA] if self._on_gpu else [kinds.CPU]
@@ -53,7 +68,7 @@ class Profiler:
             return
         self._running = False
         with phase("profiling", long_running=True):
-            if self._folder:
+            if self._folder and self._timeline:
                 self._world.record_timeline(None)
             traces = self._world.allgather(self._exported() if self._chosen else None)
             try:

@@ -1,29 +1,129 @@
-"""train.compile: the task's loss under torch.compile."""
+"""train.compile: a model's repeated blocks under torch.compile, or else its whole loss.
 
+A compiled graph gives all its gradients at its end. With a graph for each block they arrive while
+backward still runs, so that buckets can leave; and blocks that are alike are compiled once.
+"""
+
+import contextlib
 import functools
-from collections.abc import Callable
+import logging
+import sys
+import types
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.nn import Embedding, Module
 
 from hvdtrain.activity import phase
+from hvdtrain.config.schema import TrainConfig
+from hvdtrain.files import is_users_module
+from hvdtrain.text import some
+from hvdtrain.training.parallel.sharded.blocks import repeated_blocks
 
-_MOST_EXACT_SHAPES = 64
+log = logging.getLogger(__name__)
+
+# For each block, or for the whole loss. The first is torch's own limit.
+_MOST_GRAPHS, _MOST_EXACT_GRAPHS = 8, 64
 
 
-def compiled(loss: Callable[[Any], Any], exact: bool) -> Callable[[Any], Any]:
-    """The task itself stays as it is, so its parameters keep their names."""
+class Compiler:
+    """The task itself stays as it is, so its parameters keep their names.
+
+    If `is_whole`, each loss is to go through `compiled`.
+    """
+
+    def __init__(self, task: Module, train: TrainConfig) -> None:
+        self._exact, self.is_whole = train.exact, False
+        self._calls: dict[Module, Callable[..., Any]] = {}
+        if not train.compile:
+            return
+        blocks = [block for block in repeated_blocks(task) if any(True for _ in block.children())]
+        if reason := _against_blocks(task, blocks):
+            log.info(f"Compiling: the whole loss, since {reason}. Gradients leave after backward.")
+            self.is_whole, blocks = True, []
+        else:
+            kinds = Counter(type(block).__name__ for block in blocks)
+            log.info(f"Compiling: {some([f'{n} x {kind}' for kind, n in kinds.items()], 5)}")
+        _configure_dynamo(train.exact, len(blocks))
+        by_kind: dict[object, Callable[..., Any]] = {}
+        for block in (each for each in blocks if each._compiled_call_impl is None):
+            kind = type(block), *(parameter.shape for parameter in block.parameters())
+            if kind not in by_kind:
+                by_kind[kind] = self.compiled(_caller(f"{type(block).__name__}_{len(by_kind)}"))
+            self._calls[block] = functools.partial(by_kind[kind], block)
+
+    @contextlib.contextmanager
+    def blocks_compiled(self) -> Iterator[None]:
+        """Keep this open through backward, where activation checkpointing runs blocks again.
+
+        It sets what `Module.compile` would, but evaluations and hooks get the plain blocks.
+        """
+        for block, call in self._calls.items():
+            vars(block)["_compiled_call_impl"] = call
+        try:
+            yield
+        finally:
+            for block in self._calls:
+                del vars(block)["_compiled_call_impl"]
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        # Kernels for dynamic shapes depend on the shapes that this rank happened to see first.
+        return torch.compile(function, dynamic=False if self._exact else None)
+
+
+def _against_blocks(task: Module, blocks: list[Module]) -> str | None:
+    """Return why the model cannot be compiled block by block, if so."""
+    # A look-up is little work, and the output layer of its shape is one product.
+    tables = {each.weight.shape for each in task.modules() if isinstance(each, Embedding)}
+    held = {parameter for block in blocks for parameter in block.parameters()}
+    rest = (p for p in task.parameters() if p not in held and p.shape not in tables)
+    if not blocks or sum(p.numel() for p in held) < sum(p.numel() for p in rest):
+        return "most of the model is not in repeated blocks"
+    # Such code may call blocks, as a gradient penalty does, and they could not tell.
+    inside = {module for block in blocks for module in block.modules()}
+    classes = {kind for each in task.modules() if each not in inside for kind in type(each).__mro__}
+    for kind in sorted((k for k in classes if is_users_module(k.__module__)), key=str):
+        for value in (*vars(kind).values(), *vars(sys.modules[kind.__module__]).values()):
+            function = value.__func__ if isinstance(value, staticmethod | classmethod) else value
+            if isinstance(function, types.FunctionType) and _is_disabled(function):
+                return f"{function.__name__} is under torch.compiler.disable"
+    return None
+
+
+def _is_disabled(function: types.FunctionType) -> bool:
+    return hasattr(function, "_torchdynamo_disable") and is_users_module(function.__module__)
+
+
+def _call_block(block: Module, /, *arguments: Any, **options: Any) -> Any:
+    return block._call_impl(*arguments, **options)
+
+
+def _caller(name: str) -> Callable[..., Any]:
+    """Dynamo keeps graphs by their code. Shared, a ResNet's stages would pass for varying sizes."""
+    return types.FunctionType(_call_block.__code__.replace(co_name=name), globals())
+
+
+def _configure_dynamo(exact: bool, blocks: int) -> None:
     import torch._dynamo
 
     _tell_watchdog()
-    if not exact:
-        return torch.compile(loss)
-    # Kernels for dynamic shapes depend on the shapes that this rank happened to see first.
-    torch._dynamo.config.cache_size_limit = _MOST_EXACT_SHAPES  # type: ignore[attr-defined]
+    config: Any = torch._dynamo.config
+    # Blocks may need a graph each, as those that know their own number do.
+    most = (_MOST_EXACT_GRAPHS if exact else _MOST_GRAPHS) * max(blocks, 1)
+    config.cache_size_limit = max(config.cache_size_limit, most)
+    config.accumulated_cache_size_limit = max(config.accumulated_cache_size_limit, most)
     for name in ("fail_on_recompile_limit_hit", "fail_on_cache_limit_hit"):  # torch 2.6's name
-        if hasattr(torch._dynamo.config, name):
-            setattr(torch._dynamo.config, name, True)
-    return torch.compile(loss, dynamic=False)
+        if exact and hasattr(config, name):
+            setattr(config, name, True)
+    if not blocks:
+        return
+    # Or a block with a hook would take the graph of one without.
+    config.skip_nnmodule_hook_guards = False
+    # Activation checkpointing must meet the forward pass's graph, and not a newer that fits too.
+    if keep_order := getattr(torch._C._dynamo.eval_frame, "_set_lru_cache", None):
+        keep_order(False)
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from hvdtrain.activity import activity, phase
 from hvdtrain.adapter import Adapter, note_batch_index
 from hvdtrain.config.phases import main_phase, phases_of
 from hvdtrain.config.schema import Config
-from hvdtrain.data.loader import LoaderOptions, load
+from hvdtrain.data.loader import Loader, LoaderOptions
 from hvdtrain.data.plan import EVALUATION
 from hvdtrain.data.reading import LoadedBatch
 from hvdtrain.data.source import Source
@@ -72,6 +73,8 @@ class NoGrad:
 
 
 class Evaluator:
+    """All sets share one set of loader workers, which stay until `close`."""
+
     def __init__(
         self,
         sources: dict[str, Source],
@@ -90,6 +93,12 @@ class Evaluator:
             name: source.evaluation_plan(batch, self._seed).epoch(EVALUATION)
             for name, source in sources.items()
         }
+        most = max((len(self._mine(name)) for name in sources), default=0)
+        workers = min(loader_options.workers, most)
+        self._loader = Loader(sources, replace(loader_options, workers=workers))
+
+    def close(self) -> None:
+        self._loader.close()
 
     def run(self, task: Task, sample: bool = False) -> tuple[Scores, dict[str, str]]:
         """Return the scores, the same on every rank, and on rank 0 the task's reports.
@@ -197,7 +206,7 @@ class Evaluator:
 
     def _load(self, name: str, numbers: range) -> Any:
         microbatches = (self.plans[name][number] for number in numbers)
-        return load(self.sources[name], microbatches, self._loader_options)
+        return self._loader.load(name, microbatches)
 
     def _each_piece(
         self, task: Task, name: str, work: Work, sample: bool = False

@@ -77,7 +77,10 @@ class FrozenBase:
         world, state = self.layout.world, self.layout.shards(self.task.state_dict())
         tensors = {name: state[name] for name in names if name in state}
         with phase("checking the frozen weights", long_running=True):
-            by_rank = world.allgather([int(_checksum(t, world.rank)) for t in tensors.values()])
+            own = [_checksum(tensor, world.rank) for tensor in tensors.values()]
+            by_rank = world.allgather(
+                own and torch.stack([s.to(own[0].device) for s in own]).tolist()
+            )
         found, places = {}, self.layout.places
         for (name, tensor), sums in zip(tensors.items(), zip(*by_rank, strict=True), strict=True):
             holders = places if isinstance(tensor, Shard) else [0] * world.size

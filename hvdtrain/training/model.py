@@ -29,7 +29,7 @@ def load_weights(
 ) -> None:
     """All ranks must call this. The weights in `base` stay, and must have been verified."""
     own = task.state_dict()
-    weights = saved.take_weights(into=layout.shards(own))
+    weights = saved.take_weights(layout.shards(own), device)
     weights |= {name: own[name] for name in (base or {}).get("checksums", ())}
     with layout.world.fail_together():
         _fill_empty_buffers(task, weights)

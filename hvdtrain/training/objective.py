@@ -14,7 +14,7 @@ from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.errors import JobError
 from hvdtrain.seeding import derive, reseed
 from hvdtrain.task import Logged, Task, start_logging
-from hvdtrain.training.compiling import compiled
+from hvdtrain.training.compiling import Compiler
 from hvdtrain.training.control import Control, Totals
 from hvdtrain.training.logged import as_numbers, ratios
 from hvdtrain.training.losses import checked_loss
@@ -42,15 +42,17 @@ class Objective:
         device: torch.device,
         parallel: Parallel,
         buffers: Buffers,
+        compiler: Compiler,
     ) -> None:
         self._task, self._precision, self._seed = task, train.precision, seed
         self._method, self._name, self._world, self._device = method, name, world, device
         self._parallel, self._buffers = parallel, buffers
         self._function = getattr(task, method)
-        if train.compile and isinstance(task, Adapter):
-            task.compile_step(lambda step: compiled(step, train.exact))
-        elif train.compile:
-            self._function = compiled(self._function, train.exact)
+        self.compiler = compiler
+        if compiler.is_whole and isinstance(task, Adapter):
+            task.compile_step(compiler.compiled)
+        elif compiler.is_whole:
+            self._function = compiler.compiled(self._function)
         self._of_phase = f" of the phase {name}" if name else ""
         # All ranks then learn of an error in the forward pass, and can go on to another run.
         self.shares_errors = False

@@ -1,5 +1,6 @@
 """`Task.reference_rows`: figures that the starting weights give each example, computed once."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -43,13 +44,13 @@ def attach_reference(
                 "them.",
                 exit_status=2,
             )
-        evaluator = evaluator_of(missing)
-        for key, source in missing.items():
-            log.info(
-                f"Running the reference over the {source.length:,} examples of {source.where}."
-            )
-            rows = evaluator.predict(base.task, key, method)
-            found[key] = torch.from_numpy(np.array(rows, np.float32))
+        with contextlib.closing(evaluator_of(missing)) as evaluator:
+            for key, source in missing.items():
+                log.info(
+                    f"Running the reference over the {source.length:,} examples of {source.where}."
+                )
+                rows = evaluator.predict(base.task, key, method)
+                found[key] = torch.from_numpy(np.array(rows, np.float32))
     for key, source in sources:
         source.reference = found[key].numpy()
     return {"start": start, "rows": found}

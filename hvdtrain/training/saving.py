@@ -112,5 +112,5 @@ class Saver:
         own = Snapshot.of(state.weights(), state.of_parts(names)) if world.rank == 0 else None
         shared = SharedSnapshot.of(world, own)
         assert shared
-        load_into(state.task, shared.take_weights(into=state.weights()))
+        load_into(state.task, shared.take_weights(state.weights(), state.device))
         state.load(shared, names)

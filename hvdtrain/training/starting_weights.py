@@ -22,7 +22,7 @@ from hvdtrain.training.loading import load_into
 log = logging.getLogger(__name__)
 
 
-def load_starting_weights(base: FrozenBase, train: TrainConfig) -> None:
+def load_starting_weights(base: FrozenBase, train: TrainConfig, device: torch.device) -> None:
     """Only rank 0 reads the source. All ranks must call this."""
     assert train.init_from
     task, layout, world, fitting = base.task, base.layout, base.layout.world, {}
@@ -40,7 +40,7 @@ def load_starting_weights(base: FrozenBase, train: TrainConfig) -> None:
         return
     shared = SharedSnapshot.of(world, Snapshot.view(fitting, {}) if world.rank == 0 else None)
     assert shared
-    given = shared.take_weights(into=layout.shards(task.state_dict()))
+    given = shared.take_weights(layout.shards(task.state_dict()), device)
     with world.fail_together():
         load_into(task, {n: v for n, v in given.items() if not isinstance(v, Shard)}, strict=False)
 

@@ -187,7 +187,8 @@ class TrainStep:
     ) -> None:
         task = each.selection.task
         before = trainable(task) if len(self.phases) > 1 else None
-        each.objective.run(step, batches, control)
+        with each.objective.compiler.blocks_compiled():
+            each.objective.run(step, batches, control)
         if before is not None and (problem := toggled(task, each.method, before)):
             raise UsageError(problem)
 

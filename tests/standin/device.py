@@ -16,6 +16,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 ASSERT = "device-side assert triggered"
 # Each wait of the host for the device so far, as (what, file, line).
 waits = []
+# Each copy between the two so far, as (to the device, the host's side is pinned, bytes, file).
+copies = []
+# The size given to each cudaHostRegister so far, and 0 for each cudaHostUnregister.
+registered = []
 # The storages that a collective is working on, with its name.
 in_flight = {}
 # The streams on which torch.distributed has run a collective since the last `synchronize`.
@@ -47,11 +51,16 @@ def raise_if_asserted():
 def wait(what):
     """Note a wait. As in CUDA, this is where the host learns of a kernel's error."""
     raise_if_asserted()
+    waits.append((what, *caller()))
+
+
+def caller():
+    """Return the innermost file and line that are neither torch's nor the stand-in's."""
     for frame, line in traceback.walk_stack(sys._getframe()):
         file = frame.f_code.co_filename
         if "/standin/" not in file and "/torch/" not in file:
-            waits.append((what, file, line))
-            return
+            return file, line
+    return "", 0
 
 
 class Stream:

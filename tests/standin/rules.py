@@ -61,7 +61,9 @@ def check(name, op, args, kwargs, given):
 def _copy(target, source, non_blocking=False):
     if target.is_cuda == source.is_cuda or not target.numel():
         return
-    if not non_blocking or not (target.is_cuda or target.is_pinned()):
+    is_pinned = (source if target.is_cuda else target).is_pinned()
+    device.copies.append((target.is_cuda, is_pinned, target.nbytes, device.caller()[0]))
+    if not non_blocking or not (target.is_cuda or is_pinned):
         device.wait("a copy to the device" if target.is_cuda else "a copy to the host")
 
 

@@ -1,6 +1,7 @@
 """`torch.cuda`, as far as a trainer and its models use it."""
 
 import contextlib
+import os
 import socket
 import types
 
@@ -35,6 +36,7 @@ def install(_torch):
         manual_seed_all=generator.manual_seed,
         get_rng_state=lambda which=None: generator.get_state(),
         set_rng_state=lambda state, which=None: generator.set_state(state),
+        cudart=lambda: types.SimpleNamespace(cudaHostRegister=_pin, cudaHostUnregister=_unpin),
         Stream=device.Stream,
         Event=device.Event,
         stream=_on_stream,
@@ -52,6 +54,20 @@ def install(_torch):
 def properties(which=None):
     uuid = f"{socket.gethostname()}-{_index(which)}"
     return types.SimpleNamespace(name="Stand-in", uuid=uuid, major=9, minor=0, total_memory=2**36)
+
+
+def _pin(address, size, flags):
+    if size > float(os.environ.get("STANDIN_PINNABLE_BYTES", "inf")):
+        return 2  # cudaErrorMemoryAllocation
+    shim.pin(address, size)
+    device.registered.append(size)
+    return 0
+
+
+def _unpin(address):
+    shim.unpin(address)
+    device.registered.append(0)
+    return 0
 
 
 def _index(which):

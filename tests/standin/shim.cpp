@@ -6,8 +6,8 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/core/impl/alloc_cpu.h>
 
+#include <map>
 #include <mutex>
-#include <set>
 
 namespace {
 
@@ -42,7 +42,7 @@ C10_REGISTER_GUARD_IMPL(CUDA, DeviceGuard)
 
 struct PinnedAllocator : c10::Allocator {
   std::mutex mutex;
-  std::set<const void*> blocks;
+  std::map<const char*, size_t> blocks;
 
   // Never destroyed, since tensors outlive static destructors.
   static PinnedAllocator& get() {
@@ -50,28 +50,41 @@ struct PinnedAllocator : c10::Allocator {
     return *only;
   }
   static void release(void* block) {
-    std::lock_guard held(get().mutex);
-    get().blocks.erase(block);
+    get().unpin(block);
     c10::free_cpu(block);
   }
   c10::DataPtr allocate(size_t bytes) override {
     void* block = c10::alloc_cpu(bytes + 1);  // so that an empty tensor has an address too
-    std::lock_guard held(mutex);
-    blocks.insert(block);
+    pin(block, bytes + 1);
     return {block, block, release, label(false)};
   }
   void copy_data(void* to, const void* from, size_t bytes) const override {
     default_copy_data(to, from, bytes);
   }
-  bool owns(const void* block) {
+  void pin(const void* block, size_t bytes) {
     std::lock_guard held(mutex);
-    return blocks.count(block);
+    blocks[static_cast<const char*>(block)] = bytes;
+  }
+  void unpin(const void* block) {
+    std::lock_guard held(mutex);
+    blocks.erase(static_cast<const char*>(block));
+  }
+  bool owns(const void* address) {
+    std::lock_guard held(mutex);
+    auto block = blocks.upper_bound(static_cast<const char*>(address));
+    if (block == blocks.begin()) return false;
+    --block;
+    return address < block->first + block->second;
   }
 };
 
 }  // namespace
 
 extern "C" void choose_device(int index, int devices) { chosen = index, count = devices; }
+
+extern "C" void pin(void* block, size_t bytes) { PinnedAllocator::get().pin(block, bytes); }
+
+extern "C" void unpin(void* block) { PinnedAllocator::get().unpin(block); }
 
 extern "C" void relabel_storage(c10::StorageImpl* storage, bool on_gpu) {
   storage->_mutable_data_ptr_no_checks().unsafe_set_device(label(on_gpu));

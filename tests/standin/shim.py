@@ -8,7 +8,12 @@ import os
 _library = ctypes.PyDLL(os.environ["STANDIN_SHIM"])
 for _function in (_library.relabel_tensor, _library.relabel_storage, _library.relabel_generator):
     _function.argtypes = [ctypes.c_void_p, ctypes.c_bool]
+_library.pin.argtypes, _library.unpin.argtypes = (
+    [ctypes.c_void_p, ctypes.c_size_t],
+    [ctypes.c_void_p],
+)
 
+pin, unpin = _library.pin, _library.unpin
 GPUS = int(os.environ["STANDIN_GPUS"])
 chosen = 0
 

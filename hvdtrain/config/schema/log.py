@@ -21,7 +21,10 @@ class LogConfig(Section):
 class ProfileConfig(Section):
     steps: list[int] = key([], "The first and the last step to trace, as in [10,12]", ge=1)
     ranks: list[int] = key([0], "The ranks to trace", ge=0)
+    timeline: bool = key(False, "Record Horovod's timeline of those steps too, which slows the job")
 
     def conflicts(self) -> Iterator[str]:
         if (steps := self.steps) and (len(steps) != 2 or steps[0] > steps[1]):
             yield f"profile.steps={steps} must be a first and a last step, as in [10,12]."
+        if self.timeline and not steps:
+            yield "profile.timeline needs the steps to record. Add 'profile.steps=[10,12]'."

@@ -16,7 +16,9 @@ class TrainConfig(Section):
     max_minutes: float | None = key(None, "Save and pause after this long in one job", gt=0)
     exact: bool = key(False, "Sum in integers, for bit-identical weights on any number of ranks")
     precision: str = key("fp32", "Precision of the forward pass", choices=PRECISIONS)
-    compile: bool = key(False, "Run the task's loss under torch.compile")
+    compile: bool = key(
+        False, "Run the model's repeated blocks, or else its loss, under torch.compile"
+    )
     overlap: bool = key(True, "Send gradients while backward still runs")
     bucket_mb: float | None = key(
         None, "Bucket size. Default: 25 on GPUs, and 4 on CPUs or with `exact`", gt=0

@@ -1,5 +1,6 @@
 """Attention over a packed row in short spans, so that its cost is not the row's length squared."""
 
+import functools
 from typing import Any
 
 import torch
@@ -20,7 +21,9 @@ def use_spans(model: Any) -> bool:
     if model.config._attn_implementation != "sdpa" or not model.is_backend_compatible():
         return False
     transformers = library.transformers()
-    transformers.AttentionInterface.register(_NAME, _attention)
+    # Looked up here, since that would split a compiled block's graph.
+    whole = transformers.AttentionInterface()["sdpa"]
+    transformers.AttentionInterface.register(_NAME, functools.partial(_attention, whole))
     transformers.AttentionMaskInterface.register(_NAME, transformers.masking_utils.sdpa_mask)
     model.set_attn_implementation(_NAME)
     return model.config._attn_implementation == _NAME
@@ -39,11 +42,12 @@ def spans_of(lengths: list[int], config: Any, device: torch.device) -> tuple[Spa
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+    whole: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
     """transformers' mask already keeps the sequences apart. Only its diagonal blocks are needed."""
-    whole = library.transformers().AttentionInterface()["sdpa"]
     spans, mask = options.pop("packed_spans", ()), attention_mask
+    if torch.compiler.is_compiling():  # each batch has other spans, and would need its own graph
+        spans = ()
     if len(spans) < 2 or mask is None or mask.dtype != torch.bool or "position_bias" in options:
         return whole(module, query, key, value, mask, **options)
     outputs, start = [], 0

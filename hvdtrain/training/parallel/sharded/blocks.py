@@ -26,7 +26,7 @@ def find_units(task: Module, named: Sequence[str]) -> dict[Module, str]:
         return bool(own) and all(count * paths[module] == uses[p] for p, count in own.items())
 
     if not named:
-        return {unit: names[unit] for unit in _blocks(task) if is_closed(unit)}
+        return {unit: names[unit] for unit in repeated_blocks(task) if is_closed(unit)}
     units: dict[Module, str] = {}
     for pattern in named:
         found = [m for m, name in names.items() if _matches(m, name, pattern) and _is_called(m)]
@@ -55,7 +55,7 @@ def shardable(parameters: Sequence[Parameter]) -> list[Parameter]:
     return [parameter for parameter in fitting if parameter.dtype == sizes.most_common(1)[0][0]]
 
 
-def _blocks(task: Module) -> list[Module]:
+def repeated_blocks(task: Module) -> list[Module]:
     """Return the outermost members of lists whose class repeats, and transformers' own blocks."""
     declared = {n for m in task.modules() for n in getattr(m, "_no_split_modules", None) or ()}
     listed = {child for m in task.modules() if isinstance(m, _LISTS) for child in m.children()}

@@ -36,7 +36,7 @@ def shard_model(blueprint: Blueprint, model: ShardedModel, train: TrainConfig) -
     with world.fail_together():
         units = find_units(task, train.shard_units)
     _describe(blueprint, units, model.group)
-    _equalize(blueprint, world)
+    _equalize(blueprint, world, model.group.device)
 
     def shard(module: Module) -> None:
         if module in units:
@@ -52,7 +52,7 @@ def shard_model(blueprint: Blueprint, model: ShardedModel, train: TrainConfig) -
     broadcast_state(world, {n: b for n, b in task.state_dict().items() if type(b) is torch.Tensor})
 
 
-def _equalize(blueprint: Blueprint, world: World) -> None:
+def _equalize(blueprint: Blueprint, world: World, device: torch.device) -> None:
     """Each rank keeps rows of its own copy, so the copies must be one model."""
     in_files = {n: blueprint.pretrained.in_file(p) for n, p in blueprint.task.named_parameters()}
     first_rows = {name: each[0] for name, each in in_files.items() if each is not None}
@@ -63,7 +63,8 @@ def _equalize(blueprint: Blueprint, world: World) -> None:
             f"{some(names, 3)}. Give every host the same files, or name a revision.",
             exit_status=2,
         )
-    broadcast_state(world, dict(enumerate(parameter.detach() for parameter in blueprint.in_memory)))
+    in_memory = dict(enumerate(parameter.detach() for parameter in blueprint.in_memory))
+    broadcast_state(world, in_memory, device)
 
 
 def _describe(blueprint: Blueprint, units: dict[Module, str], group: ShardGroup) -> None:
