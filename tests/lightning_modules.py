@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict
 
+import blockwise
 import lightning
 import pytorch_lightning
 import torch
@@ -228,6 +229,20 @@ class Plain(lightning.LightningModule):
 
     def validation_step(self, batch, batch_idx):
         self.log("val_loss", functional.cross_entropy(self(batch[0]), batch[1]))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class Deep(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.first, self.blocks = nn.Linear(6, 4), blockwise.stack()
+
+    def training_step(self, batch, batch_idx):
+        loss = functional.cross_entropy(self.blocks(self.first(batch[0])), batch[1])
+        self.log("loss", loss)
+        return loss
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)

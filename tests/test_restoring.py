@@ -4,6 +4,7 @@ import torch
 from harness import toy, train
 from torch import nn
 
+from hvdtrain.checkpoint import replicas
 from hvdtrain.checkpoint.format import ON_DEVICE, Snapshot
 from hvdtrain.checkpoint.sharing import SharedSnapshot
 from hvdtrain.distributed.world import World
@@ -41,7 +42,7 @@ class Recording(World):
         return self.wire.pop(0) if self.rank else self.wire.append(value) or value
 
     def broadcast(self, tensor, name):
-        tensor.copy_(self.broadcast_object(tensor))
+        tensor.copy_(self.broadcast_object(tensor.clone()))
 
 
 def test_other_ranks_hold_no_second_copy_of_a_checkpoint():
@@ -61,6 +62,19 @@ def test_other_ranks_hold_no_second_copy_of_a_checkpoint():
     first.take("optimizer")
     torch.testing.assert_close(second.take("optimizer"), state["optimizer"])
     assert second.take("optimizer") is None
+
+
+def test_broadcast_needs_one_small_buffer_whatever_the_shapes_and_strides(monkeypatch):
+    monkeypatch.setattr(replicas, "_BATCH_BYTES", 256)
+    sent = {"flag": torch.tensor([True] * 3), "wide": torch.randn(1, 3, 100).double()}
+    sent |= {"count": torch.tensor(7), "kernel": torch.randn(9, 4, 2, 2), "none": torch.ones(0)}
+    sent |= {f"bias{n}": torch.randn(3).bfloat16() for n in range(40)}
+    own, wire = {name: torch.zeros_like(each) for name, each in sent.items()}, []
+    own["kernel"] = own["kernel"].contiguous(memory_format=torch.channels_last)
+    replicas.broadcast_state(Recording(0, wire), sent)
+    assert max(map(len, wire)) <= 256 and len(wire) < 20
+    replicas.broadcast_state(Recording(1, wire), own)
+    torch.testing.assert_close(own, sent, rtol=0, atol=0)
 
 
 def test_large_state_goes_to_the_device_and_other_state_to_where_it_was():

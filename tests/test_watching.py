@@ -6,6 +6,8 @@ import json
 import pytest
 from harness import Job, command, hvdtrain, toy, train
 
+from hvdtrain.distributed import tuning
+
 
 def status(folder):
     return json.loads(hvdtrain("status", folder, "--json").stdout)
@@ -51,12 +53,28 @@ def test_profile_holds_the_chosen_steps_of_the_chosen_ranks_and_horovods_timelin
     settings = toy(
         "pictures", "train.max_steps=6", "profile.steps=[3,4]", "profile.ranks=[1]", "batch.size=4"
     )
-    folder = train(tmp_path, *settings, "data.val=null", ranks=2, launcher="mpi").path / "profile"
+    settings += ["data.val=null", "profile.timeline=true"]
+    folder = train(tmp_path, *settings, ranks=2, launcher="mpi").path / "profile"
     assert sorted(file.name for file in folder.iterdir()) == ["horovod.json", "rank1.json.gz"]
     trace = json.loads(gzip.decompress((folder / "rank1.json.gz").read_bytes()))
     assert sum(event.get("name") == "aten::conv2d" for event in trace["traceEvents"]) == 2
     timeline = json.loads((folder / "horovod.json").read_text())
     assert any(event.get("name") == "ALLREDUCE" for event in timeline)
+
+
+def test_timeline_is_off_unless_asked_for_and_refused_where_it_cannot_work(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "allow_timeline", lambda: pytest.fail("It slows every sum."))
+    settings = toy("pictures", "train.max_steps=2", "data.val=null", "profile.steps=[1,2]")
+    for ranks in (None, 2):
+        run = train(tmp_path / str(ranks), *settings, ranks=ranks)
+        assert [file.name for file in run.path.glob("profile/*")] == ["rank0.json.gz"]
+        assert "Warning" not in run.result.output
+    monkeypatch.undo()
+    settings += ["profile.timeline=true", f"run.dir={tmp_path}/refused"]
+    hvdtrain(*settings, "profile.steps=[]").refused("profile.timeline needs", "profile.steps=")
+    hvdtrain(*settings).refused("profile.timeline", "one rank")
+    # The job that stays alive has started Horovod already.
+    hvdtrain(*settings, ranks=2).refused("profile.timeline", "an earlier run")
 
 
 @pytest.mark.launches

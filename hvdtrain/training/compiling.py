@@ -121,6 +121,9 @@ def _configure_dynamo(exact: bool, blocks: int) -> None:
         return
     # Or a block with a hook would take the graph of one without.
     config.skip_nnmodule_hook_guards = False
+    # transformers sets a variable in a block that it checkpoints, which would then stay plain.
+    if hasattr(config, "skip_fwd_side_effects_in_bwd_under_checkpoint"):
+        config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
     # Activation checkpointing must meet the forward pass's graph, and not a newer that fits too.
     if keep_order := getattr(torch._C._dynamo.eval_frame, "_set_lru_cache", None):
         keep_order(False)

@@ -12,6 +12,7 @@ import tiny_chats as tiny
 import tiny_transformers
 import torch
 import transformers
+from blockwise import COMPILED, seen
 from harness import TESTS, Run, execute, hvdtrain, train
 from safetensors.torch import load_file, save_file
 
@@ -414,6 +415,16 @@ def test_pretraining_on_a_mixture_has_one_result_and_exports_what_it_learnt(tmp_
     assert speed["flops_per_second"] > speed["tokens_per_second"] > 0
     assert json.loads(hvdtrain("eval", folder := exported(run)).stdout) == pytest.approx(scores)
     assert loaded(folder)[0].config.hidden_size == 16
+
+
+def test_compiled_blocks_need_few_graphs_however_the_rows_are_packed(tmp_path, recipe):
+    settings = [*recipe("sft"), *STEADY, "data.val=null", "data.train.pack=true"]
+    settings += ["model.checkpointing=true"]
+    settings += ["batch.max_tokens=200", "batch.per_step=1", "train.max_steps=10", "optim=sgd"]
+    plain = train(tmp_path / "plain", *settings)
+    compiled = train(tmp_path / "compiled", *settings, *COMPILED)
+    assert seen(compiled)["graphs"] <= 3 and seen(compiled)["step 10"].count("backward") == 2
+    torch.testing.assert_close(compiled.weights, plain.weights, rtol=1e-3, atol=1e-4)
 
 
 def test_flops_are_counted_as_torch_counts_them(tmp_path, recipe):

@@ -9,6 +9,7 @@ import lightning_modules as modules
 import pytest
 import pytorch_lightning
 import torch
+from blockwise import COMPILED, seen
 from harness import TESTS, execute, hvdtrain, train
 from safetensors.torch import load_file, save_file
 
@@ -172,3 +173,13 @@ def test_hvdtrain_does_not_import_lightning():
     loaded = execute([sys.executable, "-c", code]).stdout.split()
     assert "hvdtrain" in loaded
     assert not {"lightning", "pytorch_lightning", "torchmetrics"}.intersection(loaded)
+
+
+@pytest.mark.parametrize(("name", "graphs_run"), [("Deep", 3), ("Classifier", 1)])
+def test_compiled_module_trains_as_a_plain_one(tmp_path, name, graphs_run):
+    words = [*chosen("Classifier"), f"model.module._target_=lightning_modules.{name}"]
+    words += ["train.max_steps=3", "data.val=null"]
+    plain, compiled = train(tmp_path / "a", *words), train(tmp_path / "b", *words, *COMPILED)
+    assert ("3 x Residual" in compiled.result.stdout) == (name == "Deep")
+    assert seen(compiled)["step 2"].count("backward") >= graphs_run
+    torch.testing.assert_close(compiled.weights, plain.weights)

@@ -42,7 +42,13 @@ def spans_of(lengths: list[int], config: Any, device: torch.device) -> tuple[Spa
 
 
 def _attention(
-    whole: Any, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+    whole: Any,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     """transformers' mask already keeps the sequences apart. Only its diagonal blocks are needed."""
     spans, mask = options.pop("packed_spans", ()), attention_mask
