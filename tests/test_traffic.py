@@ -29,6 +29,11 @@ def state_bytes(run):
     return sum(t.nbytes for file in contents(run)[-2:] for t in file.values() if t.dim())
 
 
+def scores(run):
+    found = (line["val"] for line in run.lines if "val" in line)
+    return [{name: each[name] for name in ("a/loss", "b/loss", "b/id")} for each in found]
+
+
 @pytest.fixture(scope="module")
 def on_cpu(tmp_path_factory):
     settings = [*WATCHED, "hooks.traffic=null", "cluster.device=cpu"]
@@ -107,8 +112,4 @@ def test_evaluations_keep_one_set_of_workers_and_replace_it_if_one_is_killed(tmp
     assert not psutil.wait_procs(
         [psutil.Process(pid) for pid in {*first, *third} if psutil.pid_exists(pid)], 10
     )[1]
-    scores = [
-        [{k: v for k, v in line.items() if k.endswith(("/loss", "/id"))} for line in each.lines]
-        for each in (alone, run)
-    ]
-    assert list(filter(None, scores[0])) == list(filter(None, scores[1])) != []
+    assert scores(run) == scores(alone) and len(scores(run)) == 4

@@ -9,6 +9,7 @@ import torch
 
 from hvdtrain.checkpoint.export import read_weights
 from hvdtrain.checkpoint.format import Snapshot
+from hvdtrain.checkpoint.replicas import HOST
 from hvdtrain.checkpoint.shards import Shard
 from hvdtrain.checkpoint.sharing import SharedSnapshot
 from hvdtrain.config.schema import TrainConfig, within
@@ -22,7 +23,9 @@ from hvdtrain.training.loading import load_into
 log = logging.getLogger(__name__)
 
 
-def load_starting_weights(base: FrozenBase, train: TrainConfig, device: torch.device) -> None:
+def load_starting_weights(
+    base: FrozenBase, train: TrainConfig, device: torch.device = HOST
+) -> None:
     """Only rank 0 reads the source. All ranks must call this."""
     assert train.init_from
     task, layout, world, fitting = base.task, base.layout, base.layout.world, {}
