@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from hvdtrain.activity import activity
 from hvdtrain.checkpoint.shards import is_dtensor
 from hvdtrain.checkpoint.tensor_files import as_bytes
 from hvdtrain.distributed.world import World
@@ -33,6 +34,10 @@ def broadcast_state(world: World, state: Mapping[Any, Any], through: torch.devic
             sizes.append(0)
         batches[-1].append(piece)
         sizes[-1] += _room(piece)
+    if through.type == "cuda":
+        # FSDP2's NCCL communicator may be at work, and two that run at once can deadlock.
+        with activity.waiting_for_others():
+            torch.cuda.synchronize(through)
     buffer = torch.zeros(max(sizes), dtype=torch.uint8, device=through)
     for batch, size in zip(batches, sizes, strict=True):
         parts = zip(batch, buffer[:size].split(list(map(_room, batch))), strict=True)
