@@ -11,6 +11,7 @@ from tiny_transformers import EOS, PAD, WORDS, named, save, save_model, save_tok
 
 from hvdtrain.recipes.huggingface import HuggingFace, Text
 from hvdtrain.recipes.huggingface.library import KINDS
+from hvdtrain.recipes.huggingface.padding import Padding
 
 CLASSES = ["low", "medium", "high"]
 FAMILIES = {
@@ -218,3 +219,11 @@ def test_an_exported_decoder_classifier_pools_the_token_that_it_trained_on(
     assert transformers.AutoConfig.from_pretrained(tmp_path / "export").pad_token_id == exported
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "export")
     assert (tokenizer.padding_side, tokenizer.pad_token) == ("left", pad)
+
+
+def test_a_loss_fills_no_cache():
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=9)
+    model, ids = transformers.GPT2LMHeadModel(config), torch.tensor([[1, 2, 3]])
+    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
+    assert model(**batch).past_key_values is not None
+    assert Padding(model).forward(batch).past_key_values is None

@@ -1,6 +1,8 @@
 """Keep a batch's padding out of each example's result."""
 
 import contextlib
+import functools
+import inspect
 import itertools
 import logging
 import math
@@ -38,6 +40,9 @@ class Padding:
 
     def __init__(self, model: Any) -> None:
         self._model, self._config = model, model.config.get_text_config()
+        # No later pass would read a cache, and with one each layer would be compiled by itself.
+        caches = "use_cache" in inspect.signature(model.forward).parameters
+        self._run = functools.partial(model, use_cache=False) if caches else model
         name = type(model).__name__
         self._pools = name.endswith(
             ("SequenceClassification", "MultipleChoice", "SentencePrediction")
@@ -69,12 +74,12 @@ class Padding:
     def forward(self, batch: Batch) -> Any:
         """Run the model on one of the `groups`."""
         if not self._is_text(batch):
-            return self._model(**batch)
+            return self._run(**batch)
         if self._pools and self._pad is None:
             # A decoder pools the last token that is not its pad id, so no row may end in that.
             ends = (_lengths(batch["attention_mask"]) - 1).clamp(min=0)[..., None]
             return self._padded_with(_unused(batch["input_ids"].gather(-1, ends)), batch)
-        return self._model(**_filled(batch, self._pad or 0))
+        return self._run(**_filled(batch, self._pad or 0))
 
     def give_pad_id(self, tokenizer: Any) -> None:
         """Before an export, let a classifier that had no pad id take the tokenizer's batches."""
@@ -157,7 +162,7 @@ class Padding:
 
     def _padded_with(self, pad: int, batch: Batch) -> Any:
         with _pad_id(self._config, pad) if self._pools else contextlib.nullcontext():
-            return self._model(**_filled(batch, pad))
+            return self._run(**_filled(batch, pad))
 
     def _warn_if_on_the_left(self, batch: Mapping[str, Any]) -> None:
         mask = batch.get("attention_mask")
