@@ -1,5 +1,6 @@
 """From an image file's bytes to a tensor, with the usual augmentation or the user's transform."""
 
+import functools
 import math
 import random
 from typing import Any
@@ -7,14 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from torch.nn import functional
 
 from hvdtrain import UsageError
 from hvdtrain.recipes.image.decoding import converted, eight_bit, is_grey, open_image
+from hvdtrain.recipes.image.jpeg import upper_part
 from hvdtrain.recipes.image.preprocessing import Levels, Preprocessing, Transform
 
 # Up to this size, images are padded and cropped, not scaled.
 SMALL = 64
 _CENTRE_SHARE = 224 / 256
+# With these, torch resizes bytes four times as fast as Pillow. Without them it is slower.
+_HAS_AVX2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 Box = tuple[float, float, float, float]
 
@@ -48,7 +53,7 @@ class Pixels:
             raise UsageError(f"channels={channels} is not possible. Use 1 (grey) or 3 (RGB).")
         self.size, self.channels, self.augment, self.flip = size, channels, augment, flip
         self._settings = Preprocessing(mean, std, transform, as_bytes)
-        self._levels = self._settings.levels(channels)
+        self._levels = [tuple(level.tolist()) for level in self._settings.levels(channels)]
         self._transform = None if transform is None else self._settings.function()
 
     def __call__(self, data: bytes) -> torch.Tensor:
@@ -63,13 +68,13 @@ class Pixels:
         else:
             side = min(width, height) * (_CENTRE_SHARE if self.size > SMALL else 1)
             box = ((width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2)
-        array = np.atleast_3d(np.asarray(self._resized(image, box)))
+        array = np.atleast_3d(self._resized(image, box))
         if array.shape[2] != self.channels:  # a deep image is always grey
             array = array.repeat(self.channels, 2)
         if self.augment and self.size <= SMALL:
             array = _shifted(array, self.size // 8)
         if self.augment and self.flip and random.random() < 0.5:
-            array = array[:, ::-1]
+            array = _mirrored(array)
         return self.normalised(array)
 
     def normalised(self, array: np.ndarray) -> torch.Tensor:
@@ -78,8 +83,11 @@ class Pixels:
             array = (array if array.dtype == np.uint8 else array.round()).astype(np.uint8, "C")
         else:
             # Row by row: numpy is slow over an inner axis of three.
-            mean, std = (np.tile(level, array.shape[1]) for level in self._levels)
-            array = ((array.reshape(len(array), -1) - mean) / std).reshape(array.shape)
+            mean, std = (_tiled(level, array.shape[1]) for level in self._levels)
+            array = array.astype(np.float32, "C")
+            rows = array.reshape(len(array), -1)
+            rows -= mean
+            rows /= std
         return torch.from_numpy(array).permute(2, 0, 1)
 
     def _checked(self, result: Any) -> torch.Tensor:
@@ -103,7 +111,7 @@ class Pixels:
             )
         return result
 
-    def _resized(self, image: Image.Image, box: Box) -> Image.Image:
+    def _resized(self, image: Image.Image, box: Box) -> np.ndarray:
         # JPEG can be decoded at 1/2, 1/4 or 1/8 of its size, for much less.
         shrink = min(box[2] - box[0], box[3] - box[1]) / self.size
         if shrink >= 2:
@@ -111,10 +119,35 @@ class Pixels:
             wanted = (math.ceil(width / shrink), math.ceil(image.height / shrink))
             if drafted := image.draft(None, wanted):
                 box = tuple(edge * drafted[1][2] / width for edge in box)  # type: ignore[assignment]
-        image = converted(image, self.channels)
-        if image.size == (self.size, self.size) and box == (0, 0, self.size, self.size):
-            return image
-        return image.resize((self.size, self.size), Image.Resampling.BILINEAR, box)
+        # The filter reaches past the box, by up to a pixel of the result.
+        image = upper_part(image, math.ceil(box[3] + (box[3] - box[1]) / self.size) + 1)
+        image, shape = converted(image, self.channels), (self.size, self.size)
+        if image.size == shape and box == (0, 0, *shape):
+            return np.asarray(image)
+        is_random = self.augment and self.size > SMALL
+        if is_random and image.mode != "F" and all(edge % 1 == 0 for edge in box):
+            return _scaled(image.crop(box), shape)
+        return np.asarray(image.resize(shape, Image.Resampling.BILINEAR, box))
+
+
+def _scaled(image: Image.Image, shape: tuple[int, int]) -> np.ndarray:
+    """Resize an 8-bit image. With antialias, torch's filter is Pillow's, but for rounding."""
+    if not _HAS_AVX2:
+        return np.asarray(image.resize(shape, Image.Resampling.BILINEAR))
+    # With the channels last in memory, which the fast kernels need.
+    batch = torch.from_numpy(np.atleast_3d(np.array(image)))[None].permute(0, 3, 1, 2)
+    batch = functional.interpolate(batch, shape, mode="bilinear", antialias=True)
+    return batch[0].permute(1, 2, 0).numpy()
+
+
+def _mirrored(array: np.ndarray) -> np.ndarray:
+    # numpy takes ten times as long to copy a reversed view. torch wants a writable array.
+    return torch.from_numpy(np.require(array, requirements="W")).flip(1).numpy()
+
+
+@functools.lru_cache(maxsize=8)
+def _tiled(level: tuple[float, ...], width: int) -> np.ndarray:
+    return np.tile(np.array(level, np.float32), width)
 
 
 def _random_box(width: int, height: int) -> Box:

@@ -93,13 +93,22 @@ class ResNet(Task):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, images: Tensor) -> Tensor:
-        x = images.contiguous(memory_format=torch.channels_last)
-        if x.dtype == torch.uint8:
-            x = x.float().sub_(self.get_buffer("mean")).div_(self.get_buffer("deviation"))
-        x = self.maxpool(self.bn1(self.conv1(x)).relu_())
+        x = self.maxpool(self.bn1(self.conv1(self._normalised(images))).relu_())
         for stage in self._stages:
             x = getattr(self, stage)(x)
         return self.fc(functional.dropout(x.mean((2, 3)), self.dropout, self.training))
+
+    def _normalised(self, images: Tensor) -> Tensor:
+        x = images.contiguous(memory_format=torch.channels_last)
+        if x.dtype != torch.uint8:
+            return x
+        mean, deviation = self.get_buffer("mean"), self.get_buffer("deviation")
+        if x.is_cpu:  # spread over a row, since a CPU is slow over an inner axis of three
+            mean, deviation = (
+                each.expand(1, -1, 1, x.shape[3]).contiguous(memory_format=torch.channels_last)
+                for each in (mean, deviation)
+            )
+        return x.float().sub_(mean).div_(deviation)
 
     def loss(self, batch: Any) -> tuple[Tensor, int]:
         images, labels = batch
