@@ -13,6 +13,7 @@ BIN := $(VENV)/bin
 PACKAGES := $(VENV)/packages.stamp
 HOROVOD := $(VENV)/horovod.stamp
 PEERS := $(VENV)/peers.stamp
+TORCHVISION := $(VENV)/torchvision-for-bench
 TORCH := $(wildcard $(VENV)/lib/python*/site-packages/torch/version.py)
 
 # Or each of the tests' hundreds of ranks would compile the package anew.
@@ -69,7 +70,7 @@ lint: $(PACKAGES)
 	$(BIN)/mypy hvdtrain
 	$(BIN)/lint-imports --no-cache
 
-bench: $(PEERS) install
+bench: $(PEERS) $(TORCHVISION) install
 	$(BIN)/python -m benchmarks $(BENCH)
 
 accept: install
@@ -91,6 +92,12 @@ $(PACKAGES): setup.cfg pyproject.toml constraints.txt | $(BIN)/pip
 $(PEERS): $(PACKAGES)
 	$(BIN)/python -m pip install --constraint $(VENV)/constraints.txt --editable '.[bench]'
 	@touch $@
+
+# A folder of its own, or transformers would import it. torchvision 0.(N+15) goes with torch 2.N.
+$(TORCHVISION): $(PACKAGES) $(TORCH)
+	rm -rf $@
+	$(BIN)/python -m pip install --no-deps --target $@ torchvision==$$($(BIN)/python -c \
+		'import torch; print("0.%d.*" % (int(torch.__version__.split(".")[1]) + 15))')
 
 # The patches' folders are listed so that a deleted patch counts too.
 $(HOROVOD): $(PACKAGES) $(TORCH) $(wildcard $(addprefix hvdtrain/install/,*.py patches/* patches/*/*))

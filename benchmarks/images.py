@@ -166,7 +166,7 @@ def main(root: Path, workers: int, repeats: int) -> None:
         turns = [list(map(seconds_for, pipelines.values())) for _ in range(TURNS)]
         for name, seconds in zip(pipelines, zip(*turns, strict=True), strict=True):
             rates[name].append(TURNS * BATCHES * BATCH / sum(seconds))
-    print(json.dumps(rates))
+    print(json.dumps(rates), flush=True)
 
 
 if __name__ == "__main__":

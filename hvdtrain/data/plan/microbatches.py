@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from hvdtrain.config.schema import DEFAULT_BATCH_SIZE, BatchConfig
 from hvdtrain.data.plan.interface import EVALUATION, Indices, Microbatch, Sizes
 from hvdtrain.data.plan.packing import pack, pack_in_order
+from hvdtrain.data.plan.sorting import Integers, blocks, jittered, narrowest, sorted_by, taken
 from hvdtrain.errors import UsageError
 from hvdtrain.text import plural, some
 
@@ -87,15 +88,16 @@ class Batcher:
     def cut(self, number: int, random: np.random.Generator) -> Epoch:
         fixed = number == EVALUATION or not self.batch.shuffle
         may_move = number == EVALUATION or (not fixed and self.batch.by_length is not False)
-        order = np.arange(self.length) if fixed else random.permutation(self.length)
-        if may_move and not (self.packed or self.is_uniform):
-            order = self._by_length(order, random, mix=not fixed)
+        if may_move and not (self.sizes is None or self.packed or self.is_uniform):
+            order = self._by_length(self.sizes, random, mix=not fixed)
+        else:
+            order = np.arange(self.length) if fixed else random.permutation(self.length)
         windows = np.broadcast_to(0, self.length)
         if self.shards is not None and self.batch.shard_window:
             count = self.shards.max() + 1
             turns = np.arange(count) if fixed else random.permutation(count)
             windows = (turns // self.batch.shard_window)[self.shards]
-            order = order[np.argsort(windows[order], kind="stable")]
+            order = sorted_by(order, windows)
 
         if self.is_uniform and not self.batch.bucket_bounds:
             assert self.sizes is not None
@@ -104,10 +106,14 @@ class Batcher:
             bounds = even_cuts(self.length, max(1, int(min(self.most, fitting))))
             real = size * np.diff(bounds)
             return Epoch(number, order, bounds, real, real, windows[order[bounds[:-1]]])
-        sizes = np.ones((self.length, 1), np.float32) if self.sizes is None else self.sizes[order]
+        sizes = (
+            np.ones((self.length, 1), np.float32)
+            if self.sizes is None
+            else taken(self.sizes, order)
+        )
         if self.packed and self.budget and may_move:
             moved, bounds = self._packs(sizes.sum(axis=1), windows[order])
-            order, sizes = order[moved], sizes[moved]
+            order, sizes = order[moved], taken(sizes, moved)
         elif self.packed and self.budget:
             bounds = pack_in_order(sizes.sum(axis=1), self.budget, self.most)
         elif self.budget or self.batch.bucket_bounds:
@@ -119,17 +125,18 @@ class Batcher:
         costs = real if self.packed else longest * np.diff(bounds)
         return Epoch(number, order, bounds, costs, real, windows[order[bounds[:-1]]])
 
-    def _by_length(self, order: Indices, random: np.random.Generator, mix: bool) -> Indices:
-        if self.sizes is None:
-            return order
-        order = order[np.argsort(_length_keys(self.sizes, random)[order], kind="stable")]
+    def _by_length(self, sizes: Sizes, random: np.random.Generator, mix: bool) -> Indices:
+        order = np.arange(self.length, dtype=narrowest(self.length))
+        if mix:
+            random.shuffle(order)
+        order = sorted_by(order, _length_keys(sizes, random))
         if not mix:
-            return order
+            return order.astype(np.int64)
         # Where no two lengths are similar, neighbours still trade places.
-        typical = (self.budget or math.inf) / max(float(self.sizes.mean(axis=0).sum()), 1e-9)
-        places = random.random(self.length) * max(min(typical, self.most) / 4, 3)
-        places += np.arange(self.length)
-        return order[np.argsort(places, kind="stable")]
+        typical = math.inf
+        if self.budget:
+            typical = self.budget / max(float(sizes.mean(axis=0).sum()), 1e-9)
+        return jittered(order, max(min(typical, self.most) / 4, 3), random)
 
     def _packs(self, lengths: Sizes, windows: Indices) -> tuple[Indices, Indices]:
         """Pack each window by itself, so that no microbatch needs the shards of two."""
@@ -158,24 +165,41 @@ def even_cuts(count: int, most: int) -> Indices:
     return cuts
 
 
-def _length_keys(sizes: Sizes, random: np.random.Generator) -> Indices:
+def _length_keys(sizes: Sizes, random: np.random.Generator) -> Integers:
     """Return keys that sort the longest first and keep similar rows together."""
-    keys = np.zeros(len(sizes), np.int64)
+    keys: Integers = np.zeros(len(sizes), np.uint16)
+    # All of float32 spans under 4,000 bins.
+    bins, ratio = np.empty(len(sizes), np.int16), np.float32(math.log(SIMILAR))
     for column in sizes.T[:4]:
         # bin = floor(log(length) / log(SIMILAR) + u). The random u moves the edges each epoch.
-        bins = np.log(np.maximum(column, 1e-6)) / np.float32(math.log(SIMILAR)) + random.random()
-        bins = np.floor(bins).astype(np.int32)
-        bins = bins.max() - bins
-        width = int(bins.max()) + 1
+        shift, rows = random.random(), int(keys.max()) + 1
+        for block in blocks(len(sizes)):
+            bins[block] = np.floor(np.log(np.maximum(column[block], 1e-6)) / ratio + shift)
+        top = int(bins.max())
+        width = top - int(bins.min()) + 1
         # Every other row runs backwards, so a microbatch that spans two rows pads little.
-        odd = (np.cumsum(np.bincount(keys) > 0) % 2 == 0)[keys] if keys.max() < 2**24 else False
-        keys = keys * width + np.where(odd, width - 1 - bins, bins)
+        backwards = _every_other(keys, rows) if rows <= 2**24 else None
+        keys = keys.astype(narrowest(rows * width), copy=False)
+        for block in blocks(len(sizes)):
+            row, place = keys[block].astype(np.int64), top - bins[block]
+            if backwards is not None:
+                place += backwards[row] * (width - 1 - 2 * place)
+            keys[block] = row * width + place
     return keys
+
+
+def _every_other(keys: Integers, count: int) -> NDArray[np.bool_]:
+    """Mark the second, fourth and so on of the keys that occur."""
+    occurs = np.zeros(count, bool)
+    for block in blocks(len(keys)):
+        occurs[keys[block].astype(np.int64)] = True
+    return np.cumsum(occurs) % 2 == 0
 
 
 def _budget_cuts(sizes: Sizes, budget: float, most: int, caps: Indices | None) -> Indices:
     """Cut rows into the largest groups within `budget`, padded, and within each row's cap."""
     alone = sizes.sum(axis=1)
+    most = int(min(most, budget / max(float(alone.min()), 1e-9) + 1))
     counts = np.arange(1, min(most, len(sizes)) + 1)
 
     def fitting(start: int) -> int:
@@ -185,7 +209,7 @@ def _budget_cuts(sizes: Sizes, budget: float, most: int, caps: Indices | None) -
             least = np.minimum.accumulate(caps[start : start + room])
             room = int((least >= counts[: len(least)]).sum())
         longest = np.maximum.accumulate(sizes[start : start + room]).sum(axis=1)
-        return max(1, int(np.searchsorted(longest * counts[: len(longest)], budget, "right")))
+        return max(1, int((longest * counts[: len(longest)]).searchsorted(budget, "right")))
 
     cuts = [0]
     while cuts[-1] < len(sizes):

@@ -5,8 +5,8 @@ from typing import Any
 
 from PIL import Image
 
-# The markers that start a sequential frame, and the data of a scan (ITU T.81, table B.1).
-_SEQUENTIAL, _SCAN = (0xC0, 0xC1), 0xDA
+# The markers of a sequential frame, of a scan and of the file's end (ITU T.81, table B.1).
+_SEQUENTIAL, _SCAN, _END = (0xC0, 0xC1), 0xDA, b"\xff\xd9"
 # A row's colours are interpolated from the rows of chroma around it.
 _CHROMA_ROWS = 2
 
@@ -23,9 +23,10 @@ def upper_part(image: Image.Image, rows: int) -> Image.Image:
     if not isinstance(jpeg.fp, io.BytesIO):
         return image
     data = bytearray(jpeg.fp.getvalue())
-    if (place := _height_field(data)) is None:
+    # A file that is cut short must be refused wherever the crop falls.
+    if not data.endswith(_END) or (place := _height_field(data)) is None:
         return image
-    # Told that the frame is lower, libjpeg stops there, and skips to the marker of the file's end.
+    # Told that the frame is lower, libjpeg stops there, and skips to the file's end.
     scale = jpeg.decoderconfig[0] if jpeg.decoderconfig else 1  # as `draft` has set it
     data[place : place + 2] = (rows * scale).to_bytes(2, "big")
     decoder, _, _, modes = jpeg.tile[0]

@@ -52,6 +52,7 @@ class Pixels:
         if channels not in (1, 3):
             raise UsageError(f"channels={channels} is not possible. Use 1 (grey) or 3 (RGB).")
         self.size, self.channels, self.augment, self.flip = size, channels, augment, flip
+        self._crops_at_random = augment and size > SMALL
         self._settings = Preprocessing(mean, std, transform, as_bytes)
         self._levels = [tuple(level.tolist()) for level in self._settings.levels(channels)]
         self._transform = None if transform is None else self._settings.function()
@@ -63,7 +64,7 @@ class Pixels:
         if self._transform is not None:
             return self._checked(self._transform(eight_bit(image, self.channels)))
         width, height = image.size
-        if self.size > SMALL and self.augment:
+        if self._crops_at_random:
             box = _random_box(width, height)
         else:
             side = min(width, height) * (_CENTRE_SHARE if self.size > SMALL else 1)
@@ -119,13 +120,14 @@ class Pixels:
             wanted = (math.ceil(width / shrink), math.ceil(image.height / shrink))
             if drafted := image.draft(None, wanted):
                 box = tuple(edge * drafted[1][2] / width for edge in box)  # type: ignore[assignment]
-        # The filter reaches past the box, by up to a pixel of the result.
-        image = upper_part(image, math.ceil(box[3] + (box[3] - box[1]) / self.size) + 1)
+        # The quick ways round differently, so a model's scores and predictions do not take them.
+        if self._crops_at_random:
+            # The filter reaches past the box, by up to a pixel of the result.
+            image = upper_part(image, math.ceil(box[3] + (box[3] - box[1]) / self.size) + 1)
         image, shape = converted(image, self.channels), (self.size, self.size)
         if image.size == shape and box == (0, 0, *shape):
             return np.asarray(image)
-        is_random = self.augment and self.size > SMALL
-        if is_random and image.mode != "F" and all(edge % 1 == 0 for edge in box):
+        if self._crops_at_random and image.mode != "F" and all(edge % 1 == 0 for edge in box):
             return _scaled(image.crop(box), shape)
         return np.asarray(image.resize(shape, Image.Resampling.BILINEAR, box))
 
@@ -141,7 +143,7 @@ def _scaled(image: Image.Image, shape: tuple[int, int]) -> np.ndarray:
 
 
 def _mirrored(array: np.ndarray) -> np.ndarray:
-    # numpy takes ten times as long to copy a reversed view. torch wants a writable array.
+    # numpy takes several times as long to copy a reversed view. torch wants a writable array.
     return torch.from_numpy(np.require(array, requirements="W")).flip(1).numpy()
 
 
