@@ -29,7 +29,7 @@ from tests import shard_writers
 
 FILES, BATCH, SIZE = 512, 32, 224
 # In a round, the pipelines take turns, so that a busy moment falls on all alike.
-TURNS, BATCHES = 4, 8
+TURNS, BATCHES = 4, 6
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 # `make bench` puts torchvision here. In the environment itself, transformers would import it.
 TORCHVISION = Path(sys.prefix) / "torchvision-for-bench"
@@ -156,11 +156,10 @@ def seconds_for(batches: Batches) -> float:
 
 def main(root: Path, workers: int, repeats: int) -> None:
     torch.set_num_threads(1)
-    if not workers:
-        keep_freed_memory()  # as a rank does; torchvision gains by it too
     pipelines = theirs(root, workers) | ours(root, workers)
     for batches in pipelines.values():
         seconds_for(batches)
+    keep_freed_memory()  # as a rank does, though not its workers; torchvision gains by it too
     rates: dict[str, list[float]] = {name: [] for name in pipelines}
     for _ in range(repeats):
         turns = [list(map(seconds_for, pipelines.values())) for _ in range(TURNS)]

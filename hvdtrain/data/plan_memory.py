@@ -5,7 +5,7 @@ from hvdtrain.data.source import Source
 from hvdtrain.errors import UsageError
 from hvdtrain.text import byte_size, plural
 
-# Measured peaks in bytes: for an example, for one with sizes, and for a microbatch.
+# Measured peaks in bytes, at most: for an example, for one with sizes, and for a microbatch.
 _FIRST_EPOCH, _LATER_EPOCHS = (12, 37, 36), (28, 53, 95)
 
 

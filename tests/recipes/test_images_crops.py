@@ -1,6 +1,7 @@
 """The quick ways to a crop give what a whole decode and Pillow's resize give."""
 
 import io
+import os
 import random
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import torch
 from PIL import Image, ImageFilter
 
-from hvdtrain.recipes.image import ResNet, pixels
+from hvdtrain.recipes.image import ResNet, pixels, stacking
 from hvdtrain.recipes.image.decoding import open_image
 from hvdtrain.recipes.image.jpeg import upper_part
 from hvdtrain.recipes.image.pixels import Pixels
@@ -118,3 +119,17 @@ def test_the_model_normalises_bytes_to_the_same_bits_as_the_data_set():
         for flag, dtype in ((False, torch.float32), (True, torch.uint8))
     )
     assert torch.equal(ResNet(3)._normalised(raw), floats)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8, torch.bfloat16])
+def test_a_worker_stacks_images_in_shared_memory_if_it_can(dtype, monkeypatch):
+    images = [(255 * torch.rand(3, 5, 7)).to(dtype).permute(1, 2, 0) for _ in range(4)]
+    monkeypatch.setattr(stacking, "get_worker_info", object)
+    descriptors = len(os.listdir("/proc/self/fd"))
+    batch = stacking.stacked(images)
+    assert batch.is_shared() == hasattr(os, "memfd_create")
+    assert batch.dtype == dtype and torch.equal(batch, torch.stack(images))
+    del batch
+    assert len(os.listdir("/proc/self/fd")) <= descriptors
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert torch.equal(stacking.stacked(images), torch.stack(images))

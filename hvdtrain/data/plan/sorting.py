@@ -33,7 +33,7 @@ def taken(values: NDArray[Any], order: Integers) -> NDArray[Any]:
     return result
 
 
-def sorted_by(order: Integers, keys: Integers) -> Integers:
+def sorted_by(order: NDArray[Any], keys: Integers) -> NDArray[Any]:
     """Return `order[np.argsort(keys[order], kind="stable")]`, for keys from 0 up."""
     keys, kinds = taken(keys, order), int(keys.max(initial=0)) + 1
     if kinds > 2**16 or len(order) <= _BLOCK:

@@ -6,23 +6,20 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import default_collate
 
 from hvdtrain import UsageError
 from hvdtrain.recipes.image.decoding import is_deep, open_image, unit_values
 from hvdtrain.recipes.image.pixels import Pixels, natural_shape
 from hvdtrain.recipes.image.preprocessing import Preprocessing
+from hvdtrain.recipes.image.stacking import stacked
 from hvdtrain.text import some
 
 log = logging.getLogger(__name__)
 
 # Images that are looked at to choose a size and channels.
 _SAMPLES = 16
-# Once glibc has freed a block, of up to 32 MiB, it keeps twice that much free memory (mallopt(3)).
-_LARGE_BLOCK = 31 * 2**20
 
 
 class ImageDataset:
@@ -75,11 +72,8 @@ class ImageDataset:
                 f"The transform gives images of several shapes: {some(sorted(shapes), 3)}. It "
                 "takes the place of the built-in crop, so make it resize them."
             )
-        # Or each batch's images would get fresh pages, for a tenth of all the time.
-        np.empty(_LARGE_BLOCK, np.uint8)
         # Stacked as they lie in memory, channels last, which is how the model wants them.
-        # In a worker this stacks them straight into shared memory, which saves a copy.
-        images = default_collate([image.permute(1, 2, 0) for image, _ in examples])
+        images = stacked([image.permute(1, 2, 0) for image, _ in examples])
         return images.permute(0, 3, 1, 2), torch.tensor([label for _, label in examples])
 
     def metadata(self) -> dict[str, Any]:
