@@ -13,6 +13,7 @@ from hvdtrain import UsageError
 from hvdtrain.recipes.image.decoding import is_deep, open_image, unit_values
 from hvdtrain.recipes.image.pixels import Pixels, natural_shape
 from hvdtrain.recipes.image.preprocessing import Preprocessing
+from hvdtrain.recipes.image.stacking import stacked
 from hvdtrain.text import some
 
 log = logging.getLogger(__name__)
@@ -72,7 +73,7 @@ class ImageDataset:
                 "takes the place of the built-in crop, so make it resize them."
             )
         # Stacked as they lie in memory, channels last, which is how the model wants them.
-        images = torch.stack([image.permute(1, 2, 0) for image, _ in examples])
+        images = stacked([image.permute(1, 2, 0) for image, _ in examples])
         return images.permute(0, 3, 1, 2), torch.tensor([label for _, label in examples])
 
     def metadata(self) -> dict[str, Any]:
