@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import (
+    images,
     insight,
     joint,
     language,
@@ -43,6 +44,7 @@ PARTS = {
     "chat": language.beside_trl,
     "mixture": language.large_mixture,
     "tokenize": language.tokenizing,
+    "images": images.beside_torchvision,
     "mmi": speech.loss_beside_network,
 }
 ON_THE_TEST_CLUSTER = {

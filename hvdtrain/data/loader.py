@@ -20,6 +20,7 @@ from hvdtrain.data.plan import Microbatch
 from hvdtrain.data.reading import RETRIED, LoadedBatch, Reader
 from hvdtrain.data.source import Source
 from hvdtrain.data.transfer import check_fields, to_device
+from hvdtrain.distributed.tuning import keep_some_freed_memory
 from hvdtrain.errors import MAY_PASS, JobError, UsageError
 from hvdtrain.text import some
 
@@ -200,6 +201,7 @@ def _unchanged(loaded: Any) -> Any:
 
 def _start_worker(threads: int, _number: int) -> None:
     torch.set_num_threads(threads)
+    keep_some_freed_memory()
     follow_rank()
     sys.excepthook = _unless_rank_has_gone
 

@@ -72,6 +72,11 @@ def keep_freed_memory() -> None:
     _tune_malloc({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1, _M_TOP_PAD: 2**24})
 
 
+def keep_some_freed_memory() -> None:
+    """For a loader worker: reuse the last examples' pages, but give back what a large one took."""
+    _tune_malloc({_M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**26})
+
+
 def return_freed_memory() -> None:
     """Tell glibc to give each tensor pages of its own. Its heap would undo what sharding saves."""
     sizes = dict.fromkeys((_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD, _M_TOP_PAD), 2**17)

@@ -3,20 +3,14 @@
 import contextlib
 import os
 
-import numpy as np
 import torch
 from torch.utils.data import get_worker_info
-
-# Once glibc has freed a block, of up to 32 MiB, it keeps twice that much free memory (mallopt(3)).
-_LARGE_BLOCK = 31 * 2**20
 
 
 def stacked(images: list[torch.Tensor]) -> torch.Tensor:
     """Return `torch.stack(images)`. A worker's is in shared memory, so sending copies nothing."""
     if get_worker_info() is None:
         return torch.stack(images)
-    # Or each microbatch's images would get fresh pages, for a tenth of all the time.
-    np.empty(_LARGE_BLOCK, np.uint8)
     first = images[0]
     if all(each.dtype == first.dtype and each.is_cpu and not each.requires_grad for each in images):
         # Some builds of Python lack memfd_create, and torch may rename its function.
