@@ -90,6 +90,93 @@ def test_one_pronunciation_and_no_silence_is_torchs_ctc(sharpness):
     assert (denominator(scores, lengths, bigram) >= with_bigram).all()
 
 
+def plain_numerator(scores, graph, bigram):
+    """The forward recursion over a dense matrix, for autograd."""
+    phones = torch.tensor(graph.phones)
+    odd = torch.arange(len(phones)) % 2
+    moves = torch.full((len(phones),) * 2, graphs.NEVER, dtype=torch.double)
+    finals = moves[0].clone()
+    for start, end, weight in graph.arcs:
+        moves[start, end] = weight
+    for state, weight in graph.finals:
+        finals[state] = weight
+    moves = moves + bigram[phones][:, phones] * odd * (1 - torch.eye(len(phones)))
+    return plain_total(scores[:, phones * odd], moves, finals + bigram[phones, 0])
+
+
+def plain_denominator(scores, bigram):
+    states = [(phone, 0) for phone in range(PHONES + 1)] + [(p, p) for p in range(1, PHONES + 1)]
+
+    def move(last, emitted, phone, emits):
+        if phone == last and emits in (0, emitted):
+            return 0
+        return bigram[last, phone].item() if emits else graphs.NEVER
+
+    moves = torch.tensor([[move(*a, *b) for b in states] for a in states], dtype=torch.double)
+    phones, labels = map(list, zip(*states, strict=True))
+    return plain_total(scores[:, labels], moves, bigram[phones, 0].detach())
+
+
+def plain_total(emissions, moves, finals):
+    sums = moves[0] + emissions[0]
+    for frame in emissions[1:]:
+        sums = (sums[:, None] + moves).logsumexp(0) + frame
+    return (sums + finals).logsumexp(0)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "sharpness", "bigram_sharpness"),
+    [([97, 50, 49, 48], 1, 1), ([1500, 31], 40, 1), ([120, 75], 30, 10)],
+    ids=["around a chunk", "long and badly matching", "unlikely bigrams"],
+)
+def test_sums_and_gradients_match_autograd_over_a_plain_loop(lengths, sharpness, bigram_sharpness):
+    scores, bigram = inputs(len(lengths), frames=max(lengths))
+    scores = (scores * sharpness).log_softmax(2).requires_grad_()
+    bigram = (bigram * bigram_sharpness).requires_grad_()
+    words = [[(2, 2), (3,), (1, 3)], [(3, 1)], [(2,), (2, 3)]]
+    said = [graphs.numerator(words * (2 + n // 300), lexicon.SILENCE) for n in lengths]
+    alone = [row[:length] for row, length in zip(scores, lengths, strict=True)]
+    above = [plain_numerator(*each, bigram) for each in zip(alone, said, strict=True)]
+    below = [plain_denominator(row, bigram) for row in alone]
+    lengths, outer = torch.tensor(lengths), torch.randn(len(lengths)).double()
+    for ours, plain, leaves in (
+        (numerator(scores, lengths, graphs.batched(said), bigram), above, (scores, bigram)),
+        (denominator(scores, lengths, bigram), below, scores),
+    ):
+        sides = ours, torch.stack(plain)
+        torch.testing.assert_close(*sides, rtol=1e-10, atol=1e-9)
+        slopes = [torch.autograd.grad(side, leaves, outer, retain_graph=True) for side in sides]
+        torch.testing.assert_close(*slopes, rtol=1e-7, atol=1e-7)
+
+
+def test_an_unfit_transcript_or_a_nan_stays_in_its_own_utterance():
+    scores, bigram = inputs(4, frames=9)
+    scores[1, 4, 2], scores[3, 4, 2] = math.nan, -math.inf
+    said = [graphs.numerator([[(2, 3)]] * n, lexicon.SILENCE) for n in (5, 2, 2, 2)]
+    totals = numerator(scores.requires_grad_(), torch.tensor([9] * 4), graphs.batched(said), bigram)
+    slopes = torch.autograd.grad(totals.sum(), scores)[0]
+    assert totals[0] < graphs.NEVER / 2 and not slopes[0].any() and totals[1].isnan()
+    for row in (2, 3):
+        own = scores[row].detach().clamp(min=graphs.NEVER).requires_grad_()
+        plain = plain_numerator(own, said[row], bigram)
+        torch.testing.assert_close(totals[row], plain)
+        torch.testing.assert_close(slopes[row], torch.autograd.grad(plain, own)[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_changes_neither_sum_nor_its_gradient(dtype):
+    scores, bigram = (each.float().requires_grad_() for each in inputs(2, frames=60))
+    targets = graphs.batched([graphs.numerator([[(2, 3), (1,)]] * 4, lexicon.SILENCE)] * 2)
+    lengths, results = torch.tensor([60, 33]), []
+    for enabled in (False, True):
+        with torch.autocast("cpu", dtype, enabled):
+            loss = denominator(scores, lengths, bigram) - numerator(
+                scores, lengths, targets, bigram
+            )
+        results.append([loss, *torch.autograd.grad(loss.sum(), (scores, bigram))])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 @given(st.lists(st.sampled_from(["a", "aa", "ab", "b"]), min_size=1, max_size=3), st.integers(1, 9))
 def test_a_transcript_fits_exactly_when_its_graph_has_a_path(words, frames):
     book = lexicon.Lexicon(["a A", "aa A A", "ab A B", "ab B A A", "b B", "b A"])
