@@ -70,6 +70,20 @@ def test_the_spellers_own_backward_pass_equals_autograd_over_a_plain_loop():
     torch.testing.assert_close(*slopes)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_changes_neither_the_spellers_states_nor_its_gradients(dtype):
+    task, results = model("las"), []
+    given = batch(task, [torch.randn(n, 20) for n in (30, 17, 22)], TEXTS)
+    memory, tokens = task.encode(given), given["targets"].clamp(min=0)
+    task._read_out = lambda states, carried: (states, carried)
+    leaves = [memory.values, task.vector, task.query.weight, *task.first.parameters()]
+    for enabled in (False, True):
+        with torch.autocast("cpu", dtype, enabled):
+            states = task.logits(memory, tokens)
+        results.append([states, *torch.autograd.grad(states.sum(), leaves, retain_graph=True)])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("kind", ["las", "mmi"])
 def test_an_utterance_does_not_depend_on_its_batch(kind):
     task, utterances = model(kind), [torch.randn(n, 20) * 3 for n in (61, 19, 50)]

@@ -2,6 +2,9 @@
 
 Prints both weights_sha256, and exits with 1 if any differ. It is no test, since bits are equal only
 on one machine and until a fix moves them.
+
+Against 4443638, las_small differs, since its speller adds in another order. So may mmi_small, where
+the last bits of its float64 sums tip a float32's rounding.
 """
 
 import argparse
