@@ -33,36 +33,44 @@ class Search:
     def run(self, advance: Advance, limits: Tensor) -> list[list[int]]:
         """Return each sentence's best tokens. It ends after its own limit, whatever its batch."""
         count, device = len(limits), limits.device
-        results: list[list[int]] = [[] for _ in range(count)]
-        sentences = remaining = torch.arange(count, device=device)
+        remaining = rows = torch.arange(count, device=device)
         tokens = torch.full((count, self.beam, 1), self.start, device=device)
         parents = torch.arange(count * self.beam, device=device)
         # All start alike, so all but one start dead.
         scores = torch.full((count, self.beam), -torch.inf, device=device)
         scores[:, 0] = 0
         ended, coverage = scores.isinf(), torch.zeros(count, self.beam, 1, device=device)
-        while len(sentences):
-            choices, attention = advance(tokens[..., -1], parents, remaining)
+        results: list[list[int]] = [[] for _ in range(count)]
+        sentences = list(range(count))
+        while sentences:
+            choices, attention = advance(tokens[..., -1], parents.flatten(), remaining)
             coverage = coverage + attention * ~ended[..., None]
-            self._restrict(choices, ended, at_limit=tokens.shape[2] > limits[sentences])
+            self._restrict(choices, ended, at_limit=tokens.shape[2] > limits)
             scores, best = (scores[..., None] + choices).flatten(1).topk(self.beam)
             beams, chosen = best // choices.shape[2], best % choices.shape[2]
-            rows = torch.arange(len(sentences), device=device)[:, None]
-            tokens = torch.cat([tokens[rows, beams], chosen[..., None]], 2)
-            ended = ended[rows, beams] | (chosen == self.end) | ~scores.isfinite()
-            coverage, parents = coverage[rows, beams], rows * self.beam + beams
+            remaining = rows[: len(sentences)]
+            kept = remaining[:, None], beams
+            tokens = torch.cat([tokens[kept], chosen[..., None]], 2)
+            ended = ended[kept] | (chosen == self.end) | ~scores.isfinite()
+            coverage, parents = coverage[kept], remaining[:, None] * self.beam + beams
 
+            # The one read of the device: whether each sentence is done, and its best so far.
             done = ended.all(1)
-            final = self.final_score(scores[done], (tokens[done] != PAD).sum(2), coverage[done])
-            winners = tokens[done][rows[: len(final), 0], final.argmax(1)]
-            for sentence, winner in zip(sentences[done].tolist(), winners.tolist(), strict=True):
-                results[sentence] = [token for token in winner[1:] if token not in (self.end, PAD)]
-            remaining = (~done).nonzero()[:, 0]
-            state = (sentences, tokens, scores, ended, coverage, parents)
-            sentences, tokens, scores, ended, coverage, parents = (
-                each[remaining] for each in state
-            )
-            parents = parents.flatten()
+            final = self.final_score(scores, (tokens != PAD).sum(2), coverage)
+            report = torch.cat([done[:, None], tokens[remaining, final.argmax(1), 1:]], 1)
+            going_on = []
+            for sentence, row in zip(sentences, report.cpu().numpy(), strict=True):
+                if row[0]:
+                    results[sentence] = [n for n in row[1:].tolist() if n not in (self.end, PAD)]
+                else:
+                    going_on.append(sentence)
+            if len(going_on) < len(sentences):
+                # Unlike nonzero, this does not ask the device for a size.
+                sentences, remaining = going_on, done.byte().argsort(stable=True)[: len(going_on)]
+                state = (limits, tokens, scores, ended, coverage, parents)
+                limits, tokens, scores, ended, coverage, parents = (
+                    each[remaining] for each in state
+                )
         return results
 
     def _restrict(self, choices: Tensor, ended: Tensor, at_limit: Tensor) -> None:
