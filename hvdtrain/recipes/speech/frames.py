@@ -5,14 +5,20 @@ import torch
 from torch import Tensor, nn
 
 
+def sent(values: np.ndarray | list[int], device: torch.device) -> Tensor:
+    """Return them on `device`. From unpinned memory, a copy may wait for a GPU's earlier work."""
+    tensor = torch.as_tensor(values)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
 class Frames:
     """Made from lengths on the host, so that a GPU is never asked for them."""
 
     def __init__(self, lengths: list[int], longest: int, device: torch.device) -> None:
         self.lengths, self._longest, self._device = lengths, longest, device
         padding = np.arange(longest) >= np.array(lengths)[:, None]
-        self.padding = torch.from_numpy(padding).to(device, non_blocking=True)
-        self._real = torch.from_numpy(np.flatnonzero(~padding)).to(device, non_blocking=True)
+        self.padding = sent(padding, device)
+        self._real = sent(np.flatnonzero(~padding), device)
 
     def strided(self, stride: int) -> "Frames":
         """Return what a convolution of width 3 with a padding of 1 leaves."""

@@ -10,7 +10,7 @@ from torch.nn import functional
 from hvdtrain import UsageError
 from hvdtrain.recipes.recurrent import TwoWayLSTM, lstm
 from hvdtrain.recipes.search import Search
-from hvdtrain.recipes.speech.frames import Frames
+from hvdtrain.recipes.speech.frames import Frames, sent
 from hvdtrain.recipes.speech.recognizer import Recognizer
 from hvdtrain.recipes.speech.speller import Memory, attend, spell
 from hvdtrain.recipes.speech.vocabulary import END, IGNORED, START, Tokens
@@ -135,7 +135,7 @@ class ListenAttendSpell(Recognizer):
         return self.output(torch.cat([outputs, states[..., : -outputs.shape[2]]], 2)), carried
 
     def transcribe(self, encoded: Memory, frames: list[int]) -> list[list[str]]:
-        limits = torch.tensor(list(map(self.vocabulary.longest, frames)), device=self.vector.device)
+        limits = sent(list(map(self.vocabulary.longest, frames)), self.vector.device)
         return list(map(self.vocabulary.decode, self.best_tokens(encoded, limits)))
 
     def best_tokens(self, memory: Memory, limits: Tensor) -> list[list[int]]:

@@ -12,7 +12,7 @@ from hvdtrain import UsageError
 from hvdtrain.recipes.recurrent import lstm
 from hvdtrain.recipes.speech.decoder import Decoder
 from hvdtrain.recipes.speech.forward_backward import denominator, numerator
-from hvdtrain.recipes.speech.frames import Frames
+from hvdtrain.recipes.speech.frames import Frames, sent
 from hvdtrain.recipes.speech.graphs import NEVER, Graphs
 from hvdtrain.recipes.speech.recognizer import Recognizer
 from hvdtrain.recipes.speech.vocabulary import Phones
@@ -88,8 +88,8 @@ class TdnnLstm(Recognizer):
             x = frames.normalised(next(norms), convolution(x).relu())  # type: ignore[arg-type]
         for layer in self.layers:
             x = x + self.dropout(frames.normalised(next(norms), layer(x)[0]))  # type: ignore[arg-type]
-        lengths = torch.tensor([max(1, count // self.stride) for count in batch["frames"]])
-        return self.output(x).float().log_softmax(2), lengths.to(x.device, non_blocking=True)
+        lengths = sent([max(1, count // self.stride) for count in batch["frames"]], x.device)
+        return self.output(x).float().log_softmax(2), lengths
 
     def objective(self, encoded: tuple[Tensor, Tensor], targets: Graphs) -> tuple[Tensor, Tensor]:
         scores, lengths = encoded
