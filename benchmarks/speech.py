@@ -1,13 +1,15 @@
-"""LF-MMI's loss beside the full-size network, on 400 s of made-up speech."""
+"""LF-MMI's loss beside the full-size network, and the speech recipes' launches on a GPU."""
 
 import random
 import time
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from benchmarks.measure import Bench, spread
 from hvdtrain.recipes.speech import TdnnLstm
+from tests import launches, standin
 
 UTTERANCES, FRAMES, WORDS = 27, 1480, 40
 
@@ -43,3 +45,17 @@ def loss_beside_network(bench: Bench) -> Any:
     ratios = [a / b for a, b in zip(losses[1:], networks[1:], strict=True)]
     print(f"The loss takes {spread(losses[1:])} s, {spread(ratios)} of the network's time")
     return {"loss_seconds": losses[1:], "ratios": ratios}
+
+
+def launches_a_step(bench: Bench) -> Any:
+    """Count on the stand-in GPU, with full-size microbatches and narrow layers."""
+    if reason := standin.why_unavailable():
+        print(f"Launches have not been counted: {reason}.")
+        return None
+    bench = replace(bench, env=standin.environment(), on_gpus=True, cluster=None)
+    counts = {}
+    for name in launches.NARROW:
+        run = bench.train(*launches.settings(name), ranks=None)
+        counts[name] = launches.in_step(run.folder)["launches"]
+        print(f"{name} launches {counts[name]:,} operations a step")
+    return counts

@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 
+import launches
 import torch
 from harness import LAUNCHERS, TESTS, Run, execute
 from PIL import Image
@@ -80,13 +81,15 @@ def _live_on_the_cpu(folder, settings, inputs, config_dir=None):
     settings = [*settings, *EXACT]
     hvdtrain.train({"run.dir": folder / "cpu"}, [*settings, "cluster.device=cpu"], config_dir)
     assert main(["predict", f"{folder}/cpu", *inputs, "--output", f"{folder}/predictions"]) == 0
-    return [*settings, "hooks.waits._target_=strangers.Waits"], inputs, config_dir
+    hooks = ["hooks.waits._target_=strangers.Waits", "hooks.traffic._target_=launches.Traffic"]
+    return [*settings, *hooks], inputs, config_dir
 
 
 def _compare(place, folder, scores):
     run, expected = Run(place / "run"), Run(folder / "cpu")
     assert run.sha == expected.sha, place
     assert waits_in_step(run.path, 3) == ["control.py"], place
+    assert launches.in_step(run.path, 3)["unpinned"] == [], place
     assert scores == run.summary["val"] == expected.summary["val"], place
     predictions = (place / "predictions").read_text()
     assert predictions and predictions == (folder / "predictions").read_text(), place

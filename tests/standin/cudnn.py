@@ -5,7 +5,7 @@ import functools
 import torch
 from torch.nn import functional
 
-from standin import rules, shim
+from standin import rules, shim, traffic
 from standin.kernels import library
 
 
@@ -60,6 +60,7 @@ def _layer(on_host, x, *rest):
 
     outputs = on_host(fetch(x), *sizes, fetch(state), fetch(weights), *options)
     outputs = tuple(_Move.apply(output, True, dtype) for output in outputs)
+    traffic.note_layer("cudnn_rnn", outputs[0])
     if outputs[0].requires_grad and not training:
         outputs[0].grad_fn.register_prehook(refuse_backward)
     return outputs
@@ -81,7 +82,9 @@ def _attention(on_host, *args, **kwargs):
         )
 
     output = on_host(*map(fetch, args), **{name: fetch(value) for name, value in kwargs.items()})
-    return _Move.apply(output, True, dtype)
+    output = _Move.apply(output, True, dtype)
+    traffic.note_layer("attention", output)
+    return output
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ import functools
 
 import torch
 
-from standin import device, rules, shim
+from standin import device, rules, shim, traffic
 
 # The device's random numbers, apart from the host's.
 generator = torch.Generator()
@@ -48,6 +48,7 @@ def _kernel(qualified, /, *args, **kwargs):
     shim.relabel(made, True)
     if not op.is_view:
         device.note_results(made)
+        traffic.note(name, args, made or given)
     return result
 
 
