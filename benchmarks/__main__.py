@@ -46,6 +46,7 @@ PARTS = {
     "tokenize": language.tokenizing,
     "images": images.beside_torchvision,
     "mmi": speech.loss_beside_network,
+    "launches": speech.launches_a_step,
 }
 ON_THE_TEST_CLUSTER = {
     "1gbit": lambda bench: links.peers_at(bench, 1000),
