@@ -43,6 +43,9 @@ def tuned_mpi(ranks: int) -> Iterator[None]:
     """Start MPI inside this block."""
     # Otherwise Horovod's background thread spins, and takes a third of the rank's core.
     os.environ.setdefault("OMPI_MCA_mpi_yield_when_idle", "1")
+    if _spans_hosts(ranks) and not os.path.exists("/dev/nvidiactl"):
+        # A link's waits are long, and a thread that only yields still takes from backward's core.
+        os.environ.setdefault("OMPI_MCA_threads_pthreads_yield_strategy", "nanosleep")
     # See install/patches/speed. Not under Gloo, whose collectives time out waiting for a rank.
     os.environ.setdefault("HVDTRAIN_WAKE_ON_WORK", "1")
     # MPI aborts a rank whose peer's socket is reset. The watchdog must first name that peer.
@@ -61,10 +64,17 @@ def tuned_mpi(ranks: int) -> Iterator[None]:
     with tempfile.NamedTemporaryFile("w", prefix="hvdtrain-", suffix=".rules") as rules:
         rules.write(_RULES)
         rules.flush()
+        # The rules are for a Horovod that lacks this patch, and for the other collectives.
+        os.environ.setdefault("HVDTRAIN_RING_FROM_BYTES", str(RING_FROM_BYTES))
         os.environ.setdefault("OMPI_MCA_coll", "^han")
         os.environ["OMPI_MCA_coll_tuned_use_dynamic_rules"] = "1"
         os.environ["OMPI_MCA_coll_tuned_dynamic_rules_filename"] = rules.name
         yield
+
+
+def _spans_hosts(ranks: int) -> bool:
+    here = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE")
+    return int(here) < ranks if here else os.environ.get("SLURM_STEP_NUM_NODES", "1") != "1"
 
 
 def keep_freed_memory() -> None:

@@ -35,7 +35,7 @@ def test_exact_run_on_24_ranks_equals_one_rank(cluster, tmp_path):
 
 
 @pytest.mark.parametrize("slots", [1, 2])
-def test_no_host_sends_more_than_a_ring_would(cluster, tmp_path, slots):
+def test_no_host_sends_more_than_a_ring_of_hosts_would(cluster, tmp_path, slots):
     steps, ranks = 20, 3 * slots
     settings = toy("pictures", "model._target_=toys.Wide", "data.val=null", "batch.size=2")
     settings += [f"hooks.link={{_target_:toys.LinkCounter,file:{tmp_path}/sent}}"]
@@ -45,7 +45,7 @@ def test_no_host_sends_more_than_a_ring_would(cluster, tmp_path, slots):
     sent = [json.loads((tmp_path / f"sent.{rank}").read_text()) for rank in range(0, ranks, slots)]
     sizes = [(host[-1] - host[1]) / steps / 24e6 for host in sent]  # which leaves out start-up
     print(f"gradient sizes a step: {sizes}")
-    ring = 2 * (ranks - 1) / ranks
+    ring = 2 * (3 - 1) / 3
     assert all(0.95 * ring < size <= 1.05 * ring for size in sizes), sizes
 
 

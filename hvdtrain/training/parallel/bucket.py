@@ -13,7 +13,8 @@ from hvdtrain.training.strides import dense_strides
 
 # Each gradient starts on a 64-byte boundary, as vector kernels like.
 _ALIGN = 16
-_BUCKETS_BETWEEN_HOSTS = 16
+# Each bucket costs a round trip, so none is under an eighth of the usual size.
+_BUCKETS_BETWEEN_HOSTS, _MOST_DIVISION = 16, 8
 
 
 class Bucket:
@@ -89,7 +90,7 @@ def bucket_megabytes(
     if train.bucket_mb or not (between_hosts and is_whole and train.overlap):
         return most
     size = sum(p.numel() * _sum_dtype(p).itemsize for p in parameters if p.requires_grad) / 2**20
-    return min(max(size, most) / _BUCKETS_BETWEEN_HOSTS, most)
+    return min(max(size / _BUCKETS_BETWEEN_HOSTS, most / _MOST_DIVISION), most)
 
 
 def make_buckets(named: Iterable[tuple[str, Parameter]], megabytes: float) -> list[Bucket]:
