@@ -8,6 +8,31 @@ import torch
 from harness import PLAIN_TORCH, hvdtrain, toy, traced, train
 from toys import LanguageModel, Sentences
 
+from hvdtrain.cli.arguments import load_config
+from hvdtrain.config.sources import Sources
+from hvdtrain.training.parallel.bucket import bucket_megabytes
+
+
+@pytest.mark.parametrize(
+    ("overrides", "megabytes", "on_gpu", "expected"),
+    [
+        ("", 1, False, 0.5),
+        ("sync=fp16", 32, False, 2),
+        ("", 160, True, 10),
+        ("", 1600, True, 25),
+        ("train.bucket_mb=7", 32, False, 7),
+        ("train.overlap=false", 32, False, 4),
+        ("sync=powersgd", 32, False, 4),
+    ],
+)
+def test_buckets_are_finer_where_they_cross_a_link(overrides, megabytes, on_gpu, expected):
+    config = load_config(Sources(), overrides.split())
+    weights = [
+        torch.empty(megabytes * 2**18, device="meta", requires_grad=n) for n in (True, False)
+    ]
+    assert bucket_megabytes(config, weights, on_gpu, between_hosts=True) == expected
+    assert bucket_megabytes(config, weights, on_gpu, False) == config.train.bucket_megabytes(on_gpu)
+
 
 def test_fp16_halves_the_bytes_survives_a_surge_and_resumes_bit_identically(tmp_path):
     settings = toy("centre", "model.surge=1e6", "optim.clip_norm=1", "train.max_steps=10")

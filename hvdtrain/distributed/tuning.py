@@ -64,7 +64,7 @@ def tuned_mpi(ranks: int) -> Iterator[None]:
     with tempfile.NamedTemporaryFile("w", prefix="hvdtrain-", suffix=".rules") as rules:
         rules.write(_RULES)
         rules.flush()
-        # The rules are for a Horovod that lacks this patch, and for the other collectives.
+        # Between hosts, a patched Horovod then has a ring of its own.
         os.environ.setdefault("HVDTRAIN_RING_FROM_BYTES", str(RING_FROM_BYTES))
         os.environ.setdefault("OMPI_MCA_coll", "^han")
         os.environ["OMPI_MCA_coll_tuned_use_dynamic_rules"] = "1"

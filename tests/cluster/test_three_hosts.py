@@ -34,6 +34,14 @@ def test_exact_run_on_24_ranks_equals_one_rank(cluster, tmp_path):
     assert Run(tmp_path / "many").sha == train(tmp_path / "one", *settings).sha
 
 
+@pytest.mark.parametrize("slots", [(1, 1, 1), (2, 2, 2), (2, 1, 2)], ids=str)
+def test_sums_are_right_and_repeat_on_equal_and_unequal_hosts(cluster, slots):
+    hosts = ",".join(f"{host}:{n}" for host, n in zip(cluster.servers, slots, strict=True))
+    words = ["horovodrun", "-np", sum(slots), "-H", hosts, sys.executable, "cluster/ring_sums.py"]
+    result = finish(cluster, words)
+    assert result.status == 0 and result.stdout.count("right") == sum(slots), result.output
+
+
 @pytest.mark.parametrize("slots", [1, 2])
 def test_no_host_sends_more_than_a_ring_of_hosts_would(cluster, tmp_path, slots):
     steps, ranks = 20, 3 * slots

@@ -21,7 +21,9 @@ class TrainConfig(Section):
     )
     overlap: bool = key(True, "Send gradients while backward still runs")
     bucket_mb: float | None = key(
-        None, "Bucket size. Default: 25 on GPUs, 4 on CPUs or with `exact`; less between hosts", gt=0
+        None,
+        "Bucket size. Default: 25 on GPUs, 4 on CPUs or with `exact`; less between hosts",
+        gt=0,
     )
     shard: str = key("none", "What the ranks divide among them, to fit", choices=SHARD_LEVELS)
     shard_within: str = key(
