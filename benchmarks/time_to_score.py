@@ -8,12 +8,14 @@ from benchmarks.peers import compare
 from benchmarks.workloads import overrides
 
 _MEGABITS = 200
+# The least that DDP's hook allows.
+_SHORT_WARM_UP = "sync.warmup_steps=2"
 Curve = list[tuple[float, float]]
 
 
 def fashion_mlp(bench: Bench) -> Any:
     """Every run crosses the link, and its time includes evaluations and saves."""
-    settings = [*overrides("fashion_mlp", bench.folder, None), "log.every_steps=1"]
+    settings = [*overrides("fashion_mlp", bench.folder, None), _SHORT_WARM_UP]
     with bench.linked(_MEGABITS) as slow:
         rounds = [
             {
@@ -30,7 +32,7 @@ def gnmt_small(bench: Bench) -> Any:
 
     So it trains on one host, and is charged the time of a step over the link, and nothing else.
     """
-    settings, rounds = [*overrides("gnmt_small", bench.folder, None), "log.every_steps=1"], []
+    settings, rounds = overrides("gnmt_small", bench.folder, None), []
     for seed in range(bench.repeats):
         ring = bench.train(*settings, f"seed={seed}")
         with bench.linked(_MEGABITS) as slow:
@@ -47,7 +49,7 @@ def beside_ddp(bench: Bench) -> Any:
     with bench.linked(_MEGABITS) as slow:
         steps, more = (
             {"fashion_mlp": 120, "gnmt_small": 12},
-            ["sync=powersgd", "sync.warmup_steps=2"],
+            ["sync=powersgd", _SHORT_WARM_UP],
         )
         return compare(slow, steps, ["hvdtrain", "ddp_powersgd"], more=more)
 

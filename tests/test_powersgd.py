@@ -37,7 +37,7 @@ class PlainPowerSgd:
     """The paper's algorithm for one process and one matrix, in float64."""
 
     def __init__(self, name, parameter):
-        self.random = LowRank(name, parameter, parameter.shape, 2).query.double()
+        self.random = LowRank(name, parameter, parameter.shape, 2).query.T.double()
         self.query, self.error = self.random, 0
 
     def approximate(self, gradient, share_of_error):

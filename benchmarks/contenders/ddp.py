@@ -24,6 +24,9 @@ def seconds_a_step(overrides: list[str], name: str) -> float:
         torch.backends.cudnn.benchmark = not hasattr(job.loader.dataset, "sizes")
         megabytes = job.config.train.bucket_megabytes(on_gpu)
         settings = {"gradient_as_bucket_view": True, "bucket_cap_mb": megabytes}
+    if name == "ddp_powersgd" and not on_gpu:
+        # With several buckets, Gloo's threads start the hook's sums in any order, and ranks crash.
+        settings["bucket_cap_mb"] = 1000
     model = job.model if name == "ceiling" else DistributedDataParallel(job.model, **settings)
     if name == "ddp_powersgd":
         rank = job.config.sync.approximation_rank

@@ -39,7 +39,10 @@ def factor_elements(parameter: Tensor, rank: int) -> int:
 
 
 class LowRank:
-    """`error` is this rank's part of what has not been applied, in units of a mean gradient."""
+    """`error` is this rank's part of what has not been applied, in units of a mean gradient.
+
+    P, Q and `query` are kept transposed: a CPU multiplies by a few rows up to five times as fast.
+    """
 
     def __init__(self, name: str, parameter: Parameter, shape: tuple[int, int], rank: int) -> None:
         self.rows, self.columns = shape
@@ -48,7 +51,7 @@ class LowRank:
         self.error = self.flat_error.as_strided(parameter.shape, dense_strides(parameter))
         self._error = self.flat_error.view(shape)
         generator = torch.Generator().manual_seed(derive(0, f"query {name}"))
-        random = torch.randn(self.columns, rank, generator=generator, dtype=dtype, device="cpu")
+        random = torch.randn(rank, self.columns, generator=generator, dtype=dtype, device="cpu")
         random *= _RANDOM_SHARE / math.sqrt(self.columns)
         self._random = (random.pin_memory() if parameter.is_cuda else random).to(device, None, True)
         self.query = self._random.clone()
@@ -56,18 +59,18 @@ class LowRank:
     def bind(self, part: Tensor, left: Tensor, right: Tensor) -> None:
         """Take the flat memory of the gradient, of P and of Q."""
         self._matrix = part[: self.rows * self.columns].view(self.rows, self.columns)
-        self._left, self._right = left.view(self.rows, -1), right.view(self.columns, -1)
+        self._left, self._right = left.view(-1, self.rows), right.view(-1, self.columns)
 
     def write_left(self, weight: float) -> None:
         """`weight` turns the error into the gradient's units. Here an estimate will do."""
-        torch.mm(self._matrix, self.query, out=self._left)
-        self._left.addmm_(self._error, self.query, alpha=weight)
+        torch.mm(self.query, self._matrix.T, out=self._left)
+        self._left.addmm_(self.query, self._error.T, alpha=weight)
 
     def write_right(self, weight: Tensor) -> None:
         """Once P is summed."""
         self._left.copy_(_orthonormal(self._left))
         self._matrix.addcmul_(self._error, weight)
-        self._own_right = self._matrix.T @ self._left
+        self._own_right = self._left @ self._matrix
         self._right.copy_(self._own_right)
 
     def norm(self) -> Tensor:
@@ -76,16 +79,15 @@ class LowRank:
 
     def commit(self, norm: float, scale: float) -> None:
         """Put the approximation in the gradient's place, and keep the rest times `scale`."""
-        own = self._own_right.T
-        torch.addmm(self._matrix, self._left, own, beta=scale, alpha=-scale, out=self._error)
-        torch.mm(self._left, self._right.T, out=self._matrix)
+        left, own = self._left.T, self._own_right
+        torch.addmm(self._matrix, left, own, beta=scale, alpha=-scale, out=self._error)
+        torch.mm(left, self._right, out=self._matrix)
         torch.add(self._random, self._right, alpha=1 / norm if norm > 1e-30 else 0, out=self.query)
 
 
-def _orthonormal(columns: Tensor) -> Tensor:
-    """By Cholesky, which keeps rows of zeros, has no choice of sign, and waits for no device."""
-    wide = columns.double()
-    gram = wide.T @ wide
+def _orthonormal(rows: Tensor) -> Tensor:
+    """By Cholesky, which keeps zeros, has no choice of sign, and waits for no device."""
+    wide = rows.double()
+    gram = wide @ wide.T
     gram.diagonal().add_(gram.trace().mul_(_DAMPING).add_(1e-300))
-    upper = torch.linalg.cholesky_ex(gram, upper=True).L
-    return torch.linalg.solve_triangular(upper, wide, upper=True, left=False)
+    return torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L, wide, upper=False)

@@ -38,6 +38,7 @@ class PowerSgd(Replicated):
         self._warmup_steps, self._progress = sync.warmup_steps, progress
         # Of the last update.
         self._count, self._clip_factor = 0.0, 1.0
+        self._errors_are_spread = False
         # Of layers that are frozen at a resume, and may be thawed again.
         self._not_loaded: dict[str, dict[str, Tensor]] = {}
 
@@ -60,6 +61,7 @@ class PowerSgd(Replicated):
     def update(self, optimizer: ScheduledOptimizer, totals: Totals, grad_norm: float) -> None:
         count, clip_factor = sum(totals["count"]), optimizer.clip_factor(grad_norm)
         if self._wire.compresses:
+            self._errors_are_spread = True
             kept = min(1, _SURGE * clip_factor / self._clip_factor)
             for matrix, norm in self._used_matrices(totals):
                 matrix.commit(norm, kept / (count * self._wire.remaining_loss_scale))
@@ -69,8 +71,9 @@ class PowerSgd(Replicated):
     def prepare_save(self) -> None:
         """Only the errors' sum matters. Rank 0 takes it all, as it will after a resume."""
         world, matrices = self._wire.world, self._wire.low_ranks
-        if not self._wire.compresses:
+        if not self._errors_are_spread:
             return
+        self._errors_are_spread = False
         errors = {f"{self._selection.name}.errors.{n}": m.flat_error for n, m in matrices.items()}
         with phase("summing the ranks' errors", long_running=True):
             for handle in [world.allreduce_async(error, name) for name, error in errors.items()]:
