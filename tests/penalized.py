@@ -4,9 +4,18 @@ import blockwise
 import torch
 
 
+def penalty(critic, real):
+    real = real.clone().requires_grad_()
+    (slope,) = torch.autograd.grad(critic(real).sum(), real, create_graph=True)
+    return slope.square().sum() / 10
+
+
 class Gan(blockwise.Gan):
     @torch.compiler.disable
     def penalty(self, real):
-        real = real.clone().requires_grad_()
-        (slope,) = torch.autograd.grad(self.critic(real).sum(), real, create_graph=True)
-        return slope.square().sum() / 10
+        return penalty(self.critic, real)
+
+
+class InlineGan(blockwise.Gan):
+    def penalty(self, real):
+        return torch.compiler.disable(penalty)(self.critic, real)

@@ -60,10 +60,10 @@ def test_compiled_blocks_give_the_plain_result(tmp_path, case):
     torch.testing.assert_close(compiled.weights, plain.weights)
 
 
-def test_method_that_is_kept_from_the_compiler_gets_plain_blocks(tmp_path):
-    settings = [*CASES["phases"], "model._target_=penalized.Gan"]
+@pytest.mark.parametrize("task", ["Gan", "InlineGan"])
+def test_code_that_is_kept_from_the_compiler_gets_plain_blocks(tmp_path, task):
+    settings = [*CASES["phases"], f"model._target_=penalized.{task}"]
     plain, compiled = train(tmp_path / "a", *settings), train(tmp_path / "b", *settings, *COMPILED)
-    assert "since penalty is under torch.compiler.disable" in compiled.result.stdout
     assert "backward" in seen(compiled)["step 2"]
     torch.testing.assert_close(compiled.weights, plain.weights)
 

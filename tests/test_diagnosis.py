@@ -60,6 +60,7 @@ def test_sharded_job_is_advised_only_what_works_with_it(overrides, advice):
         ("sync=fp16", 1, "sync=powersgd"),
         ("sync=powersgd", 1, "sync.approximation_rank=8"),
         ("sync=powersgd sync.warmup_steps=1000", 1, "sync.warmup_steps=250"),
+        ("sync=powersgd sync.warmup_steps=82", 1, "sync.approximation_rank=8"),
         ("sync=powersgd sync.approximation_rank=1", 1, "sync=local"),
     ],
 )

@@ -1,6 +1,7 @@
 """sync=powersgd: one result on any ranks, and an error that is never lost or spoilt."""
 
 import itertools
+import json
 
 import pytest
 import test_joint_loss
@@ -12,7 +13,10 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from toys import LanguageModel, Sentences
 
+from hvdtrain.distributed.world import World
+from hvdtrain.training.parallel.bucket import make_buckets
 from hvdtrain.training.parallel.low_rank import LowRank, factor_elements, matrix_shape
+from hvdtrain.training.parallel.wire.factors import FactorWire
 
 LOW_RANK = ["sync=powersgd", "sync.warmup_steps=0", "sync.approximation_rank=2"]
 LOW_RANK += ["log.every_steps=1", "log.tensorboard=false"]
@@ -123,6 +127,25 @@ def test_layers_keep_their_error_while_frozen_also_across_a_resume(tmp_path):
     assert_alike(train(tmp_path / "resumed", *settings, ranks=2), unbroken)
 
 
+def test_the_error_follows_a_parameter_into_another_layout():
+    weight, wire = torch.nn.Parameter(torch.zeros(20, 4, 3, 3)), FactorWire(World(), 2)
+    wire.attach(make_buckets([("weight", weight)], 1))
+    error = wire.low_ranks["weight"].error.copy_(torch.arange(720.0).view_as(weight))
+    weight.data = weight.data.contiguous(memory_format=torch.channels_last)
+    wire.attach(make_buckets([("weight", weight)], 1))
+    moved = wire.low_ranks["weight"].error
+    assert moved.stride() == weight.stride() and torch.equal(moved, error)
+
+
+def test_plan_needs_a_run_that_has_computed_factors_too(tmp_path):
+    train(tmp_path, *TRANSFORMER)
+    plan = ["plan", *TRANSFORMER, "--measured", tmp_path, "--link", "1Mbit", "--json"]
+    alone, two, *_ = json.loads(hvdtrain(*plan).stdout)["predictions"]
+    # The 63 kB of its gradients would take half a second.
+    assert 0.05 < two["step_seconds"] < 0.2 + alone["step_seconds"]
+    hvdtrain(*plan[:-1], "sync=ring").refused("Measure a run with sync=ring")
+
+
 @pytest.mark.parametrize("case", [test_phases.UNLIKE, test_joint_loss.JOINT], ids=["gan", "joint"])
 def test_phases_and_joint_losses_have_one_result(tmp_path, case):
     settings = [*case, *LOW_RANK, "sync.approximation_rank=1"]
@@ -136,6 +159,9 @@ def test_resume_may_change_the_rank_or_the_method_and_says_what_is_dropped(tmp_p
     train(tmp_path, *TRANSFORMER, "sync=fp16", "train.stop_after=2")
     train(tmp_path, *TRANSFORMER, "train.stop_after=4")
     wider = train(tmp_path, *TRANSFORMER, "sync.approximation_rank=3", "train.stop_after=6")
+    # At this rank, only the matrices of 22 x 22 travel whole.
+    widest = train(tmp_path, *TRANSFORMER, "sync.approximation_rank=6", "train.stop_after=8")
+    assert len(saved_errors(widest)) == 10 and "blocks.2.out.weight" in widest.result.output
     ring = train(tmp_path, *TRANSFORMER, "sync=ring")
     assert ["held back" in run.result.output for run in (wider, ring)] == [False, True]
     assert ring.summary["status"] == "finished" and not saved_errors(ring)

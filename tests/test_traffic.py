@@ -113,3 +113,16 @@ def test_evaluations_keep_one_set_of_workers_and_replace_it_if_one_is_killed(tmp
         [psutil.Process(pid) for pid in {*first, *third} if psutil.pid_exists(pid)], 10
     )[1]
     assert scores(run) == scores(alone) and len(scores(run)) == 4
+
+
+@pytest.mark.launches
+def test_workers_follow_a_set_that_changes_between_evaluations(tmp_path):
+    settings = toy("centre", "++data.val={_target_:traffic.Levels}", "optim.lr=1e-9")
+    settings += ["hooks.raise._target_=traffic.RaiseLevel", "train.max_steps=2"]
+    run = train(tmp_path, *settings, "eval.every_steps=1", "loader.workers=1")
+    assert [line["val"]["loss"] for line in run.lines if "val" in line] == pytest.approx([25, 100])
+
+
+def test_one_tensor_under_two_names_is_staged_twice():
+    weights = Snapshot.view(dict.fromkeys("ab", torch.zeros(3)), {}).weights
+    assert weights["a"] is not weights["b"]

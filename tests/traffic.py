@@ -5,8 +5,10 @@ import os
 import time
 from collections import Counter
 from pathlib import Path
+from typing import ClassVar
 
 import psutil
+import torch
 from toys import RANK, ConvNet, Pictures
 
 import hvdtrain
@@ -97,3 +99,24 @@ class Readers(hvdtrain.Hook):
             if len(self.found) == self.kills:
                 (worker := psutil.Process(readers[0])).kill()
                 worker.wait(10)
+
+
+class Levels:
+    """A set that a hook changes, as a curriculum would."""
+
+    opened: ClassVar = []
+
+    def __init__(self):
+        self.level = 0.0
+        self.opened.append(self)
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return torch.full((50,), self.level)
+
+
+class RaiseLevel(hvdtrain.Hook):
+    def on_step(self, run, metrics):
+        Levels.opened[-1].level = float(run.step)

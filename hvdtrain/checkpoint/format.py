@@ -63,6 +63,8 @@ class Snapshot:
         """Return one that holds the live tensors."""
         tensors: dict[str, Tensor] = {}
         weights = {name: each for name, each in model.items() if isinstance(each, Tensor | Shard)}
+        # Each name gets an object of its own, and so a copy of its own.
+        weights |= {name: each.detach() for name, each in weights.items() if torch.is_tensor(each)}
         extra = {name: value for name, value in model.items() if name not in weights}
         structure = codec.encode({**state, MODEL_EXTRA: extra}, tensors)
         if on_device := [name for name, tensor in tensors.items() if not tensor.is_cpu]:

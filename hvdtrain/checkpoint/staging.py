@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
 from hvdtrain.checkpoint.format import Snapshot, host_copy
 from hvdtrain.checkpoint.shards import Shard
+from hvdtrain.distributed.memory import free_memory
 from hvdtrain.distributed.world import World
 from hvdtrain.text import byte_size
 
@@ -80,8 +80,8 @@ class Staging:
         self.close()  # first, so that one is held and not two
         try:
             # It is held until the job ends, and can never be swapped out.
-            if 2 * size * sharers > psutil.virtual_memory().available:
-                raise OSError("that would take over half of the host's free memory")
+            if 2 * size * sharers > min(free_memory().values()):
+                raise OSError("that would take over half of the memory that is free to this job")
             self._pinned = _Pinned(size + _SPARE_BYTES, device)
         except OSError as error:
             self._can_pin = False

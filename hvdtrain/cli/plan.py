@@ -49,6 +49,13 @@ def main(argv: list[str]) -> int:
         blueprint = Blueprint.of(config, source.metadata(), torch.device("cpu"), lazy=True)
     if measured and config.train.shard != "none":
         raise UsageError("Times are predicted only for train.shard=none. Leave out --measured.")
+    if measured and (measured["steady"].get("sync") == "powersgd") != (
+        config.sync.method == "powersgd"
+    ):
+        raise UsageError(
+            f"{args.measured} had another sync, and the factors of sync=powersgd take time to "
+            f"compute. Measure a run with sync={config.sync.method}; one rank will do."
+        )
     task, slots = blueprint.task, _slots(config)
     per_host = args.ranks_per_host or max(slots, default=1)
     ranks = args.ranks or sum(slots) or 1

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import itertools
 import logging
 import pickle
@@ -9,6 +10,7 @@ import sys
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -75,6 +77,7 @@ class Loader:
         self._sources, self._how, self._asked = sources, how, _Asked()
         self._data_loader: DataLoader[Any] | None = None
         self._stream: Any = None
+        self._digest: bytes | None = None
 
     def load(
         self,
@@ -106,6 +109,13 @@ class Loader:
                     to_device(b, how.device, how.keep_on_host) for b in loaded.batches
                 ]
                 yield loaded
+
+    def follow_changes(self) -> None:
+        """Before a pass: end the workers unless their copies of the datasets are still true."""
+        if self._how.workers:
+            before, self._digest = self._digest, _digest(self._readers)
+            if not before or before != self._digest:
+                self.close()
 
     def close(self) -> None:
         """End the workers. A later pass would start new ones."""
@@ -184,6 +194,15 @@ class _Asked:
 
     def __iter__(self) -> Iterator[Request]:
         return iter(self.requests)
+
+
+def _digest(value: object) -> bytes | None:
+    digest = hashlib.sha256()
+    try:
+        pickle.dump(value, SimpleNamespace(write=digest.update), pickle.HIGHEST_PROTOCOL)
+    except Exception:  # a lock or a shared value can be pickled only as a worker starts
+        return None
+    return digest.digest()
 
 
 def _unreadable(source: Source, loaded: LoadedBatch) -> JobError:

@@ -36,10 +36,7 @@ def room_on_host(world: World) -> float:
 
     All ranks must call this.
     """
-    host, free = (
-        world.hosts[world.rank],
-        {"": psutil.virtual_memory().available, **dict(_cgroups())},
-    )
+    host, free = world.hosts[world.rank], free_memory()
     neighbours = [names for at, names in world.allgather((host, set(free))) if at == host]
     limits = [size / sum(name in names for names in neighbours) for name, size in free.items()]
     used = psutil.Process().memory_info()
@@ -47,6 +44,11 @@ def room_on_host(world: World) -> float:
         limit = resource.getrlimit(kind)[0]
         limits.append(math.inf if limit == resource.RLIM_INFINITY else limit - size)
     return max(0, min(limits))
+
+
+def free_memory() -> dict[str, int]:
+    """Return the bytes that are free on the host, under "", and in each of its cgroups."""
+    return {"": psutil.virtual_memory().available, **dict(_cgroups())}
 
 
 def _cgroups() -> Iterator[tuple[str, int]]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from hvdtrain.distributed import network
 
-RING_FROM_BYTES = 16384
+RING_FROM_BYTES, RING_VARIABLE = 16384, "HVDTRAIN_RING_FROM_BYTES"
 
 # Open MPI's own choice suits powers of two: on 3 hosts one of them sends 2.5 times the data.
 # By Open MPI's numbers, for allgatherv, allreduce and reduce_scatter: the algorithm for control
@@ -65,7 +65,7 @@ def tuned_mpi(ranks: int) -> Iterator[None]:
         rules.write(_RULES)
         rules.flush()
         # Between hosts, a patched Horovod then has a ring of its own.
-        os.environ.setdefault("HVDTRAIN_RING_FROM_BYTES", str(RING_FROM_BYTES))
+        os.environ.setdefault(RING_VARIABLE, str(RING_FROM_BYTES))
         os.environ.setdefault("OMPI_MCA_coll", "^han")
         os.environ["OMPI_MCA_coll_tuned_use_dynamic_rules"] = "1"
         os.environ["OMPI_MCA_coll_tuned_dynamic_rules_filename"] = rules.name

@@ -146,7 +146,7 @@ class Diagnoser:
             return larger, "a larger step, which changes the result"
         if sync.method == "local":
             return f"sync.local_steps={sync.local_steps * 2}", "to average less often"
-        if sync.method == "powersgd" and step - timings.steps < sync.warmup_steps:
+        if sync.method == "powersgd" and step - timings.steps * 3 / 4 < sync.warmup_steps:
             after = f"or wait: steps up to {sync.warmup_steps:,} send whole gradients"
             return f"sync.warmup_steps={sync.warmup_steps // 4}", after
         if timings[Column.BYTES].mean() / timings.steps < 1e6:

@@ -191,6 +191,7 @@ class Meter:
                     "steps": steady.timings.steps,
                     "seconds": steady.timings.seconds,
                     "cost": steady.cost / self._ranks,
+                    "sync": self._diagnose.config.sync.method,
                 },
             },
         }

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import logging
 import sys
+import traceback
 import types
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -18,7 +19,6 @@ from torch.nn import Embedding, Module
 
 from hvdtrain.activity import phase
 from hvdtrain.config.schema import TrainConfig
-from hvdtrain.files import is_users_module
 from hvdtrain.text import some
 from hvdtrain.training.parallel.sharded.blocks import repeated_blocks
 
@@ -40,8 +40,11 @@ class Compiler:
         if not train.compile:
             return
         blocks = [block for block in repeated_blocks(task) if any(True for _ in block.children())]
-        if reason := _against_blocks(task, blocks):
-            log.info(f"Compiling: the whole loss, since {reason}. Gradients leave after backward.")
+        if not _hold_most_weights(task, blocks):
+            log.info(
+                "Compiling: the whole loss, since most of the model is not in repeated blocks. "
+                "Gradients leave after backward."
+            )
             self.is_whole, blocks = True, []
         else:
             kinds = Counter(type(block).__name__ for block in blocks)
@@ -52,7 +55,7 @@ class Compiler:
             kind = type(block), *(parameter.shape for parameter in block.parameters())
             if kind not in by_kind:
                 by_kind[kind] = self.compiled(_caller(f"{type(block).__name__}_{len(by_kind)}"))
-            self._calls[block] = functools.partial(by_kind[kind], block)
+            self._calls[block] = functools.partial(_call, by_kind[kind], block)
 
     @contextlib.contextmanager
     def blocks_compiled(self) -> Iterator[None]:
@@ -73,27 +76,31 @@ class Compiler:
         return torch.compile(function, dynamic=False if self._exact else None)
 
 
-def _against_blocks(task: Module, blocks: list[Module]) -> str | None:
-    """Return why the model cannot be compiled block by block, if so."""
+def _hold_most_weights(task: Module, blocks: list[Module]) -> bool:
     # A look-up is little work, and the output layer of its shape is one product.
     tables = {each.weight.shape for each in task.modules() if isinstance(each, Embedding)}
     held = {parameter for block in blocks for parameter in block.parameters()}
     rest = (p for p in task.parameters() if p not in held and p.shape not in tables)
-    if not blocks or sum(p.numel() for p in held) < sum(p.numel() for p in rest):
-        return "most of the model is not in repeated blocks"
-    # Such code may call blocks, as a gradient penalty does, and they could not tell.
-    inside = {module for block in blocks for module in block.modules()}
-    classes = {kind for each in task.modules() if each not in inside for kind in type(each).__mro__}
-    for kind in sorted((k for k in classes if is_users_module(k.__module__)), key=str):
-        for value in (*vars(kind).values(), *vars(sys.modules[kind.__module__]).values()):
-            function = value.__func__ if isinstance(value, staticmethod | classmethod) else value
-            if isinstance(function, types.FunctionType) and _is_disabled(function):
-                return f"{function.__name__} is under torch.compiler.disable"
-    return None
+    return bool(blocks) and sum(p.numel() for p in held) >= sum(p.numel() for p in rest)
 
 
-def _is_disabled(function: types.FunctionType) -> bool:
-    return hasattr(function, "_torchdynamo_disable") and is_users_module(function.__module__)
+def _call(compiled: Callable[..., Any], block: Module, /, *arguments: Any, **options: Any) -> Any:
+    is_plain = torch.compiler.is_compiling() or _is_disabled()
+    return (_call_block if is_plain else compiled)(block, *arguments, **options)
+
+
+def _is_disabled() -> bool:
+    """Is a caller under torch.compiler.disable, as a gradient penalty is? torch does not tell."""
+    code = _disabling_code()
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is code)
+    wrapped = (getattr(frame.f_locals.get("fn"), "__module__", None) for frame in frames)
+    # Activation checkpointing is under it too, but means only itself.
+    return any(module != "torch.utils.checkpoint" for module in wrapped)
+
+
+@functools.cache
+def _disabling_code() -> types.CodeType:
+    return torch.compiler.disable(_call_block).__code__
 
 
 def _call_block(block: Module, /, *arguments: Any, **options: Any) -> Any:

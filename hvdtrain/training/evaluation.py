@@ -206,6 +206,7 @@ class Evaluator:
 
     def _load(self, name: str, numbers: range) -> Any:
         microbatches = (self.plans[name][number] for number in numbers)
+        self._loader.follow_changes()
         return self._loader.load(name, microbatches)
 
     def _each_piece(

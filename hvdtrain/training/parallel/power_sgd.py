@@ -1,5 +1,6 @@
 """sync=powersgd: after a warm-up, gradients travel as low-rank factors, with error feedback."""
 
+import logging
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -10,13 +11,16 @@ from torch import Tensor
 from hvdtrain.activity import phase
 from hvdtrain.config.schema import SyncConfig
 from hvdtrain.distributed.world import World
+from hvdtrain.text import some
 from hvdtrain.training.control import Control, Totals
 from hvdtrain.training.optim.optimizer import ScheduledOptimizer
-from hvdtrain.training.parallel.low_rank import LowRank
+from hvdtrain.training.parallel.low_rank import LowRank, matrix_shape
 from hvdtrain.training.parallel.replicated import Replicated, Settings
 from hvdtrain.training.parallel.wire.factors import FactorWire
 from hvdtrain.training.progress import Progress
 from hvdtrain.training.selection import Selection
+
+log = logging.getLogger(__name__)
 
 # If clipping cuts a step this much more than the one before, it cuts the error too. Otherwise
 # what is left of one surge would be the gradient of many steps to come.
@@ -36,6 +40,7 @@ class PowerSgd(Replicated):
     ) -> None:
         super().__init__(selection, FactorWire(world, sync.approximation_rank), settings)
         self._warmup_steps, self._progress = sync.warmup_steps, progress
+        self._approximation_rank = sync.approximation_rank
         # Of the last update.
         self._count, self._clip_factor = 0.0, 1.0
         self._errors_are_spread = False
@@ -90,7 +95,14 @@ class PowerSgd(Replicated):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._count, self._clip_factor = state.get("count", 0.0), state.get("clip_factor", 1.0)
-        self._not_loaded = dict(state.get("matrices", {}))
+        saved, rank = state.get("matrices", {}), self._approximation_rank
+        factored = (n for n, p in self._selection.named_parameters() if matrix_shape(p, rank))
+        self._not_loaded = {name: saved[name] for name in factored if name in saved}
+        if dropped := [name for name in saved if name not in self._not_loaded]:
+            log.info(
+                f"What sync=powersgd had held back of {some(dropped, 3)} is dropped, since it no "
+                "longer sends factors for them."
+            )
         self._load_matrices()
 
     def _load_matrices(self) -> None:

@@ -5,11 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from hvdtrain.activity import phase
 from hvdtrain.distributed.world import World
 from hvdtrain.training.control import Control
 from hvdtrain.training.parallel.bucket import Bucket
 from hvdtrain.training.parallel.low_rank import LowRank, matrix_shape
 from hvdtrain.training.parallel.wire.plain import Wire
+from hvdtrain.training.strides import dense_strides
 
 # Each factor starts on a 64-byte boundary, since matrix products round by their alignment.
 _ALIGN = 16
@@ -67,8 +69,14 @@ class FactorWire(Wire):
     def attach(self, buckets: list[Bucket]) -> None:
         super().attach(buckets)
         for name, parameter, _ in (entry for bucket in buckets for entry in bucket.entries()):
-            if name not in self.low_ranks and (shape := matrix_shape(parameter, self._rank)):
+            before = self.low_ranks.get(name)
+            if before and before.error.stride() == dense_strides(parameter):
+                continue
+            self.low_ranks.pop(name, None)
+            if shape := matrix_shape(parameter, self._rank):
                 self.low_ranks[name] = LowRank(name, parameter, shape, self._rank)
+                if before:  # a hook has changed the parameter's layout
+                    self.low_ranks[name].error.copy_(before.error)
         self._factors = {each.name: _Factors(each, self.low_ranks, self._rank) for each in buckets}
 
     def begin(self, microbatches: int, loss_scale: float) -> None:
@@ -83,6 +91,7 @@ class FactorWire(Wire):
         if not self.compresses:
             return super().send(bucket)
         for each in [each for each, handle in self._firsts.items() if self.world.is_done(handle)]:
+            self.world.wait(self._firsts.pop(each))
             self._send_second(each)
         factors = self._factors[bucket.name]
         factors.write_first(self._own_count(), self._last_count * self.remaining_loss_scale)
@@ -92,7 +101,9 @@ class FactorWire(Wire):
         if not self.compresses:
             return super().receive(control)
         for each in list(self._firsts):
-            self._send_second(each)
+            self.world.wait(self._firsts.pop(each))
+            with phase("the gradients' factors", "optimizer"):
+                self._send_second(each)
         while self._seconds:
             self.world.wait(self._seconds.pop(0))
 
@@ -101,7 +112,6 @@ class FactorWire(Wire):
         return torch.cat([each.summed_whole for each in self._factors.values()])
 
     def _send_second(self, factors: _Factors) -> None:
-        self.world.wait(self._firsts.pop(factors))
         factors.write_second(self.remaining_loss_scale)
         if factors.matrices:
             name = f"{factors.bucket.name}.right"
