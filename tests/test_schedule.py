@@ -61,7 +61,11 @@ def test_schedule_has_its_shape(overrides, expected):
 
 def test_every_choice_of_shape_and_sync_has_its_code():
     (shape,) = (each for each in dataclasses.fields(ScheduleConfig) if each.name == "shape")
-    assert set(shape.metadata["choices"]) == set(SHAPES) and set(SYNC_METHODS) == {*WIRES, "local"}
+    assert set(shape.metadata["choices"]) == set(SHAPES) and set(SYNC_METHODS) == {
+        *WIRES,
+        "powersgd",
+        "local",
+    }
 
 
 def test_norms_and_biases_can_escape_weight_decay():
