@@ -29,7 +29,7 @@ from hvdtrain.training.layout import Layout
 from hvdtrain.training.losses import batch_for_training
 from hvdtrain.training.model import checkpoint_bytes, describe_task
 from hvdtrain.training.optim.lr_schedule import LrSchedule
-from hvdtrain.training.parallel.bucket import bucket_megabytes, partition
+from hvdtrain.training.parallel.bucket import bucket_megabytes, partition, sum_dtype
 from hvdtrain.training.parallel.low_rank import factor_elements
 from hvdtrain.training.phases import describe_phases, fit_phases
 
@@ -148,7 +148,9 @@ def _buckets(task: Task, config: Config, on_gpu: bool, between_hosts: bool) -> l
     megabytes = bucket_megabytes(config, task.parameters(), on_gpu, between_hosts)
     rank, loads = config.sync.approximation_rank, []
     for group in partition(task.named_parameters(), megabytes):
-        sizes = [(max(p.itemsize, 4), p.numel(), factor_elements(p, rank)) for p in group.values()]
+        sizes = [
+            (sum_dtype(p).itemsize, p.numel(), factor_elements(p, rank)) for p in group.values()
+        ]
         loads.append(Load(sum(w * n for w, n, _ in sizes), sum(w * n for w, _, n in sizes)))
     return loads
 

@@ -33,7 +33,7 @@ class Bucket:
         lengths, share = _lengths(self.parameters, ranks)
         first = self.parameters[0]
         self.flat = torch.zeros(
-            share * ranks, dtype=_sum_dtype(first), device=device or first.device
+            share * ranks, dtype=sum_dtype(first), device=device or first.device
         )
         self.parts = self.flat[: sum(lengths)].split(lengths)
         self.share = slice(rank * share, (rank + 1) * share)
@@ -76,8 +76,12 @@ def bucket_spans(parameters: Iterable[Parameter], ranks: int) -> Iterator[list[t
         yield list(itertools.pairwise(cuts))
 
 
+def aligned(length: int) -> int:
+    return -(-length // _ALIGN) * _ALIGN
+
+
 def _lengths(parameters: list[Parameter], ranks: int) -> tuple[list[int], int]:
-    lengths = [-(-parameter.numel() // _ALIGN) * _ALIGN for parameter in parameters]
+    lengths = [aligned(parameter.numel()) for parameter in parameters]
     return lengths, -(-sum(lengths) // (_ALIGN * ranks)) * _ALIGN
 
 
@@ -89,7 +93,7 @@ def bucket_megabytes(
     is_whole = train.shard == "none" and config.sync.method in ("ring", "fp16")
     if train.bucket_mb or not (between_hosts and is_whole and train.overlap):
         return most
-    size = sum(p.numel() * _sum_dtype(p).itemsize for p in parameters if p.requires_grad) / 2**20
+    size = sum(p.numel() * sum_dtype(p).itemsize for p in parameters if p.requires_grad) / 2**20
     return min(max(size / _BUCKETS_BETWEEN_HOSTS, most / _MOST_DIVISION), most)
 
 
@@ -105,7 +109,7 @@ def partition(
     filling: dict[torch.dtype, tuple[dict[str, Parameter], int]] = {}
     floats = [(name, p) for name, p in named if p.is_floating_point() and p.numel()]
     for name, parameter in [(name, p) for name, p in floats if p.requires_grad != frozen][::-1]:
-        dtype = _sum_dtype(parameter)
+        dtype = sum_dtype(parameter)
         group, size = filling.pop(dtype, ({}, 0))
         if not group:
             groups.append(group)
@@ -118,5 +122,5 @@ def partition(
     return groups
 
 
-def _sum_dtype(parameter: Parameter) -> torch.dtype:
+def sum_dtype(parameter: Parameter) -> torch.dtype:
     return torch.promote_types(parameter.dtype, torch.float32)

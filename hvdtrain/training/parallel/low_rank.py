@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from hvdtrain.seeding import derive
+from hvdtrain.training.parallel.bucket import sum_dtype
 from hvdtrain.training.strides import dense_strides
 
 # The share of fixed random directions in each query. Without them, a gradient of too low a rank
@@ -46,7 +47,7 @@ class LowRank:
 
     def __init__(self, name: str, parameter: Parameter, shape: tuple[int, int], rank: int) -> None:
         self.rows, self.columns = shape
-        dtype, device = torch.promote_types(parameter.dtype, torch.float32), parameter.device
+        dtype, device = sum_dtype(parameter), parameter.device
         self.flat_error = torch.zeros(parameter.numel(), dtype=dtype, device=device)
         self.error = self.flat_error.as_strided(parameter.shape, dense_strides(parameter))
         self._error = self.flat_error.view(shape)

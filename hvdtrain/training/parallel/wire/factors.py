@@ -8,13 +8,10 @@ from torch import Tensor
 from hvdtrain.activity import phase
 from hvdtrain.distributed.world import World
 from hvdtrain.training.control import Control
-from hvdtrain.training.parallel.bucket import Bucket
+from hvdtrain.training.parallel.bucket import Bucket, aligned
 from hvdtrain.training.parallel.low_rank import LowRank, matrix_shape
 from hvdtrain.training.parallel.wire.plain import Wire
 from hvdtrain.training.strides import dense_strides
-
-# Each factor starts on a 64-byte boundary, since matrix products round by their alignment.
-_ALIGN = 16
 
 
 class _Factors:
@@ -48,7 +45,7 @@ class _Factors:
 
 
 def _packed(like: Tensor, lengths: list[int]) -> tuple[Tensor, list[Tensor]]:
-    padded = [-(-length // _ALIGN) * _ALIGN for length in lengths]
+    padded = list(map(aligned, lengths))  # matrix products round by their alignment
     flat = like.new_zeros(sum(padded))
     return flat, [part[:length] for part, length in zip(flat.split(padded), lengths, strict=True)]
 
