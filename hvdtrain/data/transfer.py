@@ -109,6 +109,12 @@ def to_device(batch: Any, device: torch.device, keep_on_host: Collection[str] = 
     return batch if device.type == "cpu" else map_tensors(move, batch, keep_on_host)
 
 
+def sent(values: Any, device: torch.device) -> Tensor:
+    """Return them on `device`. From unpinned memory, a copy may wait for a GPU's earlier work."""
+    tensor = torch.as_tensor(values, device="cpu")
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
 def pinned(batch: Any) -> Any:
     def pin(item: Any) -> Any:
         if not torch.is_tensor(item):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hvdtrain.data.transfer import sent
 from hvdtrain.distributed.world import World
 
 # These fields have a value for each microbatch. One rank writes it and the others add zero, so
@@ -54,11 +55,8 @@ class Control:
         self._from_device[name] = scalars
 
     def send(self) -> None:
-        host_values = torch.from_numpy(
-            np.concatenate([*self._from_host.values()], dtype=np.float64)
-        )
-        if self._device.type == "cuda":
-            host_values = host_values.pin_memory().to(self._device, non_blocking=True)
+        values = np.concatenate([*self._from_host.values()], dtype=np.float64)
+        host_values = sent(values, self._device)
         self._flat = torch.cat([self._table.view(-1), host_values, *_stacked(self._from_device)])
         self._handle = self._world.allreduce_async(self._flat, self._name)
 

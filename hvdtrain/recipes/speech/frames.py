@@ -4,11 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-
-def sent(values: np.ndarray | list[int], device: torch.device) -> Tensor:
-    """Return them on `device`. From unpinned memory, a copy may wait for a GPU's earlier work."""
-    tensor = torch.as_tensor(values)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+from hvdtrain.data.transfer import sent
 
 
 class Frames:

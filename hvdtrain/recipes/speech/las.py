@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hvdtrain import UsageError
+from hvdtrain.data.transfer import sent
 from hvdtrain.recipes.recurrent import TwoWayLSTM, lstm
 from hvdtrain.recipes.search import Search
-from hvdtrain.recipes.speech.frames import Frames, sent
+from hvdtrain.recipes.speech.frames import Frames
 from hvdtrain.recipes.speech.recognizer import Recognizer
 from hvdtrain.recipes.speech.speller import Memory, attend, spell
 from hvdtrain.recipes.speech.vocabulary import END, IGNORED, START, Tokens

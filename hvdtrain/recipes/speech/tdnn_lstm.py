@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from hvdtrain import UsageError
+from hvdtrain.data.transfer import sent
 from hvdtrain.recipes.recurrent import lstm
 from hvdtrain.recipes.speech.decoder import Decoder
 from hvdtrain.recipes.speech.forward_backward import denominator, numerator
-from hvdtrain.recipes.speech.frames import Frames, sent
+from hvdtrain.recipes.speech.frames import Frames
 from hvdtrain.recipes.speech.graphs import NEVER, Graphs
 from hvdtrain.recipes.speech.recognizer import Recognizer
 from hvdtrain.recipes.speech.vocabulary import Phones

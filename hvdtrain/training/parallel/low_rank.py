@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from hvdtrain.data.transfer import sent
 from hvdtrain.seeding import derive
 from hvdtrain.training.parallel.bucket import sum_dtype
 from hvdtrain.training.strides import dense_strides
@@ -54,7 +55,7 @@ class LowRank:
         generator = torch.Generator().manual_seed(derive(0, f"query {name}"))
         random = torch.randn(rank, self.columns, generator=generator, dtype=dtype, device="cpu")
         random *= _RANDOM_SHARE / math.sqrt(self.columns)
-        self._random = (random.pin_memory() if parameter.is_cuda else random).to(device, None, True)
+        self._random = sent(random, device)
         self.query = self._random.clone()
 
     def bind(self, part: Tensor, left: Tensor, right: Tensor) -> None:
