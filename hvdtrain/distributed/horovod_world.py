@@ -13,7 +13,7 @@ from hvdtrain.activity import activity
 from hvdtrain.distributed import tuning
 from hvdtrain.distributed.launcher import Launcher
 from hvdtrain.distributed.world import T, World
-from hvdtrain.errors import UsageError
+from hvdtrain.errors import ReportedError, UsageError
 
 # MPI counts elements in 32 bits.
 _BROADCAST_BYTES = 2**30
@@ -122,6 +122,7 @@ class MpiWorld(GlooWorld):
     transport = "MPI"
 
     def __init__(self, launcher: Launcher) -> None:
+        algorithms = tuning.users_algorithms()
         with tuning.tuned_mpi(launcher.size):
             try:
                 from mpi4py import MPI
@@ -137,8 +138,30 @@ class MpiWorld(GlooWorld):
                 f"is not that of {MPI.get_vendor()[0]} in this environment. Start the job with "
                 "this environment's horovodrun, or run: hvdtrain setup --system-mpi"
             )
+        self._require_same_algorithms(algorithms)
         World.__init__(self)
         self._host_comm = self._comm.Split(self.hosts.index(self.hosts[self.rank]), self.rank)
+
+    def _require_same_algorithms(self, mine: dict[str, str]) -> None:
+        """Compare by plain messages, since the first collective would hang if they differed."""
+        here, comm, problem = socket.gethostname(), self._comm, ""
+        if self.rank:
+            comm.send((here, mine), 0)
+            problem = comm.recv(source=0)
+        else:
+            for rank in range(1, self.size):
+                there, theirs = comm.recv(source=rank)
+                if not problem and (differing := mine.items() ^ theirs.items()):
+                    name = min(differing)[0]
+                    problem = (
+                        f"{name} is {theirs.get(name, 'unset')} on rank {rank} ({there}), but "
+                        f"{mine.get(name, 'unset')} on rank 0 ({here}). Set it alike on every "
+                        "host, or on none."
+                    )
+            for rank in range(1, self.size):
+                comm.send(problem, rank)
+        if problem:
+            raise ReportedError(problem, 2) if self.rank else UsageError(problem)
 
     def connect(self) -> None:
         if hasattr(self, "_hvd"):

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from hvdtrain.distributed import network
 
 RING_FROM_BYTES, RING_VARIABLE = 16384, "HVDTRAIN_RING_FROM_BYTES"
+_TUNED = "OMPI_MCA_coll_tuned_"
 
 # Open MPI's own choice suits powers of two: on 3 hosts one of them sends 2.5 times the data.
 # By Open MPI's numbers, for allgatherv, allreduce and reduce_scatter: the algorithm for control
@@ -38,6 +39,15 @@ def allow_exact_products() -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
 
+def users_algorithms() -> dict[str, str]:
+    """Return the variables by which the user has chosen MPI's collectives, before we add ours."""
+    return {
+        name: "a file" if name.endswith("_filename") else value  # which may lie anywhere
+        for name, value in os.environ.items()
+        if name == "OMPI_MCA_coll" or name.startswith(_TUNED)
+    }
+
+
 @contextlib.contextmanager
 def tuned_mpi(ranks: int) -> Iterator[None]:
     """Start MPI inside this block."""
@@ -58,7 +68,7 @@ def tuned_mpi(ranks: int) -> Iterator[None]:
         # Both directions share one socket. Sent whole, a message holds back the reply that lets
         # the other rank start, and the two take turns; sent in pieces, it does not.
         os.environ.setdefault("OMPI_MCA_btl_tcp_flags", "send,inplace")
-    if any(name.startswith("OMPI_MCA_coll_tuned_") for name in os.environ):
+    if any(name.startswith(_TUNED) for name in os.environ):
         yield
         return
     with tempfile.NamedTemporaryFile("w", prefix="hvdtrain-", suffix=".rules") as rules:
@@ -91,6 +101,11 @@ def return_freed_memory() -> None:
     """Tell glibc to give each tensor pages of its own. Its heap would undo what sharding saves."""
     sizes = dict.fromkeys((_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD, _M_TOP_PAD), 2**17)
     _tune_malloc({_M_MMAP_MAX: 2**16, **sizes})
+
+
+def trim_heap() -> None:
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _tune_malloc(settings: dict[int, int]) -> None:

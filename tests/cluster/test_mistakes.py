@@ -65,6 +65,14 @@ def test_another_module_or_config_on_one_host(cluster, attempt, tmp_path, file, 
     attempt(*toy("pictures")).refused("server4", phrase, "opy")
 
 
+def test_another_choice_of_mpis_algorithms_on_one_host(attempt):
+    name, words = "OMPI_MCA_coll_tuned_allreduce_algorithm", on_hosts()
+    script = f'[ "$OMPI_COMM_WORLD_RANK" != 2 ] || export {name}=4; exec "$@"'
+    at = words.index(sys.executable)
+    result = attempt(words=[*words[:at], "sh", "-c", script, "sh", *words[at:]])
+    result.refused(f"{name} is 4 on rank 2 (server4), but unset on rank 0 (server2)", "alike")
+
+
 def test_users_module_or_config_folder_is_missing_on_one_host(cluster, attempt):
     cluster.mount("server3", TESTS)
     cluster.mount("server4", TESTS / "conf")
