@@ -1,7 +1,6 @@
 """How much memory a rank can have."""
 
 import contextlib
-import ctypes
 import math
 import re
 import resource
@@ -11,6 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from hvdtrain.distributed import tuning
 from hvdtrain.distributed.placement import Placement
 from hvdtrain.distributed.world import World
 
@@ -26,8 +26,7 @@ def room_on_device(world: World, placements: list[Placement]) -> float:
     if gpu := (mine := placements[world.rank]).gpu:
         sharing = sum(bool(each.gpu and each.gpu.uuid == gpu.uuid) for each in placements)
         return torch.cuda.get_device_properties(mine.device).total_memory / sharing
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)  # what this process's last run has freed
+    tuning.trim_heap()  # of what this process's last run has freed
     return room_on_host(world) + psutil.swap_memory().free
 
 
