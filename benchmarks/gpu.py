@@ -19,11 +19,13 @@ from hvdtrain.selftest.workloads import missing_packages
 STEPS = {"imagenet_resnet50": 200, "gnmt": 60, "librispeech_grapheme": 20, "librispeech_mmi": 60}
 
 
-def gpu_use(bench: Bench, name: str, ranks: int) -> float:
+def gpu_use(bench: Bench, name: str, ranks: int) -> str:
     """Return the median of NVML's readings in a job's second half."""
     run = bench.train(*overrides(name, bench.folder, 2 * STEPS[name]), ranks=ranks)
-    readings = [line["speed"]["gpu_use"] for line in run.lines if "speed" in line]
-    return statistics.median(readings[len(readings) // 2 :])
+    readings = [x["speed"]["gpu_use"] for x in run.lines if "gpu_use" in x.get("speed", {})]
+    if not readings:
+        return "unknown, since NVML gives no reading"
+    return f"{statistics.median(readings[len(readings) // 2 :]):.0%}"
 
 
 def main() -> None:
@@ -35,7 +37,8 @@ def main() -> None:
         steps = {name: STEPS[name] if gpus else 2 for name in names}
         compare(bench, steps, bench.contenders, ranks=max(1, len(gpus)))
         for name in names if gpus else ():
-            print(f"{name} keeps the GPU {gpu_use(bench, name, len(gpus)):.0%} busy", flush=True)
+            print(f"GPU use of {name}: {gpu_use(bench, name, len(gpus))}", flush=True)
 
 
-main()
+if __name__ == "__main__":
+    main()
