@@ -1,13 +1,12 @@
 """Checks that the ranks are the job that the user meant, and are alike."""
 
-import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hvdtrain.config.paths import is_declared_path, is_path
 from hvdtrain.config.schema import ClusterConfig, Config, flatten
-from hvdtrain.distributed import network, software, tuning
+from hvdtrain.distributed import network, software
 from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.text import plural
 
@@ -41,9 +40,6 @@ def require_same(world: World, facts: Mapping[str, Any], remedy: str) -> None:
 def check_software(world: World) -> None:
     if world.size > 1:
         require_same(world, {**software.imported(), **software.installation()}, _SAME_SOFTWARE)
-        # Ranks that chose different algorithms would wait for each other.
-        ring = {tuning.RING_VARIABLE: os.environ.get(tuning.RING_VARIABLE, "unset")}
-        require_same(world, ring, "Set it alike on every host, or on none.")
 
 
 def check_config(world: World, config: Config) -> None:

@@ -44,7 +44,7 @@ def users_algorithms() -> dict[str, str]:
     return {
         name: "a file" if name.endswith("_filename") else value  # which may lie anywhere
         for name, value in os.environ.items()
-        if name == "OMPI_MCA_coll" or name.startswith(_TUNED)
+        if name in ("OMPI_MCA_coll", RING_VARIABLE) or name.startswith(_TUNED)
     }
 
 

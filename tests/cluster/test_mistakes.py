@@ -65,8 +65,11 @@ def test_another_module_or_config_on_one_host(cluster, attempt, tmp_path, file, 
     attempt(*toy("pictures")).refused("server4", phrase, "opy")
 
 
-def test_another_choice_of_mpis_algorithms_on_one_host(attempt):
-    name, words = "OMPI_MCA_coll_tuned_allreduce_algorithm", on_hosts()
+@pytest.mark.parametrize(
+    "name", ["OMPI_MCA_coll_tuned_allreduce_algorithm", "HVDTRAIN_RING_FROM_BYTES"]
+)
+def test_another_choice_of_mpis_algorithms_on_one_host(attempt, name):
+    words = on_hosts()
     script = f'[ "$OMPI_COMM_WORLD_RANK" != 2 ] || export {name}=4; exec "$@"'
     at = words.index(sys.executable)
     result = attempt(words=[*words[:at], "sh", "-c", script, "sh", *words[at:]])
