@@ -1,4 +1,4 @@
-"""A model of your own, for the default data set of 8x8 digits."""
+"""A model of your own, for the default data set: 8x8 digits, already normalised."""
 
 from torch import Tensor, nn
 
@@ -14,5 +14,5 @@ class Mlp(Task):
 
     def loss(self, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, int]:
         images, labels = batch
-        logits = self.layers(images / 255)
+        logits = self.layers(images)
         return nn.functional.cross_entropy(logits, labels, reduction="sum"), len(labels)

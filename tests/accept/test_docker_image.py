@@ -135,6 +135,7 @@ def store(tmp_path_factory):
     if BASE not in store("images", "--format={{.Name}}:{{.Tag}}"):
         store.make_base()
     yield store
+    store("rm", "--all")  # a build leaves some containers mounted
     subprocess.run(["umount", store.folder / "storage/overlay"], capture_output=True, timeout=60)
     if not kept:
         shutil.rmtree(store.folder)

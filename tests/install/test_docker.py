@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import execute
+from harness import execute, train
 
 ROOT = Path(__file__).parents[2]
 DOCKER = ROOT / "docker"
@@ -189,3 +189,8 @@ def test_shellcheck_passes_every_script():
 def test_hadolint_passes_every_dockerfile():
     result = execute(["hadolint", *DOCKER.glob("**/Dockerfile")])
     assert result.status == 0, result.output
+
+
+def test_the_examples_model_learns_the_digits(tmp_path):
+    run = train(tmp_path, "--config-dir", "conf", "model=mlp", cwd=DOCKER / "example")
+    assert run.summary["val"]["loss"] < 0.5  # Guessing gives 2.3.
