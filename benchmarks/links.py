@@ -11,8 +11,9 @@ from hvdtrain.text import plural
 
 def peers_at(bench: Bench, megabits: int) -> Any:
     steps = {name: max(2, count // (2 if megabits >= 1000 else 4)) for name, count in STEPS.items()}
+    contenders = [name for name in bench.contenders if name not in ("exact", "lockstep")]
     with bench.linked(megabits) as slow:
-        return compare(slow, steps, [name for name in bench.contenders if name != "exact"])
+        return compare(slow, steps, contenders)
 
 
 def wire(bench: Bench) -> Any:

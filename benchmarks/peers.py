@@ -27,6 +27,7 @@ CONTENDERS = [
     "accelerate",
     "tuned_ddp",
     "ceiling",
+    "lockstep",
     "exact",
 ]
 WARM_UP_STEPS = 3

@@ -15,6 +15,7 @@ import torch
 MODULES = {"hvdtrain": "ours", "exact": "ours", "ddp": "ddp", "tuned_ddp": "ddp", "ceiling": "ddp"}
 MODULES |= {
     "ddp_powersgd": "ddp",
+    "lockstep": "ddp",
     "optimizer": "ours",
     "weights": "ours",
     "zero": "with_sharding",

@@ -1,6 +1,7 @@
 """torch DDP as its tutorial teaches, or with hvdtrain's one-process tuning.
 
 The tuned one also runs with torch's PowerSGD hook, and as the ceiling, with no DDP.
+`lockstep` is the ceiling with a barrier where the gradients would be summed.
 """
 
 import torch
@@ -27,7 +28,8 @@ def seconds_a_step(overrides: list[str], name: str) -> float:
     if name == "ddp_powersgd" and not on_gpu:
         # With several buckets, Gloo's threads start the hook's sums in any order, and ranks crash.
         settings["bucket_cap_mb"] = 1000
-    model = job.model if name == "ceiling" else DistributedDataParallel(job.model, **settings)
+    sums = name not in ("ceiling", "lockstep")
+    model = DistributedDataParallel(job.model, **settings) if sums else job.model
     if name == "ddp_powersgd":
         rank = job.config.sync.approximation_rank
         state = powerSGD_hook.PowerSGDState(None, rank, start_powerSGD_iter=2)  # the earliest
@@ -39,6 +41,8 @@ def seconds_a_step(overrides: list[str], name: str) -> float:
             optimizer.zero_grad()
             loss = model(to_device(batch, job.device))
             loss.backward()
+            if name == "lockstep":
+                torch.distributed.barrier()
             job.clip()
             optimizer.step()
             job.end_step(loss)
