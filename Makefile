@@ -25,8 +25,9 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 install: $(HOROVOD)
 
+# The ranks share a GPU only on a machine that has just one.
 demo: install
-	$(BIN)/horovodrun -np 2 python -m hvdtrain
+	$(BIN)/horovodrun -np 2 python -m hvdtrain cluster.ranks_per_gpu=2
 
 # Lint, types and the engine's tests, side by side.
 check: install

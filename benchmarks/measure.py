@@ -37,7 +37,7 @@ class Bench:
     host: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     ranks_per_host: int = 1
-    data: Path = ROOT.parent / "shared/data"
+    data: Path = Path(os.getenv("HVDTRAIN_SAMPLE_DATA", ROOT.parent / "shared/data"))
 
     @contextlib.contextmanager
     def linked(self, megabits: int | None) -> Iterator["Bench"]:

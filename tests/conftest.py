@@ -20,7 +20,8 @@ settings.load_profile("seeded")
 # Threads that wait for each other are slow on a busy machine.
 torch.set_num_threads(1)
 
-SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
+_BESIDE = Path(__file__).resolve().parents[2] / "shared" / "data"
+SHARED = Path(os.getenv("HVDTRAIN_SAMPLE_DATA", _BESIDE))
 
 _source = functools.cache(inspect.getsource)
 
@@ -130,7 +131,7 @@ def shared(tmp_path_factory):
 
     def get(name):
         if not (SHARED / name).exists():
-            pytest.skip(f"the sample data {name} is not beside the checkout")
+            pytest.skip(f"the sample data {name} is not in HVDTRAIN_SAMPLE_DATA")
         if not name.endswith(".tar.gz"):
             return SHARED / name
         if name not in unpacked:

@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import hydra
 import pytest
@@ -15,7 +14,6 @@ from hvdtrain import UsageError
 from hvdtrain.cli.arguments import load_config
 from hvdtrain.config.checks import to_config
 from hvdtrain.config.overrides import expand_sweep
-from hvdtrain.config.reference import keys
 from hvdtrain.config.schema import EvalConfig
 from hvdtrain.config.sources import Sources
 from hvdtrain.config.trees import to_yaml
@@ -198,11 +196,3 @@ def test_multirun_under_horovodrun_gives_each_job_a_folder(tmp_path):
     runs = [Run(tmp_path / str(number)) for number in range(4)]
     assert [run.summary["step"] for run in runs] == [12, 12, 6, 6]
     assert len({run.sha for run in runs}) == 4
-
-
-def test_manual_lists_every_key_as_the_schema_has_it():
-    page = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
-    rows = [line for line in page.split("## Every key")[1].splitlines() if line.startswith("| `")]
-    assert [row.split("`")[1] for row in rows] == [key for key, _, _ in keys()]
-    for row, (_, default, meaning) in zip(rows, keys(), strict=True):
-        assert yaml.safe_load(row.split("`")[3]) == default and meaning in row

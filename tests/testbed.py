@@ -191,5 +191,7 @@ class Cluster:
 
 if __name__ == "__main__":
     with Cluster() as cluster:
-        status = subprocess.call(cluster.command(sys.argv[1:] or ["bash"]))
+        os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        folder = None if sys.argv[1:] else cluster.private
+        status = subprocess.call(cluster.command(sys.argv[1:] or ["bash"], cwd=folder))
     sys.exit(status)

@@ -1,4 +1,4 @@
-"""Tell two spirals apart. docs/your-model.md walks through this."""
+"""Tell two spirals apart. docs/tutorial.md walks through this."""
 
 import torch
 from torch import nn

@@ -8,7 +8,9 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import manual
 import pytest
+from testbed import Cluster, why_unavailable
 
 from hvdtrain.install.programs import output_of, started
 
@@ -77,6 +79,21 @@ def test_the_default_run_trains_on_two_ranks(installed):
     summary = json.loads(file.read_text())
     assert (summary["status"], summary["world_size"]) == ("finished", 2)
     assert summary["val"]["accuracy"] >= 0.97
+
+
+def test_the_tutorial_runs(installed, tmp_path):
+    env, _ = installed
+    manual.Reader(tmp_path, env.variables).follow(manual.TUTORIAL_ON_ONE_HOST)
+    assert str(env.prefix) in (tmp_path / "tutorial/runs/a/environment.json").read_text()
+
+
+@pytest.mark.skipif(bool(why_unavailable()), reason="needs the test cluster")
+def test_the_tutorial_runs_on_three_hosts(installed):
+    env, _ = installed
+    with Cluster() as cluster:
+        manual.follow_tutorial_on_three_hosts(cluster, env.variables)
+        record = cluster.path("server3", cluster.private / "runs/lab/environment.json")
+        assert str(env.prefix) in record.read_text()
 
 
 def test_the_users_own_horovod_is_kept_until_it_breaks(installed):

@@ -13,6 +13,7 @@ THREE = "cluster.hosts=[server2:1,server3:1,server4:1]"
 
 @pytest.mark.timeout(900)
 def test_the_readme_command_trains_on_24_ranks(cluster, tmp_path):
+    assert f"    {COMMAND}\n" in (TESTS.parent / "README.md").read_text()
     result = finish(cluster, COMMAND.split(), 800, cwd=tmp_path)
     assert result.status == 0, result.output
     (folder,) = tmp_path.glob("runs/*")
