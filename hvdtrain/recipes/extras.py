@@ -12,5 +12,6 @@ def optional(module: str, extra: str) -> Any:
     except ImportError as error:
         package = module.partition(".")[0].replace("_", "-")
         raise UsageError(
-            f"This needs {package}, of hvdtrain's {extra} extra. Run: pip install {package}"
+            f"This needs {package}, which is not installed. It is part of hvdtrain's {extra} "
+            f"extra. Run: pip install {package}"
         ) from error

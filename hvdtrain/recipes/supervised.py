@@ -75,14 +75,17 @@ class Supervised(Wrapper):
             needed = [*names, self._target] if need_target else names
             if absent := [name for name in needed if name not in batch]:
                 raise UsageError(
-                    f"A batch has no {absent[0]!r}, but {', '.join(batch)}. "
-                    "Name the right keys in model.target and model.features."
+                    f"A batch has no {absent[0]!r}. Its keys are {', '.join(batch)}. Name the "
+                    "right keys in model.target and model.features."
                 )
             return [batch[name] for name in names], batch.get(self._target)
         if isinstance(batch, list | tuple) and len(batch) > 1:
             return list(batch[:-1]), batch[-1]
         if need_target:
-            raise UsageError("Supervised needs examples that are (input, target) or a dict.")
+            raise UsageError(
+                "model=supervised got a batch with no target. Make the data set's examples (input, "
+                "target) tuples, or dicts."
+            )
         return list(batch) if isinstance(batch, list | tuple) else [batch], None
 
     def _summed(self, output: Any, target: Tensor) -> tuple[Tensor, float | Tensor]:
@@ -95,7 +98,8 @@ class Supervised(Wrapper):
             if output.squeeze().shape != target.squeeze().shape:
                 raise UsageError(
                     f"The output's shape is {list(output.shape)} and the target's "
-                    f"{list(target.shape)}, so the loss would compare the wrong values."
+                    f"{list(target.shape)}, so the loss would compare the wrong values. Give the "
+                    "two one shape."
                 )
             target = target.view_as(output)
         losses = self.criterion(widened(output) if self._classifies else output, target)

@@ -6,6 +6,9 @@ from typing import Any
 from torch import nn
 
 from hvdtrain import Task, UsageError
+from hvdtrain.recipes.settings import (
+    require,
+)
 from hvdtrain.text import names_within, some
 
 _PREFIX = "module."
@@ -24,6 +27,8 @@ class Wrapper(Task):
         super().__init__()
         if not isinstance(module, nn.Module):
             raise UsageError(f"model.module is {module!r}. Give it the _target_ of an nn.Module.")
+        is_list = isinstance(groups, Sequence) and all(isinstance(each, Mapping) for each in groups)
+        require(is_list, "model.groups", groups, "a list such as [{params:[head],lr:0.01}]")
         self.module, self._groups = module, groups
         for parameter in self._matching(freeze, "model.freeze"):
             parameter.requires_grad_(False)
@@ -56,6 +61,9 @@ class Wrapper(Task):
         for part in [parts] if isinstance(parts, str) else map(str, parts):
             names = names_within(named, part)
             if not names:
-                raise UsageError(f"{where} names {part}, but the parameters are {some(named)}.")
+                raise UsageError(
+                    f"{where} names {part}, which matches no parameter. The parameters are "
+                    f"{some(named)}."
+                )
             found |= dict.fromkeys(named[name] for name in names)
         return list(found)

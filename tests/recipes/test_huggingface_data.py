@@ -156,7 +156,7 @@ def test_labels_spelt_as_floats_are_two_classes_and_a_nan_row_is_reported(
     file = write(tmp_path / "a.jsonl", "\n".join(map(json.dumps, rows)))
     data = Text(file, tokenizer, "classification")
     assert data.metadata()["classes"] == ["0", "1"] and labels_of(data) == [0, 1, 0, 1]
-    assert "for want of a value in 'label': 1 line (3)" in said.text and "0 (2), 1 (2)" in said.text
+    assert "for having no value in 'label': 1 line (3)" in said.text and "0 (2), 1 (2)" in said.text
 
 
 @pytest.mark.parametrize(
@@ -333,7 +333,9 @@ def test_long_rows_of_other_origin_are_refused_and_generation_stops_in_time(tmp_
     ids = torch.full((1, POSITIONS + 1), EOS)
     with pytest.raises(UsageError, match=f"set data.train.max_length={POSITIONS}"):
         task.loss({"input_ids": ids, "labels": ids})
-    with pytest.raises(UsageError, match=f"a.txt:1: over the model's {POSITIONS} tokens"):
+    with pytest.raises(
+        UsageError, match=f"a.txt:1: the prompt is over the model's {POSITIONS} tokens"
+    ):
         task.inputs([write(tmp_path / "a.txt", " ".join(WORDS * 2))])
     answers = task.predict(whole(task.inputs([write(tmp_path / "a.txt", "sun\nsun fog day")])))
     assert [len(text.split()) for text in answers] == [POSITIONS + 1] * 2

@@ -114,4 +114,7 @@ def test_a_normalisation_that_the_config_chooses_stays_with_a_warning(tmp_path, 
     write_images(tmp_path / "images", (16, 16, 3))
     data = ImageFolder(str(tmp_path / "images"), mean=0.1, std=0.9)
     assert torch.equal(pixels_seen(tmp_path / "vit", data), whole(data)[0])
-    assert "processor is not used. That normalises by data.train.mean=[0.2,0.5,0.7]" in said.text
+    assert (
+        "processor is not used. To normalise as it does, set data.train.mean=[0.2,0.5,0.7]"
+        in said.text
+    )

@@ -206,7 +206,7 @@ def test_the_first_screen_marks_an_example_and_counts_what_is_cut_at_every_start
             f"1 example left out, since the prompt alone fills max_length=20: {path}:3."
             in said.text
         )
-        assert f"4 examples left out, for want of an answer to train on: {path}:4" in said.text
+        assert f"4 examples left out, with no answer to train on: {path}:4" in said.text
 
 
 @pytest.mark.parametrize("kind", [Chat, Tokens])
@@ -214,7 +214,7 @@ def test_an_empty_file_among_others_is_named(tmp_path, model, said, kind):
     files = [tiny.write(tmp_path / "a.jsonl", [{"text": "rain ice"}]), tmp_path / "b.jsonl"]
     files[1].touch()
     assert len(read(kind, list(map(str, files)), model)) == 1
-    assert f"Nothing to train on or score is in {files[1]}." in said.text
+    assert f"There is nothing to train on or score in {files[1]}." in said.text
 
 
 @pytest.mark.parametrize(
@@ -237,7 +237,11 @@ def test_an_empty_file_among_others_is_named(tmp_path, model, said, kind):
         (Preferences, {"question": "a", "chosen": "so b", "rejected": "so c"}, "has no prompt"),
         (Preferences, {"chosen": [ICE], "rejected": [FOG]}, "has no prompt"),
         (Chat, {"prompt": str([HI]), "completion": str([ICE])}, "not JSON in"),
-        (Chat, {"system": "a", "prompt": "b", "completion": "c"}, "beside plain text"),
+        (
+            Chat,
+            {"system": "a", "prompt": "b", "completion": "c"},
+            "plain text gets no chat template",
+        ),
         (Preferences, {"messages": [HI, ICE]}, "needs chosen and rejected"),
         (Tokens, {"messages": [HI, ICE]}, "for chats use data=chat"),
     ],
@@ -371,7 +375,7 @@ def test_flat_files_of_each_kind_give_their_tokens(tmp_path, model):
     [
         (IDS.astype(np.uint32).tobytes(), "data.train.dtype=uint32"),
         (IDS.astype(np.int64).tobytes(), "data.train.dtype=int64"),
-        (IDS.astype(np.uint16).tobytes()[:-1], "no whole number"),
+        (IDS.astype(np.uint16).tobytes()[:-1], "does not hold a whole number"),
         (HEADER + IDS[1:].astype(np.uint16).tobytes(), "lacks some of its 100 tokens"),
         (np.append(np.full(40_000, 9), 999).astype(np.uint16).tobytes(), "@39.* has the token 999"),
     ],

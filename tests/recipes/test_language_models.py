@@ -488,8 +488,12 @@ def test_check_and_plan_take_the_recipes(recipe, experiment):
     ("experiment", "words", "phrase"),
     [
         ("sft_lora", "model.lora.rank=4", "Did you mean r?"),
-        ("sft_lora", "model.lora.target_modules=[q_proj,vproj]", "names vproj, but the layers"),
-        ("sft_lora", "model.lora.modules_to_save=head", "modules_to_save names head, but"),
+        (
+            "sft_lora",
+            "model.lora.target_modules=[q_proj,vproj]",
+            "names vproj, which the model does not have",
+        ),
+        ("sft_lora", "model.lora.modules_to_save=head", "modules_to_save names head, which"),
         ("sft_lora", "model.lora.trainable_token_indices=[9999]", "model.lora does not fit"),
         ("sft_lora", "model.from_config=true", "Unset one"),
         ("sft", "model.from_config.hiden_size=4", "Did you mean hidden_size?"),

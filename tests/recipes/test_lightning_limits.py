@@ -77,7 +77,7 @@ REFUSED = {
     "decay in a step": ({"training_step": after_step(set_decay)}, "on_train_batch_end"),
     "freezing in a step": (
         {"training_step": after_step(lambda self, batch: self.net.bias.requires_grad_(False))},
-        *("freezes or thaws", "on_train_epoch_start"),
+        *("freezes or unfreezes", "on_train_epoch_start"),
     ),
     "strategy": (
         {"on_fit_start": lambda self: self.trainer.strategy.root_device},

@@ -98,5 +98,5 @@ def test_shards_that_number_the_classes_differently_are_refused(tmp_path):
         len(TFRecordImages(tmp_path / "val", classes))
     with pytest.raises(UsageError, match="gives the class dog the label 0"):
         len(TFRecordImages([tmp_path / "val", tmp_path / "train"]))
-    with pytest.raises(UsageError, match=r"data\.classes=names\.txt is text"):
+    with pytest.raises(UsageError, match=r"data\.classes is 'names\.txt', but must be"):
         TFRecordImages(tmp_path / "val", "names.txt")

@@ -197,7 +197,7 @@ SAMPLES = [
         f"{FIXTURES}/lsmix/cuts.000000.jsonl.gz",
         "no recording, and features stored as shar",
     ),
-    (LingvoRecords, "tfrecord/mnist", "not Lingvo's"),
+    (LingvoRecords, "tfrecord/mnist", "not in Lingvo's format"),
 ]
 
 

@@ -162,7 +162,7 @@ def test_an_archive_in_wav_scp_is_named_as_the_cause(tmp_path):
 
 def test_two_transcripts_of_one_librispeech_utterance_are_refused(tmp_path):
     written(tmp_path / "a.trans.txt", "u LOW"), written(tmp_path / "b.trans.txt", "u MID")
-    with pytest.raises(UsageError, match=r"b.trans.txt, line 1, gives u other words"):
+    with pytest.raises(UsageError, match=r"b.trans.txt, line 1, gives u a different transcript"):
         opened(LibriSpeech, tmp_path)
 
 

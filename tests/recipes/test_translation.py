@@ -60,7 +60,7 @@ def test_tsv_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
         (["a\nb\nc\n", "x\ny"], "has 3 lines and .* has 2"),
         (["a\n", "x\n\nz\n"], "has 1 lines and .* has 3"),
         (["a\tx\nb,y\n"], "line 2, has 1 of 2 columns"),
-        (["1\ta\tx\n2\tb\ty\n"], r"Column 1 .* columns=\[2,3\]"),
+        (["1\ta\tx\n2\tb\ty\n"], r"Column 1 .* data.columns=\[2,3\]"),
         (["en\tde\tfr\na\tb\tc\n"], "Choose two"),
         (["a\tgrüß\n"], "line 1, is not utf-8"),
     ],

@@ -79,8 +79,8 @@ def find_classes(labels: list[str], place: Place, known: Sequence[str]) -> list[
         # Codes such as 401.9 recur, and measurements seldom do.
         if len(spellings) > len(labels) // 2:
             raise UsageError(
-                f"{where}, which is a score and no class. Set model.kind=regression, or list the "
-                "classes in data.train.classes."
+                f"{where}, which looks like a score rather than a class. Set "
+                "model.kind=regression, or list the classes in data.train.classes."
             )
         log.warning(
             f"{where}, which is taken for a class. If it is a score, set model.kind=regression; "
@@ -95,8 +95,8 @@ def find_classes(labels: list[str], place: Place, known: Sequence[str]) -> list[
     counts = Counter(map(meaning, names))
     if equal := sorted(name for name in names if counts[meaning(name)] > 1):
         log.warning(
-            f"Taken as codes, and so as different classes: {some(map(repr, equal))}. If they are "
-            "numbers, spell each in one way."
+            "These labels are taken as codes, and so as different classes: "
+            f"{some(map(repr, equal))}. If they are numbers, spell each in one way."
         )
     numeric = all(isinstance(value, Decimal) for value in counts)
     return sorted(sorted(names), key=meaning if numeric else None)
@@ -110,7 +110,8 @@ def check_numbering(classes: Sequence[str], trained: Sequence[str] | None, highe
     if trained and (found != list(range(len(classes))) or highest >= len(trained)):
         raise UsageError(
             f"The classes are listed as {some(classes)}, but the model is trained on "
-            f"{some(trained)}, in that order. Remove data.val.classes, or list them alike."
+            f"{some(trained)}, in that order. Remove data.val.classes, or list the classes in that "
+            "order."
         )
 
 
@@ -136,8 +137,8 @@ def class_numbers(labels: list[str], place: Place, classes: Sequence[str]) -> li
     ]
     if joined:
         log.warning(
-            f"Taken as one class each: {some(joined, 3)}. To keep such labels apart, list them in "
-            "data.train.classes."
+            f"These spellings are taken as one class each: {some(joined, 3)}. To keep such labels "
+            "apart, list them in data.train.classes."
         )
     return [numbers[label] for label in labels]
 
@@ -174,7 +175,7 @@ def _warn_of_strays(
     elif 0 < len(lone) < len(spellings):
         log.warning(
             f"Only one example has each of these labels: {some(map(repr, lone))}. The first is "
-            f"{place(labels.index(lone[0]))}. Correct any that is a slip, or a row of totals."
+            f"{place(labels.index(lone[0]))}. Correct any that is a typo, or a row of totals."
         )
 
 

@@ -94,7 +94,7 @@ def _rows(own: list[str], classes: Sequence[str], name: str) -> list[int | None]
         hint = " If they are scores, set model.kind=regression." * (len(own) == 1)
         knows = some(own) if len(own) <= 8 else f"{len(own):,} other classes"
         log.warning(
-            f"{name} knows {knows}, so training gives it new outputs for "
+            f"{name} was trained on {knows}, so training gives it new outputs for "
             f"{plural(len(new), 'class')}: {some(new)}.{hint}"
         )
     elif len(rows) < len(own):

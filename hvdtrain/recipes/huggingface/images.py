@@ -121,8 +121,9 @@ class ImageInputs(nn.Module):
         if by_config:
             if not torch.allclose(levels, wanted.levels, atol=0.5):
                 log.warning(
-                    f"data.train sets its own transform, mean or std, so {name}'s processor is "
-                    f"not used. That normalises by data.train.mean={mean} data.train.std={std}."
+                    f"data.train sets its own transform, mean or std, so {name}'s processor is not "
+                    f"used. To normalise as it does, set data.train.mean={mean} "
+                    f"data.train.std={std}."
                 )
             return None
         height, width = wanted.shape

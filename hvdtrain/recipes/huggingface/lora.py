@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,14 @@ import torch
 from hvdtrain import UsageError
 from hvdtrain.recipes.extras import optional
 from hvdtrain.recipes.huggingface.origin import Origin
+from hvdtrain.recipes.settings import (
+    check_choice,
+    check_count,
+    check_fraction,
+    check_number,
+    check_section,
+    check_switch,
+)
 from hvdtrain.text import some, suggestion
 
 log = logging.getLogger(__name__)
@@ -26,6 +34,15 @@ _TASKS = {
     "ForQuestionAnswering": "QUESTION_ANS",
 }
 _OTHER_NAMES = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout"}
+# peft's own errors for these name no key, or come only in the forward pass.
+_CHECKS: dict[str, Callable[[str, Any], None]] = {
+    "r": check_count,
+    "lora_alpha": check_number,
+    "lora_dropout": check_fraction,
+    "bias": lambda key, value: check_choice(key, value, ("none", "all", "lora_only")),
+    "use_rslora": check_switch,
+    "use_dora": check_switch,
+}
 
 
 class Adapter:
@@ -101,8 +118,7 @@ class Adapter:
 
 
 def _checked(peft: Any, settings: Any, model: Any) -> dict[str, Any]:
-    if not isinstance(settings, Mapping):
-        raise UsageError(f"model.lora is {settings!r}, but is a section, as in model.lora.r=16.")
+    check_section("model.lora", settings, "r=16")
     # Activated LoRA works only inside peft's own wrapper of the model.
     known = {field.name for field in dataclasses.fields(peft.LoraConfig)} - {
         "alora_invocation_tokens"
@@ -111,6 +127,8 @@ def _checked(peft: Any, settings: Any, model: Any) -> dict[str, Any]:
         hint = suggestion(_OTHER_NAMES.get(name) or str(name), known) or " Remove it."
         raise UsageError(f"model.lora.{name} is not a setting of peft's LoraConfig.{hint}")
     settings = dict(settings)
+    for name in filter(settings.__contains__, _CHECKS):
+        _CHECKS[name](f"model.lora.{name}", settings[name])
     if isinstance(settings.get("modules_to_save"), str):
         settings["modules_to_save"] = [settings["modules_to_save"]]
     layers = [f".{name}" for name, _ in model.named_modules()]
@@ -122,6 +140,7 @@ def _checked(peft: Any, settings: Any, model: Any) -> dict[str, Any]:
                 name.split(".")[-2] for name, _ in model.named_parameters() if "." in name
             )
             raise UsageError(
-                f"model.lora.{key} names {some(absent)}, but the layers are {some(kinds, 16)}."
+                f"model.lora.{key} names {some(absent)}, which the model does not have. Its layers "
+                f"are {some(kinds, 16)}."
             )
     return settings

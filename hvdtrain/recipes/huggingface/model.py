@@ -23,6 +23,10 @@ from hvdtrain.recipes.huggingface.predictions import Generator, answers
 from hvdtrain.recipes.huggingface.prompts import Prompts
 from hvdtrain.recipes.huggingface.untrained import new_model
 from hvdtrain.recipes.image.preprocessing import Transform
+from hvdtrain.recipes.settings import (
+    check_section,
+    check_switch,
+)
 from hvdtrain.recipes.wrapper import Wrapper
 
 log = logging.getLogger(__name__)
@@ -61,6 +65,10 @@ class HuggingFace(Wrapper):
         from_config: Mapping[str, Any] | bool | None = None,
         save_frozen: bool | None = None,
     ) -> None:
+        check_section("model.options", options, "dtype=bfloat16")
+        check_section("model.generation", generation, "max_new_tokens=64")
+        check_switch("model.checkpointing", checkpointing)
+        check_switch("model.save_frozen", save_frozen)
         options, text = dict(options or {}), dict(text_data or {})
         names = list(map(str, range(classes) if isinstance(classes, int) else classes or ()))
         hub, origin = library.hub_options(options), Origin(name, options)
@@ -85,8 +93,9 @@ class HuggingFace(Wrapper):
         save_frozen = not has_adapter if save_frozen is None else save_frozen
         if getattr(model, "_hf_peft_config_loaded", False) and (has_adapter or not save_frozen):
             raise UsageError(
-                f"model.name={name} is an adapter. To train it further, name its base there, and "
-                f"set train.init_from={name}. Or export its run with --merge, and name that."
+                f"model.name={name} is an adapter. To train it further, set model.name to its base "
+                f"model, and set train.init_from={name}. Or export its run with --merge, and name "
+                "that."
             )
         adapter = Adapter(model, lora or {}, origin) if has_adapter else None
         super().__init__(model, freeze, groups)
@@ -230,7 +239,10 @@ class HuggingFace(Wrapper):
         labels, kind = batch.get("labels"), type(self.model).__name__
         output = self._padding.forward(batch)
         if output.get("loss") is None:
-            raise UsageError(f"{self._name} gave no loss for {', '.join(batch)}. Add the labels.")
+            raise UsageError(
+                f"{self._name} gave no loss for a batch with the keys {', '.join(batch)}. Add the "
+                "labels to each example."
+            )
         if kind.endswith("ForCTC"):
             summed = self.model.config.ctc_loss_reduction == "sum"
             return output, output.loss * (1 if summed else len(labels)), len(labels)  # type: ignore[arg-type]

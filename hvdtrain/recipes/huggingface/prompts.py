@@ -37,7 +37,9 @@ class Prompts:
         if over := [n for n, ids in enumerate(encoded) if len(ids) > most]:
             names = some((self._names[n] for n in over), 3)
             if continues:
-                raise UsageError(f"{names}: over the model's {most} tokens. Split the text.")
+                raise UsageError(
+                    f"{names}: the prompt is over the model's {most} tokens. Split the text."
+                )
             log.warning(f"{plural(len(over), 'example')} cut to {most} tokens: {names}.")
             for n in over:
                 (encoded[n],) = tokens.encode(tokenizer, [texts[n]], most=most)

@@ -12,7 +12,7 @@ from hvdtrain.text import plural, some
 log = logging.getLogger(__name__)
 
 MOST_CHARACTERS = 2 * 10**9
-_CHAT_COLUMNS = ("messages", "conversations", "conversation")
+CHAT_COLUMNS = ("messages", "conversations", "conversation")
 
 
 class Row(NamedTuple):
@@ -35,7 +35,8 @@ def read_rows(
             if (characters := characters + sum(map(len, fields))) > MOST_CHARACTERS:
                 raise UsageError(
                     f"{path} takes the text past {MOST_CHARACTERS:,} characters, the most that is "
-                    "held in memory. Tokenize it beforehand, and write a dataset that maps it."
+                    "held in memory. Tokenize it beforehand, and write a dataset that reads the "
+                    "tokens from the disk."
                 )
             yield Row(path, line, fields)
 
@@ -108,14 +109,14 @@ def _field(value: Any, path: str, line: int, column: Any) -> str:
     if isinstance(value, list | dict):
         raise UsageError(
             f"{path}, line {line}, has {'a list' if isinstance(value, list) else 'an object'} in "
-            f"{column!r}, where one text, label or number is due. Flatten it, or name another "
-            "column in data.train.text or data.train.target."
+            f"{column!r}, but needs one text, label or number. Flatten it, or name another column "
+            "in data.train.text or data.train.target."
         )
     return "" if value is None else str(value)
 
 
 def _chat_column(path: str, encoding: str | None) -> str | None:
-    for column in _CHAT_COLUMNS:
+    for column in CHAT_COLUMNS:
         try:
             _, (value,) = next(read_records(path, [column], encoding))
         except (UsageError, StopIteration):

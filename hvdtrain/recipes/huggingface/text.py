@@ -18,6 +18,10 @@ from hvdtrain.recipes.huggingface.rows import (
     warn_of_unused_column,
     without,
 )
+from hvdtrain.recipes.settings import (
+    check_count,
+    check_switch,
+)
 from hvdtrain.text import plural, some, suggestion
 
 log = logging.getLogger(__name__)
@@ -58,6 +62,7 @@ class Text:
         text_data: Mapping[str, Any] | None = None,
     ) -> None:
         _check_keys(kind, text, target, classes, collator)
+        check_switch("data.train.strip", strip)
         self._tokenizer = tokens.padding_on_the_right(tokens.load_tokenizer(tokenizer))
         self._kind, self._classes = kind, list(map(str, classes or ()))
         self._types = tokens.token_types(self._tokenizer)
@@ -121,11 +126,7 @@ class Text:
 
     def _set_limit(self, max_length: int, config: Any) -> None:
         least = self._tokenizer.num_special_tokens_to_add() + 1 + (self._kind == "causal_lm")
-        if not isinstance(max_length, int) or max_length < least:
-            raise UsageError(
-                f"data.train.max_length is {max_length!r}, but must be a number of tokens, at "
-                f"least {least}."
-            )
+        check_count("data.train.max_length", max_length, least)
         most = tokens.length_limit(self._tokenizer, config and tokens.positions_of(config))
         self._most = min(max_length, most)
         self._limit = (
@@ -164,7 +165,7 @@ class Text:
         if _TARGETS[self._kind] == "label":
             absent |= labelling.missing({row.fields[1] for row in rows} - absent, self._classes)
         unlabelled = [row.fields[1].strip() in absent for row in rows]
-        return without(rows, unlabelled, f"for want of a value in {columns[1]!r}")
+        return without(rows, unlabelled, f"for having no value in {columns[1]!r}")
 
     def _encode(self, texts: list[str], side: str) -> list[np.ndarray]:
         rows, cut, end = [], [], self._tokenizer.eos_token_id

@@ -26,14 +26,20 @@ def new_model(
     `ids` is the tokenizer's number of those, and `fitted` has the settings that follow the data.
     """
     if not isinstance(changes := {} if changes is True else changes, Mapping):
-        raise UsageError(f"model.from_config is {changes!r}, but must be true, or have keys.")
+        raise UsageError(
+            f"model.from_config is {changes!r}, but must be true, false, or changes to the config, "
+            "as in model.from_config.num_hidden_layers=4."
+        )
     hub, loader = library.hub_options(options), library.model_class(kind)
     config = library.pretrained(library.transformers().AutoConfig, name, **hub)
     for key in (key for key in changes if not hasattr(config, key)):
         hint = suggestion(key, config.to_dict()) or f" Remove it with ~model.from_config.{key}."
         raise UsageError(f"model.from_config.{key} is not in the config of {name}.{hint}")
     if ids and changes.get("vocab_size", ids) < ids:
-        raise UsageError(f"model.from_config.vocab_size must be at least the tokenizer's {ids}.")
+        raise UsageError(
+            f"model.from_config.vocab_size is {changes['vocab_size']}, but must be at least the "
+            f"tokenizer's {ids}."
+        )
     # A vocabulary is often padded to a round number.
     is_own = not ids or 0 <= getattr(config, "vocab_size", ids) - ids < _MOST_PADDING
     values = {config.attribute_map.get(key, key): value for key, value in changes.items()}
@@ -50,7 +56,9 @@ def new_model(
         if is_out_of_memory(error):
             raise
         cause = " ".join(str(error).split())[:400]
-        raise UsageError(f"model.from_config gives no model like {name}: {cause}") from error
+        raise UsageError(
+            f"{name}'s architecture cannot be built with the settings in model.from_config: {cause}"
+        ) from error
 
 
 def _changed(config: Any, values: dict[str, Any]) -> Any:
@@ -66,5 +74,7 @@ def _changed(config: Any, values: dict[str, Any]) -> Any:
     new = type(config).from_dict(old | values)
     heads, shared = (getattr(new, f"num_{key}_heads", None) for key in ("attention", "key_value"))
     if isinstance(heads, int) and isinstance(shared, int) and heads % shared:
-        raise ValueError(f"its {heads} heads are no multiple of num_key_value_heads={shared}")
+        raise ValueError(
+            f"its {heads} attention heads are not a multiple of num_key_value_heads={shared}"
+        )
     return new

@@ -14,6 +14,10 @@ from hvdtrain.recipes.image.decoding import is_deep, open_image, unit_values
 from hvdtrain.recipes.image.pixels import Pixels, natural_shape
 from hvdtrain.recipes.image.preprocessing import Preprocessing
 from hvdtrain.recipes.image.stacking import stacked
+from hvdtrain.recipes.settings import (
+    check_count,
+    check_switch,
+)
 from hvdtrain.text import some
 
 log = logging.getLogger(__name__)
@@ -37,6 +41,10 @@ class ImageDataset:
         flip: bool,
         preprocessing: Preprocessing,
     ) -> None:
+        if image_size is not None:
+            check_count("The data set's image_size", image_size)
+        check_switch("The data set's augment", augment)
+        check_switch("The data set's flip", flip)
         self._asked = (image_size, channels)
         self._augmentation, self._preprocessing = (augment, flip), preprocessing
 
@@ -70,7 +78,7 @@ class ImageDataset:
         if len(shapes := {tuple(image.shape) for image, _ in examples}) > 1:
             raise UsageError(
                 f"The transform gives images of several shapes: {some(sorted(shapes), 3)}. It "
-                "takes the place of the built-in crop, so make it resize them."
+                "replaces the built-in crop, so make it resize them."
             )
         # Stacked as they lie in memory, channels last, which is how the model wants them.
         images = stacked([image.permute(1, 2, 0) for image, _ in examples])
@@ -95,8 +103,8 @@ class ImageDataset:
     def _warn_of_losses(self) -> None:
         if self._augmentation[0] and self._preprocessing.transform is not None:
             log.warning(
-                "data.train.transform takes the place of the built-in augmentation. Set "
-                "data.train.augment=false to confirm that."
+                "data.train.transform replaces the built-in augmentation. Set "
+                "data.train.augment=false to confirm that and end this warning."
             )
         stacks, peaks = [], {}
         for index, image in self._samples():
@@ -116,5 +124,5 @@ class ImageDataset:
             log.warning(
                 f"Images such as {self.example_name(min(peaks))} reach only "
                 f"{max(peaks.values()):.2%} of their format's range, so they are nearly black. Set "
-                "data.train.mean and data.train.std to their own, or save them at full range."
+                "data.train.mean and data.train.std to the images' own, or save them at full range."
             )

@@ -82,7 +82,7 @@ def unit_values(image: Image.Image) -> np.ndarray:
 def _assumed(white: int, content: str) -> int:
     log.warning(
         f"In images that hold {content}, {white:,} is taken for white. If that is wrong, or some "
-        "are all but black, save them with unsigned 8 or 16 bits, or as floats from 0 to 1."
+        "look nearly black, save them with unsigned 8 or 16 bits, or as floats from 0 to 1."
     )
     return white
 

@@ -12,6 +12,9 @@ from PIL import Image
 from hvdtrain import UsageError
 from hvdtrain.recipes.image.pixels import Pixels
 from hvdtrain.recipes.image.preprocessing import Levels, Preprocessing, Transform
+from hvdtrain.recipes.settings import (
+    check_choice,
+)
 
 
 class Digits:
@@ -27,8 +30,7 @@ class Digits:
         transform: Transform = None,
         preprocessing: Mapping[str, Any] | None = None,
     ) -> None:
-        if split not in ("train", "val"):
-            raise UsageError(f"The digits have no split {split!r}. Use train or val.")
+        check_choice("The data set's split", split, ("train", "val"))
         # Read from its file: importing scikit-learn takes a second and 100 MB on every rank.
         package = importlib.util.find_spec("sklearn")
         if not (package and package.origin):

@@ -17,6 +17,9 @@ from hvdtrain.files import cache_folder, replace_file
 from hvdtrain.recipes.image.dataset import ImageDataset
 from hvdtrain.recipes.image.files import SUFFIXES
 from hvdtrain.recipes.image.preprocessing import Levels, Preprocessing, Transform
+from hvdtrain.recipes.settings import (
+    require,
+)
 from hvdtrain.text import plural, some
 
 log = logging.getLogger(__name__)
@@ -47,6 +50,8 @@ class ImageFolder(ImageDataset):
         self._folders = [entry.name for entry in entries(self._root) if entry.is_dir()]
         if not self._folders:
             raise UsageError(f"{path} has no class folders. Put the images in {path}/CLASS/.")
+        is_list = not isinstance(classes, str | int)
+        require(is_list, "The data set's classes", classes, "a list of folders, such as [cat,dog]")
         self._classes = self._folders if classes is None else list(map(str, classes))
         if unknown := [name for name in self._folders if name not in self._classes]:
             raise UsageError(
@@ -71,7 +76,8 @@ class ImageFolder(ImageDataset):
         if others:
             count = plural(len(others), "file")
             log.warning(
-                f"Left out of {self._root}, as no image of a class: {count} ({some(others, 3)})."
+                f"Left out of {self._root}: {count} ({some(others, 3)}). Only image files inside a "
+                "class folder are used."
             )
         longest = max((len(row[0]) for row in rows), default=1)
         table = np.array(rows, [("name", f"S{longest}"), ("folder", "i4"), ("bytes", "i8")])

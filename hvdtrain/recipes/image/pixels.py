@@ -14,6 +14,9 @@ from hvdtrain import UsageError
 from hvdtrain.recipes.image.decoding import converted, eight_bit, is_grey, open_image
 from hvdtrain.recipes.image.jpeg import upper_part
 from hvdtrain.recipes.image.preprocessing import Levels, Preprocessing, Transform
+from hvdtrain.recipes.settings import (
+    require,
+)
 
 # Up to this size, images are padded and cropped, not scaled.
 SMALL = 64
@@ -49,8 +52,7 @@ class Pixels:
         std: Levels = None,
         transform: Transform = None,
     ) -> None:
-        if channels not in (1, 3):
-            raise UsageError(f"channels={channels} is not possible. Use 1 (grey) or 3 (RGB).")
+        require(channels in (1, 3), "The data set's channels", channels, "1 (grey) or 3 (RGB)")
         self.size, self.channels, self.augment, self.flip = size, channels, augment, flip
         self._crops_at_random = augment and size > SMALL
         self._settings = Preprocessing(mean, std, transform, as_bytes)

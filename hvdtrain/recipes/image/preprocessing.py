@@ -12,6 +12,9 @@ from PIL import Image
 
 from hvdtrain import UsageError
 from hvdtrain.config.targets import locate
+from hvdtrain.recipes.settings import (
+    check_switch,
+)
 
 Levels = float | Sequence[float] | None
 # A function or callable object, or its dotted name.
@@ -29,13 +32,17 @@ class Preprocessing:
     transform: Transform = None
     as_bytes: bool = False
 
+    def __post_init__(self) -> None:
+        check_switch("The data set's as_bytes", self.as_bytes)
+
     def following(self, training: Mapping[str, Any] | None, keys: str) -> "Preprocessing":
         """Fill what is unset from `training`, a `record`. `keys` is where a transform is set."""
         training = training or {}
         if self.transform is None and (reason := training.get("not_reusable")):
             raise UsageError(
-                f"data.train.transform {reason}, so {keys}.transform must say how to treat other "
-                f"images. Set it to a dotted name or a _target_, or to '${{data.train.transform}}'."
+                f"data.train.transform {reason}, so {keys}.transform must say how to prepare "
+                "images outside training. Set it to a dotted name or a _target_, or to "
+                "'${data.train.transform}'."
             )
         mean, std, transform = (
             training.get(name) if getattr(self, name) is None else getattr(self, name)
@@ -67,8 +74,8 @@ class Preprocessing:
                 raise UsageError(str(error).replace("._target_=", "=", 1)) from error
         if isinstance(function, type) or not callable(function):
             raise UsageError(
-                f"transform={self.transform} is no function of an image. Name a function or a "
-                "callable object, or build a class with transform._target_=..."
+                f"transform={self.transform} is not a function that takes an image. Name a "
+                "function or a callable object, or build a class with transform._target_=..."
             )
         return function
 

@@ -1,16 +1,22 @@
 """Residual networks (He et al. 2016), under torchvision's parameter names, as a classifier."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hvdtrain import Task, UsageError
+from hvdtrain import Task
 from hvdtrain.recipes.image.files import ImageFiles
 from hvdtrain.recipes.image.preprocessing import Preprocessing, Transform
 from hvdtrain.recipes.labels import labelled, widened
+from hvdtrain.recipes.settings import (
+    check_count,
+    check_fraction,
+    require,
+)
 
 _LARGE = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
 
@@ -64,9 +70,13 @@ class ResNet(Task):
         preprocessing: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
+        _check_depth(depth)
         large = depth in _LARGE
-        if not large and (depth < 8 or depth % 6 != 2):
-            raise UsageError(f"model.depth={depth} is no ResNet. Use 18, 34, 50, or 8, 14, 20, ...")
+        check_count("model.channels", channels)
+        if width is not None:
+            check_count("model.width", width)
+        check_fraction("model.dropout", dropout)
+        check_fraction("model.label_smoothing", label_smoothing)
         self.classes = list(map(str, range(classes) if isinstance(classes, int) else classes))
         self.dropout, self.label_smoothing = dropout, label_smoothing
         inputs = width = width or (64 if large else 16)
@@ -130,6 +140,12 @@ class ResNet(Task):
 
     def predict(self, batch: Any) -> list[dict[str, Any]]:
         return labelled(self(batch[0]), self.classes)
+
+
+def _check_depth(depth: Any) -> None:
+    is_known = isinstance(depth, Integral) and (depth in _LARGE or (depth >= 8 and depth % 6 == 2))
+    wanted = "18, 34 or 50 for large images, or 6n+2 (8, 14, 20, ...) for small ones"
+    require(is_known, "model.depth", depth, wanted)
 
 
 def _convolution(inputs: int, outputs: int, size: int, stride: int) -> nn.Conv2d:

@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from numbers import Integral
 from typing import Any
 
 import google_crc32c
@@ -15,6 +16,9 @@ from hvdtrain.data.formats.index import CorruptError, Format, ShardSet
 from hvdtrain.recipes.image.dataset import ImageDataset
 from hvdtrain.recipes.image.preprocessing import Levels, Preprocessing, Transform
 from hvdtrain.recipes.image.records import CHECKSUM, LABEL, OFFSET, scan_tar, scan_tfrecord
+from hvdtrain.recipes.settings import (
+    require,
+)
 from hvdtrain.text import some
 
 log = logging.getLogger(__name__)
@@ -27,10 +31,12 @@ class _Sharded(ImageDataset):
         self, records: ShardSet, classes: Sequence[str] | int | None, first_label: int, *pixels: Any
     ) -> None:
         super().__init__(*pixels)
-        if isinstance(classes, str):
-            raise UsageError(
-                f"data.classes={classes} is text. Give their number, or a list such as [cat,dog]."
-            )
+        if isinstance(classes, str) or not isinstance(classes, Sequence | None):
+            is_count = isinstance(classes, Integral) and int(classes) > 0
+            require(is_count, "data.classes", classes, "their number, or a list such as [cat,dog]")
+        require(
+            isinstance(first_label, Integral), "data.first_label", first_label, "a whole number"
+        )
         self.shard_set, self._classes, self._first = records, classes, first_label
 
     def prepare(self) -> None:
@@ -84,9 +90,9 @@ class _Sharded(ImageDataset):
         count = len(self._classes) if isinstance(self._classes, Sequence) else self._classes
         if len(wrong := np.flatnonzero((labels < 0) | (labels >= (count or _MOST_CLASSES)))):
             raise UsageError(
-                f"{self.example_name(wrong[0])} has the label {rows[wrong[0], LABEL]}, outside "
-                f"{count or 'the'} classes from first_label={self._first}. Set data.first_label "
-                "(ImageNet's TFRecords start at 1) or data.classes."
+                f"{self.example_name(wrong[0])} has the label {rows[wrong[0], LABEL]}, which is "
+                f"outside {count or 'the'} classes that count from data.first_label={self._first}. "
+                "Set data.first_label (ImageNet's TFRecords start at 1) or data.classes."
             )
         self._check_names()
         return labels
@@ -166,8 +172,8 @@ class WebDatasetImages(_Sharded):
     def _labels(self) -> np.ndarray:
         if len(kinds := self._noted("kinds")) > 1:
             raise UsageError(
-                f"The shards' samples have unlike images, such as {some(kinds.values(), 2)}. Add "
-                "the missing files, or give the images one suffix."
+                "The shards' samples name their images in different ways, such as "
+                f"{some(kinds.values(), 2)}. Add the missing files, or give the images one suffix."
             )
         if (unused := self._noted("unused")) and not self._image_key:
             log.warning(

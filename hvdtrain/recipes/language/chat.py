@@ -50,8 +50,9 @@ class ChatEncoder(Encoder):
     def chat_template(self) -> ChatTemplate:
         if not self.template:
             raise UsageError(
-                f"{self.name} has no chat template, and the data has chats. Choose an instruction-"
-                "tuned model, or set data.train.template to one, or to a Jinja file."
+                f"{self.name} has no chat template, and the data has chats. Choose an "
+                "instruction-tuned model, or set data.train.template to the name of such a model "
+                "or to a Jinja file."
             )
         return ChatTemplate(self.tokenizer, self.template)
 
@@ -68,7 +69,7 @@ class ChatEncoder(Encoder):
                 whole = list(map(self._sequence, found))
             sequences = [each[: self.max_length] for each in whole]
             if not all((each[1:] < 0).any() for each in whole):
-                done.remark("left out, for want of an answer to train on", line)
+                done.remark("left out, with no answer to train on", line)
             elif not all((each[1:] < 0).any() for each in sequences):
                 done.remark(f"left out, since the prompt alone fills {limit}", line)
             else:
@@ -93,7 +94,10 @@ class ChatEncoder(Encoder):
         else:
             ids, trained = form.ids, form.is_trained
             if odd := [each for each in ids if not 0 <= each < self.ids]:
-                raise RowError(f"has the token {odd[0]}, but {self.name} has {self.ids:,}.")
+                raise RowError(
+                    f"has the token {odd[0]}, but the tokenizer of {self.name} has only "
+                    f"{self.ids:,} ids."
+                )
         array = np.array(ids, np.int32)
         return np.where(np.array(trained, bool), ~array, array)
 

@@ -32,6 +32,9 @@ from hvdtrain.recipes.language.tokenizing import (
     tokenize,
     warn_of_remarks,
 )
+from hvdtrain.recipes.settings import (
+    check_choice,
+)
 from hvdtrain.text import plural, some
 
 log = logging.getLogger(__name__)
@@ -137,15 +140,15 @@ class Tokens(TokenDataset):
         encoding: str = "utf-8",
     ) -> None:
         super().__init__(max_length, pack)
-        for key, value, choices in (
-            ("documents", documents, _DOCUMENTS),
-            ("dtype", dtype, _DTYPES),
-        ):
-            if value not in choices and (key, value) != ("dtype", None):
-                raise UsageError(f"data.train.{key} is {value!r}, but must be {some(choices)}.")
+        check_choice("data.train.documents", documents, _DOCUMENTS)
+        if dtype is not None:
+            check_choice("data.train.dtype", dtype, _DTYPES)
         loaded = tokens.load_tokenizer(tokenizer)
         if loaded.eos_token_id is None:
-            raise UsageError(f"{tokenizer} has no token to end a document. Choose another.")
+            raise UsageError(
+                f"{tokenizer} has no end-of-text token, which must end each document. Set "
+                "data.train.tokenizer to a tokenizer that has one."
+            )
         self._encoder: TextEncoder = TextEncoder.of(tokenizer, loaded, encoding, text, documents)
         self._start, self._end = self._encoder.start, loaded.eos_token_id
 

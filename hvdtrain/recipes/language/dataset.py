@@ -2,11 +2,14 @@
 
 from typing import Any
 
-from hvdtrain import UsageError
 from hvdtrain.data.formats.index import ShardSet
 from hvdtrain.recipes.language import batches
 from hvdtrain.recipes.language.batches import Example, TokenBatch
 from hvdtrain.recipes.language.tokenizing import Encoder
+from hvdtrain.recipes.settings import (
+    check_count,
+    require,
+)
 
 
 class TokenDataset:
@@ -16,13 +19,8 @@ class TokenDataset:
     _encoder: Encoder
 
     def __init__(self, max_length: int, pack: bool) -> None:
-        if type(max_length) is not int or max_length < 2:
-            raise UsageError(
-                f"data.train.max_length is {max_length!r}, but must be a number of tokens, at "
-                "least 2."
-            )
-        if not isinstance(pack, bool):
-            raise UsageError(f"data.train.pack is {pack!r}, but must be true or false.")
+        check_count("data.train.max_length", max_length, least=2)
+        require(isinstance(pack, bool), "data.train.pack", pack, "true or false")
         self.max_length, self.packs_examples = max_length, pack
 
     def collate(self, examples: list[Example]) -> TokenBatch:

@@ -1,6 +1,5 @@
 """Direct preference optimization (Rafailov et al. 2023)."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from hvdtrain import Task, UsageError
 from hvdtrain.modes import eval_mode
 from hvdtrain.recipes.language.batches import TokenBatch
 from hvdtrain.recipes.language.model import LanguageModel
+from hvdtrain.recipes.settings import check_choice, check_positive, is_number, require
 
 
 class DPO(LanguageModel):
@@ -40,20 +40,20 @@ class DPO(LanguageModel):
         text_data: Mapping[str, Any] | None = None,
         chat: Mapping[str, Any] | None = None,
     ) -> None:
-        if not (type(beta) in (int, float) and 0 < beta < math.inf):
-            raise UsageError(f"model.beta is {beta!r}, but must be a number above 0.")
-        if not (type(label_smoothing) in (int, float) and 0 <= label_smoothing < 0.5):
-            raise UsageError(f"model.label_smoothing is {label_smoothing!r}, but must be 0 to 0.5.")
-        if reference not in (None, "once", "base"):
-            raise UsageError(f"model.reference is {reference!r}, but must be once or base.")
+        check_positive("model.beta", beta)
+        is_share = is_number(label_smoothing) and 0 <= label_smoothing < 0.5
+        require(is_share, "model.label_smoothing", label_smoothing, "at least 0 and below 0.5")
+        if reference is not None:
+            check_choice("model.reference", reference, ("once", "base"))
         usual = name, kind, options, checkpointing, generation, freeze, groups, lora, None
         super().__init__(*usual, save_frozen, dropout, samples, text_data, chat)
         self._beta, self._smoothing = beta, label_smoothing
         has_base = self._adapter is not None and self._adapter.leaves_base_alone
         if reference == "base" and not has_base:
             raise UsageError(
-                "model.reference=base needs an adapter that leaves its base as it is. Set "
-                "model.lora, without biases or a special start, or model.reference=once."
+                "model.reference=base needs an adapter that leaves the base model unchanged. Set "
+                "model.lora, with its default bias and init_lora_weights, or set "
+                "model.reference=once."
             )
         if reference == "once" or not has_base:
             self.reference_rows = self._pair_log_probs

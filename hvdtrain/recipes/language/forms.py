@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any
 
+from hvdtrain.recipes.huggingface.rows import CHAT_COLUMNS
 from hvdtrain.text import some
 
 Message = dict[str, Any]
 
-_CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 _OTHER_PROMPTS = {"question", "instruction", "query"}
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function", "environment")
@@ -57,7 +57,7 @@ def supervised(row: dict[str, Any]) -> Form:
         return _tokenized(row)
     if "prompt" in row and "completion" in row:
         return _completed(row, row["prompt"], row["completion"], "completion")
-    if column := next((name for name in _CHAT_COLUMNS if name in row), None):
+    if column := next((name for name in CHAT_COLUMNS if name in row), None):
         return Conversation(_with_system(row, _messages(row[column], column)), 0, _options(row))
     if "text" in row:
         return Continuation("", _text(row["text"], "text"))
@@ -99,9 +99,9 @@ def preference(row: dict[str, Any]) -> list[Form]:
 def prompt_of(row: dict[str, Any], as_chat: bool) -> Conversation | str:
     """Return what comes before the row's last answer."""
     row = _present(row)
-    if (column := next((n for n in (*_CHAT_COLUMNS, "prompt", "text") if n in row), None)) is None:
+    if (column := next((n for n in (*CHAT_COLUMNS, "prompt", "text") if n in row), None)) is None:
         raise RowError(f"has {some(row) or 'no values'}, but needs messages, prompt or text.")
-    value = _decoded(row[column], column) if column in _CHAT_COLUMNS else row[column]
+    value = _decoded(row[column], column) if column in CHAT_COLUMNS else row[column]
     if not isinstance(value, list) and not as_chat:
         return _text(value, column)
     messages = _with_system(row, _as_messages(value, column, "user"))
@@ -131,7 +131,10 @@ def _present(row: dict[str, Any]) -> dict[str, Any]:
 def _completed(row: dict[str, Any], prompt: Any, completion: Any, column: str) -> Form:
     if not (isinstance(prompt, list) or isinstance(completion, list)):
         if row.get("system"):
-            raise RowError("has a system message beside plain text. Write its prompt as messages.")
+            raise RowError(
+                "has a system message, but a prompt of plain text gets no chat template. Write its "
+                "prompt as a list of messages."
+            )
         return Continuation(_text(prompt, "prompt"), _text(completion, column))
     before = _with_system(row, _as_messages(prompt, "prompt", "user") if prompt != [] else [])
     after = _as_messages(completion, column, "assistant") if completion != [] else []
@@ -147,7 +150,10 @@ def _as_messages(value: Any, column: str, role: str) -> list[Message]:
 def _messages(value: Any, column: str) -> list[Message]:
     value = _decoded(value, column)
     if not (isinstance(value, list) and value and all(isinstance(each, dict) for each in value)):
-        raise RowError(f"needs a list of objects with role and content in {column!r}. Mend it.")
+        raise RowError(
+            f"needs a list of objects with role and content in {column!r}. Correct or remove that "
+            "row."
+        )
     return [_message({k: v for k, v in each.items() if v is not None}, column) for each in value]
 
 
@@ -160,10 +166,16 @@ def _message(given: Message, column: str) -> Message:
         )
     content = given.pop("content") if "content" in given else given.pop("value", None)
     if content is None and not given.get("tool_calls"):
-        raise RowError(f"has a message of the {role} with no content in {column!r}. Mend it.")
+        raise RowError(
+            f"has a message of the {role} with no content in {column!r}. Correct or remove that "
+            "row."
+        )
     if isinstance(content, list):
         if not all(isinstance(part, dict) and "text" in part for part in content):
-            raise RowError(f"has content other than text in {column!r}, such as an image.")
+            raise RowError(
+                f"has content other than text in {column!r}, such as an image. Only text can be "
+                "trained on, so remove it."
+            )
         content = "".join(_text(part["text"], column) for part in content)
     # OpenAI's files mark turns that are only context so.
     if given.get("weight", 1) not in (0, 1):
@@ -206,12 +218,17 @@ def _decoded(value: Any, column: str) -> Any:
     try:
         return json.loads(value) if isinstance(value, str) else value
     except ValueError as error:
-        raise RowError(f"has text that is not JSON in {column!r} ({error}). Mend it.") from error
+        raise RowError(
+            f"has text that is not JSON in {column!r} ({error}). Correct or remove that row."
+        ) from error
 
 
 def _text(value: Any, column: str) -> str:
     if isinstance(value, list | dict | bytes):
-        raise RowError(f"has a {type(value).__name__} in {column!r}, where text is due. Mend it.")
+        raise RowError(
+            f"has a {type(value).__name__} in {column!r}, but needs text there. Correct or remove "
+            "that row."
+        )
     return checked_text(str(value))
 
 
@@ -231,7 +248,9 @@ def _tokenized(row: dict[str, Any]) -> Tokenized:
         if not (isinstance(values, list) and len(values) == len(ids)) or not all(
             isinstance(each, int) for each in values
         ):
-            raise RowError(f"needs a whole number for each token in {name!r}. Mend it.")
+            raise RowError(
+                f"needs a whole number for each token in {name!r}. Correct or remove that row."
+            )
     labels, real = row.get("labels", ids), row.get("attention_mask", [1] * len(ids))
     if any(label not in (token, -100) for token, label in zip(ids, labels, strict=True)):
         raise RowError("has labels that are neither its input_ids nor -100. Do not shift them.")

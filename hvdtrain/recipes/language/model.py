@@ -15,13 +15,18 @@ from hvdtrain.recipes.huggingface.model import HuggingFace
 from hvdtrain.recipes.language.batches import Example, TokenBatch, ids_of
 from hvdtrain.recipes.language.prompts import ChatPrompts
 from hvdtrain.recipes.language.scoring import Scorer
+from hvdtrain.recipes.settings import (
+    check_count,
+    is_number,
+    require,
+)
 
 # Of plain text, a sample goes on from this many tokens.
 _PROMPT_TOKENS = 16
 
 
 class LanguageModel(HuggingFace):
-    """`dropout` replaces all of the model's own rates.
+    """`dropout` replaces all of the model's own dropout probabilities.
 
     An evaluation generates answers to the first `samples` examples of each set, as a report.
     `text_data` and `chat` come from the training set's metadata; `HuggingFace` has the rest.
@@ -44,10 +49,9 @@ class LanguageModel(HuggingFace):
         text_data: Mapping[str, Any] | None = None,
         chat: Mapping[str, Any] | None = None,
     ) -> None:
-        if type(samples) is not int or samples < 0:
-            raise UsageError(f"model.samples is {samples!r}, but must be a number of examples.")
-        if dropout is not None and not (type(dropout) in (int, float) and 0 <= dropout < 1):
-            raise UsageError(f"model.dropout is {dropout!r}, but must be at least 0 and below 1.")
+        check_count("model.samples", samples, least=0)
+        is_chance = dropout is None or (is_number(dropout) and 0 <= dropout < 1)
+        require(is_chance, "model.dropout", dropout, "at least 0 and below 1")
         more: dict[str, Any] = {
             "lora": lora,
             "from_config": from_config,
@@ -66,7 +70,7 @@ class LanguageModel(HuggingFace):
         )
         if not self._continues:
             raise UsageError(
-                f"model.kind={kind} is no causal language model. Use model=huggingface."
+                f"model.kind={kind} is not a causal language model. Use model=huggingface."
             )
         self._chat, self._samples, self._score = dict(chat or {}), samples, Scorer(self.model)
         if dropout is not None:

@@ -15,7 +15,10 @@ class Pretraining(LanguageModel):
 
     def initialize(self, module: Module) -> None:
         if self._adapter:
-            raise UsageError("model=pretraining takes no model.lora. Set model=language_model.")
+            raise UsageError(
+                "model=pretraining cannot train an adapter. Remove model.lora, or set "
+                "model=language_model."
+            )
         if self._is_new and module in self._owners:
             self._owners[module]._init_weights(module)
 

@@ -36,7 +36,9 @@ def data_files(files: list[File], suffixes: Sequence[str]) -> list[File]:
     files = [file for file in files if not _ABOUT_THE_DATA.fullmatch(file.name)]
     chosen = [file for file in files if suffix(file.name) in suffixes]
     if others := [file for file in files if suffix(file.name) not in suffixes]:
-        log.warning(f"Not read, being none of {' '.join(suffixes)}: {some(others, 3)}.")
+        log.warning(
+            f"Files that do not end in one of {' '.join(suffixes)} are not read: {some(others, 3)}."
+        )
     splits = {word.lower() == "train": f for f in chosen for word in _SPLIT.findall(f.name)[-1:]}
     if len(splits) > 1:
         raise UsageError(
@@ -75,7 +77,9 @@ def read_rows(
         for unit, number, row in read_json(file, encoding, longest=LONGEST_LINE):
             if not isinstance(row, dict):
                 keys = " and ".join(forms[0])
-                raise UsageError(f"{file}, {unit} {number}, is not an object with {keys}. Mend it.")
+                raise UsageError(
+                    f"{file}, {unit} {number}, is not an object with {keys}. Correct or remove it."
+                )
             yield number, row
     elif kind in TABLES:
         yield from _table_rows(file, forms, encoding)
@@ -83,7 +87,7 @@ def read_rows(
         wanted = {name for form in forms for name in form} if only_those else set()
         yield from enumerate(_arrow_rows(file, wanted), 1)
     else:
-        raise UsageError(f"{file} is none of {' '.join(ROWS)}. Convert or rename it.")
+        raise UsageError(f"{file} does not end in one of {' '.join(ROWS)}. Convert or rename it.")
 
 
 def _table_rows(

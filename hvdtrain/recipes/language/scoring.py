@@ -132,8 +132,8 @@ class Scorer:
                 fits = ours.shape == own.shape and _distance(ours, own) < self._rounding(batch)
         if not fits and self._is_separable is None:
             log.warning(
-                f"{type(self._model).__name__} changes its logits in a way of its own, so all of "
-                "them are held at once. That needs more memory."
+                f"{type(self._model).__name__} changes its logits after the output layer, so they "
+                "cannot be computed in chunks, and all are held at once. That needs more memory."
             )
         return fits
 

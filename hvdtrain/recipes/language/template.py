@@ -143,8 +143,8 @@ class ChatTemplate:
             )
         except Exception as error:  # a template may raise anything
             raise RowError(
-                f"is refused by the chat template ({type(error).__name__}: {error}). Mend it, or "
-                "set data.train.template."
+                f"is refused by the chat template ({type(error).__name__}: {error}). Correct that "
+                "row, or set data.train.template."
             ) from error
 
 

@@ -31,12 +31,15 @@ class TokenFile(Shard):
     def quick_index(self) -> Index:
         start, end = (self._bytes(at) for at in (0, max(0, self.size - _SAMPLE)))
         if self.path.name.endswith(".gz") or start.startswith((b"PK\x03\x04", b"version https")):
-            raise UsageError(f"{self.path} is an archive or a Git LFS pointer, not token ids.")
+            raise UsageError(
+                f"{self.path} is an archive or a Git LFS pointer, not token ids. Unpack it, or run "
+                "git lfs pull."
+            )
         offset, dtype = self._npy(start) if suffix(self.path.name) == ".npy" else self._bin(start)
         if (self.size - offset) % dtype.itemsize:
             raise UsageError(
-                f"{self.path} is no whole number of {dtype} tokens. Copy it again, or set "
-                "data.train.dtype."
+                f"{self.path} does not hold a whole number of {dtype} tokens. Copy it again, or "
+                "set data.train.dtype."
             )
         sample = np.frombuffer(start[offset : len(start) - (len(start) - offset) % 8], dtype)
         check_ids(sample, self._ids, self.path)
@@ -70,7 +73,8 @@ class TokenFile(Shard):
             ) from error
         if len(shape) != 1 or dtype.kind not in "iu":
             raise UsageError(
-                f"{self.path} holds {dtype} of the shape {shape}. Save one row of ids."
+                f"{self.path} holds {dtype} of the shape {shape}. Save the ids as a "
+                "one-dimensional array of integers."
             )
         if self.size - stream.tell() != shape[0] * dtype.itemsize:
             raise UsageError(f"{self.path} lacks some of its {shape[0]:,} tokens. Copy it again.")
@@ -86,6 +90,6 @@ def check_ids(ids: np.ndarray, count: int, where: object) -> None:
     if len(ids) and not 0 <= ids.min() <= ids.max() < count:
         raise UsageError(
             f"{where} has the token {ids.min() if ids.min() < 0 else ids.max()}, read as "
-            f"{ids.dtype}, but the tokenizer has {count:,}. Set data.train.tokenizer to the one "
-            "that made the file, or data.train.dtype."
+            f"{ids.dtype}, but the tokenizer has only {count:,} ids. Set data.train.tokenizer to "
+            "the one that made the file, or data.train.dtype."
         )

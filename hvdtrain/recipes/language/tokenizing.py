@@ -185,7 +185,7 @@ def summed(shards: ShardSet, count: str) -> int:
 def warn_of_remarks(shards: ShardSet, noun: str) -> None:
     files = zip(shards.shards, shards.metadata, strict=True)
     if empty := [shard.path for shard, notes in files if not notes["bytes"]]:
-        log.warning(f"Nothing to train on or score is in {some(empty, 3)}.")
+        log.warning(f"There is nothing to train on or score in {some(empty, 3)}.")
     places: dict[str, list[str]] = {}
     for shard, notes in zip(shards.shards, shards.metadata, strict=True):
         for words, lines in notes["remarks"].items():

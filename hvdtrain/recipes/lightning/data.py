@@ -97,8 +97,9 @@ class Loaders:
                 len(sampler) != count or not sampler.replacement
             ):
                 yield (
-                    f"{where}'s sampler gives only its weights: an epoch has {count:,} draws, "
-                    "whatever its num_samples and replacement. Set the length by train.max_steps."
+                    f"{where}'s sampler is used only for its weights: an epoch has {count:,} "
+                    "draws, whatever its num_samples and replacement. Set the length by "
+                    "train.max_steps."
                 )
             if loader.drop_last and count % size:
                 yield (
@@ -116,8 +117,8 @@ class Loaders:
             )
         if self.is_datamodule and overrides(self.owner, "state_dict"):
             yield (
-                f"{self.name}.state_dict is not saved. The place in the epoch is; keep no other "
-                "state in the data."
+                f"{self.name}.state_dict is not saved. A resume keeps its position in the epoch "
+                "without it; keep no other state in the data."
             )
 
 
@@ -212,7 +213,8 @@ class LightningData:
         if is_training and len(loaders) > 1:
             raise UsageError(
                 f"{where} returns {len(loaders)} loaders, but a microbatch comes from one data "
-                "set. Return one whose examples pair theirs, or use a Mixture: see docs/mixing.md."
+                "set. Return one loader whose examples combine theirs, or use a Mixture: see "
+                "docs/mixing.md."
             )
         return [_part(loader, where, is_training) for loader in loaders]
 
@@ -240,8 +242,9 @@ def _part(loader: Any, where: str, is_training: bool) -> _Part:
     dataset: Any = loader.dataset
     if isinstance(dataset, data.IterableDataset):
         raise UsageError(
-            f"{where} reads a {type(dataset).__name__}, which cannot be indexed, and so cannot be "
-            "planned or resumed. Give it __len__ and __getitem__ in place of __iter__."
+            f"{where} reads a {type(dataset).__name__}, which cannot be indexed, so its batches "
+            "cannot be assigned to ranks or resumed. Give it __len__ and __getitem__ in place of "
+            "__iter__."
         )
     if loader.batch_sampler is None:
         raise UsageError(

@@ -123,7 +123,8 @@ class Fitting(Hook):
         if versions != [parameter._version for parameter in self._module.parameters()]:
             log.warning(
                 f"{type(self._module).__name__} has changed its weights after the last checkpoint, "
-                "which lacks that. Do it in on_train_epoch_end, and give the run whole epochs."
+                "so that change is not saved. Make it in on_train_epoch_end, and train for a whole "
+                "number of epochs."
             )
         if datamodule := self._trainer.datamodule:
             datamodule.teardown(stage="fit")
@@ -227,8 +228,8 @@ class Fitting(Hook):
         if changed:
             trainer.findings.warn(
                 f"{method} changes {some(dict.fromkeys(changed))}, but examples are read ahead or "
-                "from a copy, so that comes late or never. Give the data set a set_epoch(epoch), "
-                "and name it in data.train._target_ in place of data=lightning."
+                "from a copy, so the change takes effect late or never. Give the data set a "
+                "set_epoch(epoch), and name it in data.train._target_ in place of data=lightning."
             )
 
     def _call(self, method: str, *arguments: Any, step: int | None = None) -> None:
@@ -245,7 +246,7 @@ class Fitting(Hook):
         if self._schedulers.group_sizes() != sizes:
             raise UsageError(
                 f"{method} adds to the optimizer, or replaces it. Give it all the parameters in "
-                "configure_optimizers, frozen ones too, and thaw those when they are due."
+                "configure_optimizers, frozen ones too, and unfreeze those later."
             )
         self._note(trainer._results.take())
 

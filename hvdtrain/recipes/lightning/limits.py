@@ -18,12 +18,12 @@ _NEVER_CALLED = {
         "optim.skip_norm act on the gradient"
     ),
     ("backward", "on_before_backward", "optimizer_zero_grad", "on_validation_model_zero_grad"): (
-        "The engine runs backward and clears the gradients; move other work to training_step"
+        "hvdtrain runs backward and clears the gradients; move other work to training_step"
     ),
     ("on_validation_model_train",): "Each layer goes back to its mode after an evaluation",
     ("configure_sharded_model",): "Name it configure_model",
     ("training_epoch_end", "validation_epoch_end", "training_step_end", "validation_step_end"): (
-        "Nor does Lightning 2: collect outputs in a list, and use the on_*_epoch_end hooks"
+        "Lightning 2 does not either: collect outputs in a list, and use the on_*_epoch_end hooks"
     ),
 }
 _CALLBACKS = {
@@ -44,14 +44,17 @@ def require_trainable(module: Any) -> None:
     if not overrides(module, "training_step"):
         raise UsageError(f"{name} has no training_step. Give it one.")
     if not module.automatic_optimization:
-        raise UsageError(f"{name} optimizes manually, but the engine takes the steps. {USE_PHASES}")
+        raise UsageError(
+            f"{name} optimizes manually, but hvdtrain runs backward and steps the optimizer "
+            f"itself. {USE_PHASES}"
+        )
     arguments = inspect.signature(module.training_step).parameters
     if "optimizer_idx" in arguments:
         raise UsageError(f"{name}.training_step takes an optimizer_idx. {USE_PHASES}")
     if "dataloader_iter" in arguments:
         raise UsageError(
-            f"{name}.training_step takes a dataloader_iter, but the engine plans the batches. "
-            "Let it take (batch, batch_idx)."
+            f"{name}.training_step takes a dataloader_iter, but hvdtrain makes the batches. Let it "
+            "take (batch, batch_idx)."
         )
 
 

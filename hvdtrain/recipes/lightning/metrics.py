@@ -51,8 +51,8 @@ class Metrics:
                 if name not in chosen:
                     if trains and metric._update_count != counts[name]:
                         self._findings.warn(
-                            f"The state of self.{name} cannot be added up, so in training it "
-                            "covers one rank's share. Log its value for each batch instead."
+                            f"The state of self.{name} cannot be summed over ranks, so in training "
+                            "it covers one rank's share. Log its value for each batch instead."
                         )
                     continue
                 if metric._computed is not None:

@@ -77,9 +77,10 @@ def recording(trainer: Trainer, metrics: Metrics, method: str) -> Iterator[Captu
     capture.tensors = {"lists": added, "metrics": updates, "stops": trainer.should_stop}
     if changed:
         trainer.findings.warn(
-            f"{method} changes {some((f'self.{name}' for name in changed), 4)}, which on several "
-            "ranks follows one rank's share of the batches. If a result depends on it, append to "
-            "a list, use self.log or torchmetrics, or count by self.global_step."
+            f"{method} changes {some((f'self.{name}' for name in changed), 4)}, but on several "
+            "ranks each copy of the module sees only its own share of the batches. If a result "
+            "depends on it, append to a list, use self.log or torchmetrics, or count by "
+            "self.global_step."
         )
     if _settings(trainer) != settings:
         trainer.findings.refuse(
@@ -89,9 +90,9 @@ def recording(trainer: Trainer, metrics: Metrics, method: str) -> Iterator[Captu
         )
     if any(each.requires_grad != before for each, before in trained):
         trainer.findings.refuse(
-            "training_step or on_train_batch_start freezes or thaws parameters, but the ranks "
-            "agree on those before a step. Do it in the constructor, on_train_epoch_start or "
-            "on_train_batch_end."
+            "training_step or on_train_batch_start freezes or unfreezes parameters, but the ranks "
+            "must agree on those before a step starts. Do it in the constructor, "
+            "on_train_epoch_start or on_train_batch_end."
         )
 
 

@@ -252,7 +252,7 @@ class Lightning(Wrapper, Adapter):
             if len(lengths) != 1 and not hasattr(batch, "num_graphs"):
                 taken = "the first tensor's length" if size else "1"
                 findings.warn(
-                    f"The batch in {method} does not show its size, so its weight beside other "
+                    f"The batch in {method} does not show its size, so its weight in the mean over "
                     f"batches is {taken}. Log the loss with batch_size=..."
                 )
         return size or 1

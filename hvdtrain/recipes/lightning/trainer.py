@@ -195,9 +195,9 @@ class Trainer:
     def _all_gather(self, tensor: Any, *arguments: Any, **options: Any) -> Any:
         if self.in_microbatch and self.training:
             self.findings.refuse(
-                "training_step calls self.all_gather, but ranks need not be at the same "
-                "microbatch, and the loss would depend on their number. For a loss over the whole "
-                "global batch, write a task with a joint loss: see docs/joint-losses.md."
+                "training_step calls self.all_gather, but ranks may run different numbers of "
+                "microbatches, and the loss would depend on their number. For a loss over the "
+                "whole global batch, write a task with a joint loss: see docs/joint-losses.md."
             )
         return tensor  # an epoch's lists are whole already
 

@@ -11,6 +11,12 @@ from torch import Tensor
 
 from hvdtrain import UsageError
 from hvdtrain.data.formats.folders import files_in
+from hvdtrain.recipes.settings import (
+    check_count,
+    check_fraction,
+    is_number,
+    require,
+)
 from hvdtrain.recipes.speech import audio
 from hvdtrain.text import some
 
@@ -26,20 +32,25 @@ class Noise:
     snr: Sequence[float] = (10, 20)
 
     def __post_init__(self) -> None:
-        if not 0 <= self.probability <= 1 or len(self.snr) != 2:
-            raise ValueError("probability must be from 0 to 1, and snr a range such as [10,20]")
+        check_fraction("probability", self.probability)
+        is_range = isinstance(self.snr, Sequence) and list(map(is_number, self.snr)) == [True, True]
+        require(is_range, "snr", self.snr, "a range in decibels, such as [10,20]")
 
     @cached_property
     def files(self) -> list[str]:
         files = files_in([self.path] if isinstance(self.path, str) else self.path, audio.SUFFIXES)
         if self.path and not files:
-            raise UsageError(f"noise.path={self.path} holds no audio files. Check the path.")
+            raise UsageError(
+                f"data.train.noise.path={self.path} holds no audio files. Check the path."
+            )
         return files
 
     def check(self, lengths: Sequence[float | str]) -> None:
         """Refuse `files` that cannot be read, and report empty ones, given their lengths."""
         if faults := [each for each in lengths if isinstance(each, str)]:
-            raise UsageError(f"noise.path has {some(faults, 3)}. Remove or convert such files.")
+            raise UsageError(
+                f"data.train.noise.path has {some(faults, 3)}. Remove or convert such files."
+            )
         if empty := [file for file, each in zip(self.files, lengths, strict=True) if not each]:
             log.warning(f"No noise comes from {some(empty, 3)}: each has {audio.NO_SAMPLES}.")
 
@@ -65,9 +76,9 @@ class SpecAugment:
     time_share: float = 0.2
 
     def __post_init__(self) -> None:
-        *counts, share = vars(self).values()
-        if not all(isinstance(n, int) and n >= 0 for n in counts) or not 0 <= share <= 1:
-            raise ValueError("masks and widths must be whole numbers, and time_share from 0 to 1")
+        for key in ("frequency_masks", "frequency_width", "time_masks", "time_width"):
+            check_count(key, getattr(self, key), least=0)
+        check_fraction("time_share", self.time_share)
 
     def apply(self, frames: Tensor) -> None:
         if not (self.frequency_masks or self.time_masks):

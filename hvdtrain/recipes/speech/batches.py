@@ -54,5 +54,7 @@ def _seconds(file: str) -> float:
     if not seconds:
         log.warning(f"{file} is transcribed as silence, since it has {audio.NO_SAMPLES}.")
     if seconds > LONGEST_SECONDS:
-        raise UsageError(f"{file} lasts {seconds:.0f} s; the limit is {LONGEST_SECONDS}. Split it.")
+        raise UsageError(
+            f"{file} lasts {seconds:.0f} s; the limit is {LONGEST_SECONDS} s. Split it."
+        )
     return seconds

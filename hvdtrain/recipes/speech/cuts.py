@@ -66,7 +66,7 @@ class LhotseCuts(Speech):
                 raise ValueError(f"its starts and durations must be numbers, but are {times}")
             stored = _stored(cut) if cut.has_features and "features" not in lacks else None
         except (AssertionError, AttributeError, KeyError, TypeError, ValueError) as error:
-            raise UsageError(f"{where} is no cut that lhotse can read ({error!r}).") from error
+            raise UsageError(f"{where} is not a cut that lhotse can read ({error!r}).") from error
         text = " ".join(str(s.text) for s in said) if said else None
         fault = lacks.get("audio") if cut.has_recording else "it has no recording"
         if fault and "features" in lacks:

@@ -14,13 +14,19 @@ from torch import Tensor
 from hvdtrain import UsageError
 from hvdtrain.config.urls import is_url
 from hvdtrain.files import cache_folder, short_hash
+from hvdtrain.recipes.settings import (
+    check_positive,
+    check_switch,
+    is_number,
+    require,
+)
 from hvdtrain.recipes.speech import audio
 from hvdtrain.recipes.speech.augment import Noise, SpecAugment
 from hvdtrain.recipes.speech.batches import LONGEST_SECONDS, padded
 from hvdtrain.recipes.speech.feature_cache import FeatureCache
 from hvdtrain.recipes.speech.features import Features
 from hvdtrain.recipes.speech.index import FRAMES, SPEED, Index, Utterance
-from hvdtrain.recipes.speech.settings import settings
+from hvdtrain.recipes.speech.sections import section
 from hvdtrain.recipes.speech.validation import Validation, at_speed
 from hvdtrain.recipes.speech.vocabulary import Units, Vocabulary, restored, words_of
 from hvdtrain.text import some
@@ -62,17 +68,21 @@ class Speech(ABC):
             p if is_url(p) else os.path.abspath(os.path.expanduser(p)) for p in map(str, paths)
         ]
         self.allow_commands, self.encoding = allow_commands, encoding
-        self._units, self._asked = (
-            settings(Units, units, "units"),
-            settings(Features, features, "features"),
-        )
-        self._noise = settings(Noise, noise, "noise")
-        self._masks = settings(SpecAugment, spec_augment, "spec_augment")
-        numbers = isinstance(speeds, list | tuple) and all(
-            isinstance(s, int | float) for s in speeds
-        )
-        if not (numbers and speeds and min(speeds) >= 0.5 and max(speeds) <= 2):
-            raise UsageError(f"speeds={speeds} must list numbers from 0.5 to 2, as in [0.9,1,1.1].")
+        where = "data.train" if training else "data.val"
+        self._units = section(Units, units, "model.units")
+        self._asked = section(Features, features, f"{where}.features")
+        self._noise = section(Noise, noise, f"{where}.noise")
+        self._masks = section(SpecAugment, spec_augment, f"{where}.spec_augment")
+        is_list = isinstance(speeds, list | tuple) and speeds
+        are_speeds = is_list and all(is_number(each) and 0.5 <= each <= 2 for each in speeds)
+        wanted = "a list of numbers from 0.5 to 2, such as [0.9,1,1.1]"
+        require(are_speeds, f"{where}.speeds", speeds, wanted)
+        if max_seconds is not None:
+            check_positive(f"{where}.max_seconds", max_seconds)
+        check_switch(f"{where}.cache_features", cache_features)
+        check_switch("data.stored_features", stored_features)
+        check_switch("data.skip_bad", skip_bad)
+        check_switch("data.allow_commands", allow_commands)
         self._speeds, self._given = list(speeds), vocabulary
         self._caching, self._may_use_stored = cache_features, stored_features
         self._name = short_hash(_VERSION, type(self).__name__, self.paths, os.getcwd())

@@ -33,7 +33,8 @@ class FeatureCache:
         if needed > free:
             raise UsageError(
                 f"The features take {byte_size(needed)}, but {self._file.parent} has "
-                f"{byte_size(free)} free. Move HVDTRAIN_CACHE, or set cache_features=false."
+                f"{byte_size(free)} free. Set HVDTRAIN_CACHE to a larger disk, or set "
+                "data.train.cache_features=false."
             )
         count, workers = len(self._edges) - 1, min(len(os.sched_getaffinity(0)), 16)
         with replacing(self._file) as staging:

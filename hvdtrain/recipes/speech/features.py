@@ -8,6 +8,14 @@ import torch
 from torch import Tensor
 
 from hvdtrain import UsageError
+from hvdtrain.recipes.settings import (
+    check_choice,
+    check_count,
+    check_number,
+    check_switch,
+    is_number,
+    require,
+)
 
 _WINDOW_SECONDS = 0.025
 _PRE_EMPHASIS = 0.97
@@ -29,10 +37,12 @@ class Features:
     extractor: str | None = None
 
     def __post_init__(self) -> None:
-        if self.style not in ("kaldi", "lingvo"):
-            raise ValueError("style must be kaldi or lingvo")
-        if self.sample_rate < 2000 or self.bins < 1 or self.hop < 1:
-            raise ValueError("sample_rate must be at least 2000, and bins and shift above 0")
+        check_choice("style", self.style, ("kaldi", "lingvo"))
+        check_number("sample_rate", self.sample_rate, least=2000)
+        check_count("bins", self.bins)
+        is_shift = is_number(self.shift) and self.hop >= 1
+        require(is_shift, "shift", self.shift, "a time in seconds, at least one sample long")
+        check_switch("normalize", self.normalize)
 
     @property
     def kind(self) -> str:

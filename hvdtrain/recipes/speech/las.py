@@ -7,10 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hvdtrain import UsageError
 from hvdtrain.data.transfer import sent
 from hvdtrain.recipes.recurrent import TwoWayLSTM, lstm
 from hvdtrain.recipes.search import Search
+from hvdtrain.recipes.settings import (
+    check_choice,
+    check_count,
+    check_fraction,
+    require,
+)
 from hvdtrain.recipes.speech.frames import Frames
 from hvdtrain.recipes.speech.recognizer import Recognizer
 from hvdtrain.recipes.speech.speller import Memory, attend, spell
@@ -67,10 +72,18 @@ class ListenAttendSpell(Recognizer):
         beam: int = 8,
     ) -> None:
         super().__init__(features, vocabulary)
-        if not isinstance(self.vocabulary, Tokens):
-            raise UsageError("This model spells. Set model.units.kind=graphemes or pieces.")
-        if min(layers, beam) < 1 or init not in ("lingvo", "small"):
-            raise UsageError("Set model.layers>=1, model.beam>=1, and model.init=lingvo or small.")
+        wanted = "graphemes or pieces, since this model predicts characters or word pieces"
+        require(isinstance(self.vocabulary, Tokens), "model.units.kind", vocabulary["kind"], wanted)
+        check_count("model.width", width)
+        check_count("model.layers", layers)
+        check_count("model.channels", channels)
+        check_count("model.embedding", embedding)
+        check_count("model.attention", attention)
+        if norm_momentum is not None:  # BatchNorm then keeps a plain average
+            check_fraction("model.norm_momentum", norm_momentum)
+        check_fraction("model.label_smoothing", label_smoothing)
+        check_choice("model.init", init, ("lingvo", "small"))
+        check_count("model.beam", beam)
         self.label_smoothing, self.search = label_smoothing, Search(START, END, beam, 0, 0)
         self.listener = Listener(self.features.bins, channels, width, layers, norm_momentum)
         self.embedding = nn.Embedding(len(self.vocabulary), embedding)

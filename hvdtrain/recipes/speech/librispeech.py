@@ -23,14 +23,16 @@ class LibriSpeech(Speech):
                 for key, (number, text) in read_table(entry.path, self.encoding).items():
                     if texts.setdefault(key, text) != text:
                         raise UsageError(
-                            f"{entry.path}, line {number}, gives {key} other words than an earlier "
-                            "file. Keep one transcript."
+                            f"{entry.path}, line {number}, gives {key} a different transcript from "
+                            "an earlier file's. Keep one transcript."
                         )
             elif (
                 suffix.lower() in audio.SUFFIXES
                 and files.setdefault(name, entry.path) != entry.path
             ):
-                raise UsageError(f"{files[name]} and {entry.path} have one id. Keep one of them.")
+                raise UsageError(
+                    f"{files[name]} and {entry.path} have the same utterance id. Keep one of them."
+                )
         for (name, file), seconds in zip(files.items(), self.lengths(files.values()), strict=True):
             if isinstance(seconds, str):
                 yield Utterance(name, texts.get(name), fault=seconds)

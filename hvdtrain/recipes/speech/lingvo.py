@@ -61,8 +61,8 @@ def _scan(file: BinaryIO) -> tuple[list[Any], list[Any]]:
             or len(record["frames"]) % _STORED.bins
         ):
             raise LookupError(
-                f"the record at offset {offset} is not Lingvo's: it needs uttid, and frames of "
-                f"{_STORED.bins} values. It has {', '.join(sorted(record))}."
+                f"the record at offset {offset} is not in Lingvo's format: it needs uttid, and "
+                f"frames of {_STORED.bins} values. It has {', '.join(sorted(record))}."
             )
         name, *texts = (
             v.decode(errors="replace") for v in (record["uttid"][0], *record.get("transcript", []))

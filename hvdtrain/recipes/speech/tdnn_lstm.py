@@ -8,9 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hvdtrain import UsageError
 from hvdtrain.data.transfer import sent
 from hvdtrain.recipes.recurrent import lstm
+from hvdtrain.recipes.settings import (
+    check_choice,
+    check_count,
+    check_fraction,
+    check_number,
+    check_positive,
+    require,
+)
 from hvdtrain.recipes.speech.decoder import Decoder
 from hvdtrain.recipes.speech.forward_backward import denominator, numerator
 from hvdtrain.recipes.speech.frames import Frames
@@ -61,10 +68,15 @@ class TdnnLstm(Recognizer):
         beam: float = 20.0,
     ) -> None:
         super().__init__(features, vocabulary)
-        if not isinstance(self.vocabulary, Phones):
-            raise UsageError("This model scores phones. Set model.units.kind=lexicon.")
-        if criterion not in ("mmi", "ctc") or beam <= 0:
-            raise UsageError("Set model.criterion=mmi or ctc, and model.beam above 0.")
+        wanted = "lexicon, since this model predicts phones"
+        require(isinstance(self.vocabulary, Phones), "model.units.kind", vocabulary["kind"], wanted)
+        check_count("model.width", width)
+        check_count("model.layers", layers, least=0)
+        check_fraction("model.dropout", dropout)
+        check_choice("model.criterion", criterion, ("mmi", "ctc"))
+        check_number("model.denominator_scale", denominator_scale, least=0)
+        check_number("model.lm_weight", lm_weight, least=0)
+        check_positive("model.beam", beam)
         self.stride, phones = vocabulary["stride"], len(self.vocabulary.lexicon.phones)
         self.convolutions = nn.ModuleList(
             _AlongTime(inputs, width, 3, stride, padding=1)

@@ -49,7 +49,9 @@ class Validation:
         if not utterances:
             raise UsageError(f"{self.name} holds no utterances. Check the path.")
         if twice := [name for name, n in Counter(each.id for each in utterances).items() if n > 1]:
-            raise UsageError(f"{self.name} has ids twice: {some(twice)}. Keep one of each.")
+            raise UsageError(
+                f"{self.name} has repeated utterance ids: {some(twice)}. Keep one of each."
+            )
         return sorted(utterances, key=lambda utterance: utterance.id)
 
     def features(self, found: list[Utterance], asked: Features, noisy: bool) -> Features:
@@ -79,7 +81,10 @@ class Validation:
         if self.speeds != [1] or noisy:
             if with_audio == count:
                 return replace(asked, stored=False)
-            log.warning(f"{self.name} has features without audio, so it gets no speeds or noise.")
+            log.warning(
+                f"{self.name} has features without audio, so data.train.speeds and "
+                "data.train.noise have no effect."
+            )
         if stored.extractor:
             log.warning(
                 f"{self.name} has stored {stored.extractor} features, not log-mel, so the model "
@@ -113,8 +118,8 @@ class Validation:
             report = f"{self.name} has{bad.describe(self.place.with_suffix('.bad'))}"
             if not (self.skip_bad and good):
                 remedy = ", or leave them out with data.skip_bad=true" if good else ""
-                raise UsageError(f"{report}\nMend them{remedy}.")
-            log.warning(f"{report} They are left out, as skip_bad allows.")
+                raise UsageError(f"{report}\nCorrect them{remedy}.")
+            log.warning(f"{report} They are left out, as data.skip_bad allows.")
         return good
 
     def examples(
@@ -143,7 +148,10 @@ class Validation:
             log.warning(f"Scored as silence in {self.name}: {some(empty, 5)}, with {NO_SAMPLES}.")
         if unknown := [word for word, _ in counts.most_common() if not vocabulary.knows(word)]:
             share = sum(map(counts.__getitem__, unknown)) / counts.total()
-            log.warning(f"{share:.2%} of the words of {self.name} are unknown: {some(unknown, 5)}.")
+            log.warning(
+                f"{share:.2%} of the words of {self.name} are not in the model's vocabulary: "
+                f"{some(unknown, 5)}."
+            )
         return examples
 
     def _why_unusable(
@@ -152,11 +160,11 @@ class Validation:
         if not words:
             return "an empty transcript"
         if frames * features.shift > self.longest + 1e-6:
-            return f"over max_seconds={self.longest:g}"
+            return f"audio longer than data.train.max_seconds={self.longest:g}"
         if frames < LEAST_FRAMES:
             return f"under {LEAST_FRAMES * features.shift:g} s of audio"
         if not vocabulary.fits(words, frames):
-            return "a transcript too long for its frames or for units.max_length"
+            return "a transcript too long for its frames or for model.units.max_length"
         return None
 
 

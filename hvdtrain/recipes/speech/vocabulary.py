@@ -15,6 +15,12 @@ from torch.nn.utils.rnn import pad_sequence
 from hvdtrain import UsageError
 from hvdtrain.data.formats.text_files import read_lines
 from hvdtrain.recipes.extras import optional
+from hvdtrain.recipes.settings import (
+    check_choice,
+    check_count,
+    check_number,
+    require,
+)
 from hvdtrain.recipes.speech import graphs, lexicon, lexicon_file
 
 UNKNOWN, START, END = range(3)
@@ -39,12 +45,12 @@ class Units:
     stride: int = 3
 
     def __post_init__(self) -> None:
-        if self.kind not in ("graphemes", "pieces", "lexicon"):
-            raise ValueError("kind must be graphemes, pieces or lexicon")
-        if min(self.size, self.max_length, self.stride) < 1:
-            raise ValueError("size, max_length and stride must be at least 1")
-        if self.kind == "graphemes" and self.path:
-            raise ValueError("graphemes take no path. Set kind=pieces to use a file")
+        check_choice("kind", self.kind, ("graphemes", "pieces", "lexicon"))
+        check_count("size", self.size)
+        check_number("max_length", self.max_length, least=1)
+        check_count("stride", self.stride)
+        if self.kind == "graphemes":
+            require(not self.path, "path", self.path, "null unless kind is pieces or lexicon")
 
     def vocabulary(self, texts: Sequence[str]) -> "Vocabulary":
         upper = sum(map(str.isupper, texts)) * 2 > len(texts)
@@ -82,7 +88,8 @@ class Units:
         except RuntimeError as error:
             reason = str(error).rsplit("] ", 1)[-1]
             raise UsageError(
-                f"{self.size} pieces do not fit: {reason} Raise units.size."
+                f"No vocabulary of {self.size} word pieces fits the transcripts: {reason} Raise "
+                "model.units.size."
             ) from error
         learnt = library.SentencePieceProcessor(model_proto=model.getvalue())
         return [learnt.id_to_piece(number) for number in range(learnt.vocab_size())]

@@ -19,6 +19,11 @@ from torch.nn.utils.rnn import pad_sequence
 from hvdtrain import UsageError
 from hvdtrain.data.formats.records import read_plain
 from hvdtrain.files import cache_folder, replace_file, replacing, short_hash
+from hvdtrain.recipes.settings import (
+    check_count,
+    check_positive,
+    check_switch,
+)
 from hvdtrain.recipes.translation.pairs import Pairs
 from hvdtrain.recipes.translation.tokenizer import (
     UNK,
@@ -59,6 +64,11 @@ class ParallelText:
         header: bool | None = None,
         tokenizer: Mapping[str, Any] | None = None,
     ) -> None:
+        if not (vocabulary or tokenizer):
+            check_count("data.train.pieces", pieces)
+        if training:
+            check_positive("data.train.max_length", max_length)
+        check_switch("data.header", header)
         files = [path] if isinstance(path, str | Path) else path
         trained = [(tokenizer or {}).get(name) for name in ("sides", "places")]
         self._pairs = Pairs(

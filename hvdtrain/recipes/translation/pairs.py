@@ -46,9 +46,13 @@ class Pairs:
         if self.columns is not None and (
             isinstance(self.columns, str | int) or len(self.columns) != 2
         ):
-            raise UsageError(f"columns={self.columns} must name two: the source and the target.")
+            raise UsageError(
+                f"data.columns={self.columns} must name two columns: the source and the target."
+            )
         if self.columns and self.columns[0] == self.columns[1]:
-            raise UsageError(f"columns={self.columns} names one column twice. Name two.")
+            raise UsageError(
+                f"data.columns={self.columns} names one column twice. Name two different ones."
+            )
 
     def __iter__(self) -> Iterator[tuple[int, str, str]]:
         self.sides, self.remarks = None, []
@@ -64,7 +68,10 @@ class Pairs:
             if doubt := doubt_about_plain(file, line):
                 self._remark(doubt)
         if self.columns:
-            self._remark(f"columns={self.columns} does not apply to {self.files[0]}: no table.")
+            self._remark(
+                f"data.columns={self.columns} does not apply to {self.files[0]}, which is not a "
+                "table."
+            )
         place, names = self._header_among(start), []
         endings = [suffix(file)[1:] for file in self.files]
         if place is None:
@@ -153,8 +160,8 @@ class Pairs:
             by_program = any(unquoted(name) != name for name in header.split("\t"))
         if by_program:
             self._remark(
-                f"The quotation marks round the cells of {self.files[0]} are removed. If they are "
-                "the sentences' own, give two aligned files.",
+                f"The quotation marks around the cells of {self.files[0]} are removed. If they "
+                "are the sentences' own, give two aligned files.",
                 logging.INFO if header or quoted == cells else logging.WARNING,
             )
             return unquoted
@@ -274,7 +281,9 @@ class Pairs:
             return asked
         sides = [number for number, name in enumerate(names) if headers.is_side(name)]
         if len(sides) > 2:
-            raise UsageError(f"{self.files[0]} has the columns {names}. Choose two: columns=[A,B]")
+            raise UsageError(
+                f"{self.files[0]} has the columns {names}. Choose two: data.columns=[SOURCE,TARGET]"
+            )
         places = sides if len(sides) == 2 else [0, 1]
         if names and headers.is_reversed(*(names[place] for place in places)):
             places.reverse()
@@ -282,7 +291,7 @@ class Pairs:
             if _holds_ids(_column(start, place)):
                 raise UsageError(
                     f"Column {place + 1} of {self.files[0]} holds numbers or ids, not sentences. "
-                    "Choose the source's and the target's, as in columns=[2,3]."
+                    "Choose the source's and the target's, as in data.columns=[2,3]."
                 )
         if len(sides) == 2 and not headers.go_together(*(names[place] for place in places)):
             self._doubt_columns(names, places, start)

@@ -15,6 +15,13 @@ from hvdtrain import Task, UsageError
 from hvdtrain.recipes.extras import optional
 from hvdtrain.recipes.labels import widened
 from hvdtrain.recipes.search import Search
+from hvdtrain.recipes.settings import (
+    check_choice,
+    check_count,
+    check_fraction,
+    check_number,
+    check_switch,
+)
 from hvdtrain.recipes.translation.corpus import Sentences
 from hvdtrain.recipes.translation.network import Decoder, Encoder, Memory
 from hvdtrain.recipes.translation.tokenizer import BOS, EOS, PAD, Tokenizer
@@ -46,10 +53,15 @@ class GNMT(Task):
         bleu_lowercase: bool = True,
     ) -> None:
         super().__init__()
-        if layers < 2 or beam < 1 or init not in ("mlperf", "small"):
-            raise UsageError(
-                "GNMT needs model.layers>=2, model.beam>=1, and model.init=mlperf or small."
-            )
+        check_count("model.width", width)
+        check_count("model.layers", layers, least=2)
+        check_fraction("model.dropout", dropout)
+        check_fraction("model.label_smoothing", label_smoothing)
+        check_choice("model.init", init, ("mlperf", "small"))
+        check_count("model.beam", beam)
+        check_number("model.length_penalty", length_penalty)
+        check_number("model.coverage_penalty", coverage_penalty)
+        check_switch("model.bleu_lowercase", bleu_lowercase)
         self.tokenizer, self.label_smoothing = Tokenizer(tokenizer), label_smoothing
         self.search = Search(BOS, EOS, beam, length_penalty, coverage_penalty)
         try:
@@ -57,7 +69,8 @@ class GNMT(Task):
             self._bleu = metric(bleu_lowercase, force=True, tokenize=bleu_tokenizer)
         except KeyError:
             raise UsageError(
-                f"sacrebleu has no tokenizer {bleu_tokenizer}. Use 13a, intl, zh or char."
+                f"model.bleu_tokenizer is {bleu_tokenizer!r}, but must be one of sacrebleu's "
+                "tokenizers, such as 13a, intl, zh or char."
             ) from None
         except (ImportError, RuntimeError) as error:
             reason = " ".join(str(error).split())

@@ -80,7 +80,7 @@ def from_vocabulary(path: str, language: str, encoding: str) -> Tokenizer:
     lines = [line.split() for line in read_lines(path, encoding)]
     if wrong := [n for n, words in enumerate(lines, 1) if words[1:] and not words[-1].isdigit()]:
         raise UsageError(
-            f"{path}, line {wrong[0]}, has several words. A vocabulary has one a line."
+            f"{path}, line {wrong[0]}, has several words. A vocabulary has one piece on each line."
         )
     if not (pieces := "\n".join(words[0] for words in lines if words)):
         raise UsageError(f"{path} has no pieces. Check the path.")
@@ -112,6 +112,6 @@ def train_sentencepiece(pairs: list[tuple[str, str]], pieces: int) -> bytes:
     except RuntimeError as error:
         reason = str(error).rsplit("] ", 1)[-1]
         raise UsageError(
-            f"No tokenizer of {pieces} pieces fits the text: {reason} Raise pieces."
+            f"No tokenizer of {pieces} pieces fits the text: {reason} Raise data.train.pieces."
         ) from error
     return model.getvalue()
