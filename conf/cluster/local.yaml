@@ -1,2 +1,2 @@
-# Accepts whatever was launched.
+# The default: use whichever processes and hosts the job was started on.
 device: auto

@@ -1,3 +1,4 @@
+# The 1,797 handwritten digits that come with scikit-learn. It needs no download.
 train:
   _target_: hvdtrain.recipes.image.Digits
   split: train

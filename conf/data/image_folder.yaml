@@ -1,4 +1,4 @@
-# ROOT/train/CLASS/* and ROOT/val/CLASS/*. Validation takes its classes and size from training.
+# data.root holds train/CLASS/* and val/CLASS/*. Validation uses training's classes and image size.
 root: ???
 train:
   _target_: hvdtrain.recipes.image.ImageFolder

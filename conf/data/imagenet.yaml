@@ -1,4 +1,4 @@
-# ImageNet's TFRecord shards, all in data.root.
+# ImageNet as TFRecord shards, all in data.root. For folders of JPEGs, use data=image_folder.
 defaults:
   - tfrecord
   - _self_

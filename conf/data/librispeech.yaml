@@ -1,4 +1,4 @@
-# The 960 hours, scored on four sets. data.val.path=DIR takes the place of all four.
+# LibriSpeech's 960 hours, scored on four sets. data.val.path=DIR replaces all four.
 root: ???
 encoding: utf-8
 skip_bad: false # leave out utterances that lack audio or a transcript, with a warning

@@ -1,5 +1,5 @@
 # Needs data.train.path, and data.val.path or data.val=null: files, folders, globs or brace ranges.
-classes: null # their number or names; by default as the training labels say
+classes: null # a number, or a list of names; by default taken from the training labels
 first_label: 0
 image_key: image/encoded
 label_key: image/class/label

@@ -1,4 +1,4 @@
-# Several sets like data=tokens. Needs data.val.path or data.val=null, and for example
+# A weighted mixture of text corpora. Needs data.val.path or data.val=null, and for example
 # 'data.train.sources={news:{weight:3,path:news.txt},books:{weight:1,path:books}}'
 defaults:
   - tokens

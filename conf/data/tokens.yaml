@@ -6,8 +6,8 @@ train:
   max_length: 1024
   pack: true
   text: text
-  documents: lines # of a plain file; or paragraphs, or files
-  dtype: null
+  documents: lines # what a document is in a plain text file: lines, paragraphs or files
+  dtype: null # of a .bin file with no header; by default uint16, or uint32 for a large vocabulary
   encoding: utf-8
 val:
   _target_: hvdtrain.recipes.language.Tokens

@@ -1,4 +1,4 @@
-# MLPerf's prepared WMT16 English to German files, all in data.root.
+# MLPerf's prepared WMT16 English to German files, all in data.root: see docs/translation.md.
 root: ???
 train:
   _target_: hvdtrain.recipes.translation.ParallelText

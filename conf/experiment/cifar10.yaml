@@ -1,5 +1,5 @@
 # @package _global_
-# ResNet-20 on 32x32 class folders. Needs data.root.
+# ResNet-20 on 32x32 class folders. Needs data.root; docs/images.md shows how to make it.
 defaults:
   - override /model: resnet20
   - override /data: image_folder

@@ -1,5 +1,5 @@
 # @package _global_
-# GNMT v2 as in MLPerf. Needs data.root.
+# GNMT v2 as in MLPerf. Needs data.root; docs/translation.md shows how to make it.
 defaults:
   - override /model: gnmt
   - override /data: wmt16
@@ -24,5 +24,5 @@ schedule:
 train:
   epochs: 8
 eval:
-  metric: bleu # of the first set, newstest2014
+  metric: bleu # on the first validation set, newstest2014
   target: 24.0

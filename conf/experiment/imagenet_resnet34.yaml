@@ -1,5 +1,5 @@
 # @package _global_
-# The large-batch recipe of Goyal et al. 2017. Needs data.root.
+# The large-batch recipe of Goyal et al. 2017. Needs data.root: see docs/images.md.
 defaults:
   - override /model: resnet34
   - override /data: imagenet
@@ -18,7 +18,7 @@ optim:
 schedule:
   shape: step
   warmup_epochs: 5
-  warmup_from: null # the unscaled optim.lr
+  warmup_from: null # start from optim.lr before scaling
   milestones: [0.3333333333, 0.6666666666, 0.8888888888] # epochs 30, 60 and 80
 train:
   epochs: 90

@@ -1,5 +1,5 @@
 # @package _global_
-# Lingvo's Librispeech960Grapheme. Needs data.root.
+# Lingvo's Librispeech960Grapheme. Needs data.root, the unpacked LibriSpeech folder.
 defaults:
   - override /model: las
   - override /data: librispeech
@@ -15,7 +15,7 @@ batch:
   bucket_sizes: [96, 48]
 optim:
   lr: 2.5e-4
-  reference_batch: 48 # each of Lingvo's asynchronous steps is one GPU's
+  reference_batch: 48 # Lingvo's steps are asynchronous, so each has one GPU's batch
   reference_unit: examples
   eps: 1.0e-6
   weight_decay: 1.0e-6
@@ -24,7 +24,7 @@ optim:
 schedule:
   shape: exponential
   warmup_steps: 10000
-  warmup_from: null # the unscaled optim.lr
+  warmup_from: null # start from optim.lr before scaling
   hold_steps: 50000
   half_life_steps: 100000
   final: 0.01
@@ -34,6 +34,6 @@ train:
   weight_noise_from: 20000
   max_bad_steps: 1000 # large gradients are routine, the more so once the noise starts
 eval:
-  metric: wer # of the first set, dev-clean
+  metric: wer # on the first validation set, dev-clean
 log:
   weight_norm: true

@@ -10,7 +10,7 @@ data:
     path: ${data.root}/train-clean-100
     speeds: [0.9, 1.0, 1.1]
     noise:
-      path: null # MUSAN's folder
+      path: null # a folder of noise recordings to mix in, such as MUSAN
 batch:
   max_seconds: 400
 optim:
@@ -22,10 +22,10 @@ optim:
 schedule:
   shape: step
   warmup: 0.05
-  warmup_from: null # the unscaled optim.lr
+  warmup_from: null # start from optim.lr before scaling
   milestones: [0.7, 0.8, 0.9]
   factor: 0.8
 train:
   epochs: 10
 eval:
-  metric: wer # of the first set, dev-clean
+  metric: wer # on the first validation set, dev-clean

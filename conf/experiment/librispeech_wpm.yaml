@@ -1,5 +1,5 @@
 # @package _global_
-# Lingvo's Librispeech960Wpm. Needs data.root.
+# Lingvo's Librispeech960Wpm. Needs data.root, the unpacked LibriSpeech folder.
 defaults:
   - /experiment/librispeech_grapheme@_global_
 

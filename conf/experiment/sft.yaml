@@ -6,8 +6,8 @@ defaults:
   - override /optim: adamw
 
 batch:
-  max_tokens: 2048
-  total: 16384
+  max_tokens: 2048 # tokens in a microbatch
+  total: 16384 # tokens in the global batch; lower both for a small data set
 optim:
   lr: 2.0e-5
   scaling: none

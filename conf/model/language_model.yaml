@@ -1,5 +1,5 @@
 _target_: hvdtrain.recipes.language.LanguageModel
-name: ??? # on the hub, or a folder
+name: ??? # a model's name on the Hugging Face Hub, or a folder
 kind: causal_lm
 lora: null # the settings of peft's LoraConfig
 samples: 0 # answers that each evaluation generates, in RUN/eval/samples.txt

@@ -1,1 +1,2 @@
+# Local SGD: ranks take several steps alone, and then average their weights.
 method: local

@@ -1,1 +1,2 @@
+# PowerSGD: send a low-rank approximation of each gradient.
 method: powersgd

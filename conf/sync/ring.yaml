@@ -1,1 +1,2 @@
+# The default: sum the gradients as they are, with an allreduce.
 method: ring

@@ -1,6 +1,7 @@
 """Make Kaldi data folders of the Free Spoken Digit Dataset.
 
-    python examples/digits/prepare.py FSDD/recordings OUT
+    git clone https://github.com/Jakobovski/free-spoken-digit-dataset fsdd
+    python examples/digits/prepare.py fsdd/recordings OUT
 
 OUT/train and OUT/test are its official split. OUT/strings_train and OUT/strings_test hold
 strings of 2 to 6 digits, each joined from one speaker's recordings in that half.
@@ -40,6 +41,8 @@ def write_strings(folder: Path, digits: dict[Path, str], rounds: int) -> None:
 
 def main(recordings: Path, out: Path) -> None:
     files = sorted(recordings.absolute().glob("[0-9]_*.wav"))
+    if not files:
+        sys.exit(f"{recordings} has no files such as 7_theo_0.wav. Name FSDD's recordings folder.")
     for name, is_test in (("train", False), ("test", True)):
         half = [file for file in files if (int(file.stem.split("_")[2]) < 5) == is_test]
         digits = {file: WORDS[int(file.name[0])] for file in half}
