@@ -143,7 +143,9 @@ class ResNet(Task):
 
 
 def _check_depth(depth: Any) -> None:
-    is_known = isinstance(depth, Integral) and (depth in _LARGE or (depth >= 8 and depth % 6 == 2))
+    is_known = isinstance(depth, Integral) and (
+        depth in _LARGE or (int(depth) >= 8 and depth % 6 == 2)
+    )
     wanted = "18, 34 or 50 for large images, or 6n+2 (8, 14, 20, ...) for small ones"
     require(is_known, "model.depth", depth, wanted)
 
