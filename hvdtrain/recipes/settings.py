@@ -46,7 +46,7 @@ def check_choice(key: str, value: Any, choices: Collection[Any]) -> None:
 
 def check_switch(key: str, value: Any) -> None:
     """On the command line, `no` and `off` are text, which Python would take for true."""
-    require(value in (True, False, None), key, value, "true or false")
+    require(value in (True, False, None, "yes", "on"), key, value, "true or false")
 
 
 def check_section(key: str, value: Any, example: str) -> None:

@@ -6,9 +6,7 @@ from typing import Any
 from torch import nn
 
 from hvdtrain import Task, UsageError
-from hvdtrain.recipes.settings import (
-    require,
-)
+from hvdtrain.recipes.settings import require
 from hvdtrain.text import names_within, some
 
 _PREFIX = "module."

@@ -23,10 +23,7 @@ from hvdtrain.recipes.huggingface.predictions import Generator, answers
 from hvdtrain.recipes.huggingface.prompts import Prompts
 from hvdtrain.recipes.huggingface.untrained import new_model
 from hvdtrain.recipes.image.preprocessing import Transform
-from hvdtrain.recipes.settings import (
-    check_section,
-    check_switch,
-)
+from hvdtrain.recipes.settings import check_section, check_switch
 from hvdtrain.recipes.wrapper import Wrapper
 
 log = logging.getLogger(__name__)

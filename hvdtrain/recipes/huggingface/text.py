@@ -18,10 +18,7 @@ from hvdtrain.recipes.huggingface.rows import (
     warn_of_unused_column,
     without,
 )
-from hvdtrain.recipes.settings import (
-    check_count,
-    check_switch,
-)
+from hvdtrain.recipes.settings import check_count, check_switch
 from hvdtrain.text import plural, some, suggestion
 
 log = logging.getLogger(__name__)

@@ -14,10 +14,7 @@ from hvdtrain.recipes.image.decoding import is_deep, open_image, unit_values
 from hvdtrain.recipes.image.pixels import Pixels, natural_shape
 from hvdtrain.recipes.image.preprocessing import Preprocessing
 from hvdtrain.recipes.image.stacking import stacked
-from hvdtrain.recipes.settings import (
-    check_count,
-    check_switch,
-)
+from hvdtrain.recipes.settings import check_count, check_switch
 from hvdtrain.text import some
 
 log = logging.getLogger(__name__)

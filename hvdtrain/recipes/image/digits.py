@@ -12,9 +12,7 @@ from PIL import Image
 from hvdtrain import UsageError
 from hvdtrain.recipes.image.pixels import Pixels
 from hvdtrain.recipes.image.preprocessing import Levels, Preprocessing, Transform
-from hvdtrain.recipes.settings import (
-    check_choice,
-)
+from hvdtrain.recipes.settings import check_choice
 
 
 class Digits:

@@ -17,9 +17,7 @@ from hvdtrain.files import cache_folder, replace_file
 from hvdtrain.recipes.image.dataset import ImageDataset
 from hvdtrain.recipes.image.files import SUFFIXES
 from hvdtrain.recipes.image.preprocessing import Levels, Preprocessing, Transform
-from hvdtrain.recipes.settings import (
-    require,
-)
+from hvdtrain.recipes.settings import require
 from hvdtrain.text import plural, some
 
 log = logging.getLogger(__name__)

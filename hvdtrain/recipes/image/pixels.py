@@ -14,9 +14,7 @@ from hvdtrain import UsageError
 from hvdtrain.recipes.image.decoding import converted, eight_bit, is_grey, open_image
 from hvdtrain.recipes.image.jpeg import upper_part
 from hvdtrain.recipes.image.preprocessing import Levels, Preprocessing, Transform
-from hvdtrain.recipes.settings import (
-    require,
-)
+from hvdtrain.recipes.settings import require
 
 # Up to this size, images are padded and cropped, not scaled.
 SMALL = 64

@@ -12,9 +12,7 @@ from PIL import Image
 
 from hvdtrain import UsageError
 from hvdtrain.config.targets import locate
-from hvdtrain.recipes.settings import (
-    check_switch,
-)
+from hvdtrain.recipes.settings import check_switch
 
 Levels = float | Sequence[float] | None
 # A function or callable object, or its dotted name.

@@ -12,11 +12,7 @@ from hvdtrain import Task
 from hvdtrain.recipes.image.files import ImageFiles
 from hvdtrain.recipes.image.preprocessing import Preprocessing, Transform
 from hvdtrain.recipes.labels import labelled, widened
-from hvdtrain.recipes.settings import (
-    check_count,
-    check_fraction,
-    require,
-)
+from hvdtrain.recipes.settings import check_count, check_fraction, require
 
 _LARGE = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
 

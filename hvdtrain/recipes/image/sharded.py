@@ -16,9 +16,7 @@ from hvdtrain.data.formats.index import CorruptError, Format, ShardSet
 from hvdtrain.recipes.image.dataset import ImageDataset
 from hvdtrain.recipes.image.preprocessing import Levels, Preprocessing, Transform
 from hvdtrain.recipes.image.records import CHECKSUM, LABEL, OFFSET, scan_tar, scan_tfrecord
-from hvdtrain.recipes.settings import (
-    require,
-)
+from hvdtrain.recipes.settings import require
 from hvdtrain.text import some
 
 log = logging.getLogger(__name__)

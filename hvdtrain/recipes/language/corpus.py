@@ -32,9 +32,7 @@ from hvdtrain.recipes.language.tokenizing import (
     tokenize,
     warn_of_remarks,
 )
-from hvdtrain.recipes.settings import (
-    check_choice,
-)
+from hvdtrain.recipes.settings import check_choice
 from hvdtrain.text import plural, some
 
 log = logging.getLogger(__name__)

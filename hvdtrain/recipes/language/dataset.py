@@ -6,10 +6,7 @@ from hvdtrain.data.formats.index import ShardSet
 from hvdtrain.recipes.language import batches
 from hvdtrain.recipes.language.batches import Example, TokenBatch
 from hvdtrain.recipes.language.tokenizing import Encoder
-from hvdtrain.recipes.settings import (
-    check_count,
-    require,
-)
+from hvdtrain.recipes.settings import check_count, require
 
 
 class TokenDataset:

@@ -15,11 +15,7 @@ from hvdtrain.recipes.huggingface.model import HuggingFace
 from hvdtrain.recipes.language.batches import Example, TokenBatch, ids_of
 from hvdtrain.recipes.language.prompts import ChatPrompts
 from hvdtrain.recipes.language.scoring import Scorer
-from hvdtrain.recipes.settings import (
-    check_count,
-    is_number,
-    require,
-)
+from hvdtrain.recipes.settings import check_count, is_number, require
 
 # Of plain text, a sample goes on from this many tokens.
 _PROMPT_TOKENS = 16

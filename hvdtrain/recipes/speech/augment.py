@@ -11,12 +11,7 @@ from torch import Tensor
 
 from hvdtrain import UsageError
 from hvdtrain.data.formats.folders import files_in
-from hvdtrain.recipes.settings import (
-    check_count,
-    check_fraction,
-    is_number,
-    require,
-)
+from hvdtrain.recipes.settings import check_count, check_fraction, is_number, require
 from hvdtrain.recipes.speech import audio
 from hvdtrain.text import some
 

@@ -14,12 +14,7 @@ from torch import Tensor
 from hvdtrain import UsageError
 from hvdtrain.config.urls import is_url
 from hvdtrain.files import cache_folder, short_hash
-from hvdtrain.recipes.settings import (
-    check_positive,
-    check_switch,
-    is_number,
-    require,
-)
+from hvdtrain.recipes.settings import check_positive, check_switch, is_number, require
 from hvdtrain.recipes.speech import audio
 from hvdtrain.recipes.speech.augment import Noise, SpecAugment
 from hvdtrain.recipes.speech.batches import LONGEST_SECONDS, padded

@@ -10,12 +10,7 @@ from torch.nn import functional
 from hvdtrain.data.transfer import sent
 from hvdtrain.recipes.recurrent import TwoWayLSTM, lstm
 from hvdtrain.recipes.search import Search
-from hvdtrain.recipes.settings import (
-    check_choice,
-    check_count,
-    check_fraction,
-    require,
-)
+from hvdtrain.recipes.settings import check_choice, check_count, check_fraction, require
 from hvdtrain.recipes.speech.frames import Frames
 from hvdtrain.recipes.speech.recognizer import Recognizer
 from hvdtrain.recipes.speech.speller import Memory, attend, spell

@@ -15,12 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from hvdtrain import UsageError
 from hvdtrain.data.formats.text_files import read_lines
 from hvdtrain.recipes.extras import optional
-from hvdtrain.recipes.settings import (
-    check_choice,
-    check_count,
-    check_number,
-    require,
-)
+from hvdtrain.recipes.settings import check_choice, check_count, check_number, require
 from hvdtrain.recipes.speech import graphs, lexicon, lexicon_file
 
 UNKNOWN, START, END = range(3)

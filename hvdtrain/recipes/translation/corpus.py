@@ -19,11 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from hvdtrain import UsageError
 from hvdtrain.data.formats.records import read_plain
 from hvdtrain.files import cache_folder, replace_file, replacing, short_hash
-from hvdtrain.recipes.settings import (
-    check_count,
-    check_positive,
-    check_switch,
-)
+from hvdtrain.recipes.settings import check_count, check_positive, check_switch
 from hvdtrain.recipes.translation.pairs import Pairs
 from hvdtrain.recipes.translation.tokenizer import (
     UNK,
