@@ -78,6 +78,8 @@ def read_trained(path: str, which: str = "last", count: int = 1, ema: bool = Tru
             f"The mean of the checkpoints cannot be kept in {cache_folder()}: {error.strerror}."
         )
         raise UsageError(f"{problem} Name another folder in $HVDTRAIN_CACHE.") from error
+    # The limit was to shorten the run's own evaluations. A trained model is scored on all.
+    state["config"]["eval"].pop("max_examples", None)
     more = state.get("base"), state.get("reference")
     return Trained(state["config"], state["metadata"], weights, steps, *more)
 

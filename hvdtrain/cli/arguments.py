@@ -4,7 +4,7 @@ import argparse
 from typing import Any, NoReturn
 
 from hvdtrain.cli.foreign_flags import equivalent
-from hvdtrain.config.checks import parse, refuse
+from hvdtrain.config.checks import UNKNOWN_KEY, parse, refuse
 from hvdtrain.config.compose import compose
 from hvdtrain.config.phases import parse_phases
 from hvdtrain.config.schema import Config
@@ -86,5 +86,15 @@ def load_config(
         for phase in (each for each in phases if each.name):
             found = target_problems(phase.config, ("optim", "schedule"))
             problems += [phase.about(problem) for problem in found if problem not in inherited]
-    refuse(problems)
+    refuse(list(map(_with_equivalent, problems)))
     return config
+
+
+def _with_equivalent(problem: str) -> str:
+    """Another trainer's flag may be written as a key too: trainer.fast_dev_run=true."""
+    key, is_unknown, _ = problem.partition(UNKNOWN_KEY)
+    name = key.rpartition(".")[2]
+    # A single word, such as mode, is more likely a key of ours in the wrong section.
+    if is_unknown and "_" in name and (advice := equivalent(f"--{name}")):
+        return f"{key} is another trainer's setting. {advice.replace('`', '')}"
+    return problem

@@ -24,6 +24,7 @@ from hvdtrain.config.schema import (
     RunConfig,
     SyncConfig,
 )
+from hvdtrain.data.subset import describe_subset
 from hvdtrain.distributed.advice import gpu_fault, with_advice
 from hvdtrain.distributed.launcher import detect
 from hvdtrain.errors import JobError, UsageError
@@ -115,6 +116,9 @@ class _Check:
             loop = assembly.build_loop()
         data, options, device = assembly.data, assembly.loader_options, assembly.device
         log.info(f"{describe_task(loop.state.task, config.train)}, on {device}")
+        for source in (data.train, *data.val.values()):
+            if source is not source.whole:
+                log.info(f"{describe_subset(source)}. The rest are not checked.")
         assembly.rehearse(loop, self.findings)
         phases = [
             (e.method, [n for n, _ in e.selection.named_parameters()])

@@ -15,10 +15,16 @@ EQUIVALENTS = {
     "--train-iter-size": "Use `batch.per_rank=N`.",
     "--world-size": "Use `horovodrun -np N`.",
     "--master_port": "None: the system picks every port, so jobs never collide.",
+    "--limit_train_batches": "Use `train.max_examples=N`, which counts examples, not batches.",
+    "--limit_val_batches": "Use `eval.max_examples=N`, which counts examples, not batches.",
+    "--overfit_batches": "Use `train.max_examples=N`, with N the examples in one global batch.",
+    "--fast_dev_run": "Use `train.max_examples=64 eval.max_examples=64 train.epochs=1`.",
+    "--max_train_samples": "Use `train.max_examples=N`.",
+    "--max_eval_samples": "Use `eval.max_examples=N`.",
 }
 
 
 def equivalent(flag: str) -> str | None:
-    """Return the advice for a flag, spelt with dashes or underscores."""
+    """Return the advice for a flag, spelt with dashes or underscores, or as --trainer.FLAG."""
     by_spelling = {name.replace("_", "-"): advice for name, advice in EQUIVALENTS.items()}
-    return by_spelling.get(flag.replace("_", "-"))
+    return by_spelling.get(flag.replace("--trainer.", "--").replace("_", "-"))

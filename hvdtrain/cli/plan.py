@@ -78,7 +78,8 @@ def main(argv: list[str]) -> int:
     kept = most_kept(config.checkpoint, facts["steps"], bool(config.val_nodes()))
     facts |= {"examples": plan.length, "checkpoint_bytes": size, "disk_bytes": size * kept}
     lines = [
-        f"For {plural(ranks, 'rank')}, {plan.length:,} examples",
+        f"For {plural(ranks, 'rank')}, {plan.length:,} examples"
+        + f" (a subset of {source.whole.length:,})" * (source is not source.whole),
         describe_task(task, config.train),
         describe_phases(phases),
         f"Steps: {facts['steps']:,}, {facts['steps_per_epoch']:,} in the first epoch",
@@ -88,7 +89,7 @@ def main(argv: list[str]) -> int:
         *describe_memory(facts["memory"], config),
     ]
     if measured:
-        buckets = functools.partial(_buckets, task, config, measured["on_gpu"])
+        buckets = functools.cache(functools.partial(_buckets, task, config, measured["on_gpu"]))
         forecast = Forecast(
             config, measured["steady"], buckets, args.link, per_host, measured["on_gpu"]
         )

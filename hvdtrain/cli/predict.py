@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import sys
 import tempfile
@@ -17,6 +18,8 @@ from hvdtrain.data.source import Source
 from hvdtrain.errors import UsageError
 from hvdtrain.files import replace_file, to_json
 from hvdtrain.task import Task
+
+log = logging.getLogger(__name__)
 
 
 def main(argv: list[str]) -> int:
@@ -34,6 +37,9 @@ def main(argv: list[str]) -> int:
     args.overrides = [word for word in args.overrides if not _is_file(word)]
     with loaded_model(args) as model, tempfile.TemporaryDirectory(prefix="hvdtrain-") as scratch:
         world = model.job.world
+        if model.config.eval.max_examples:
+            log.warning("eval.max_examples is ignored: predict gives a line for every example.")
+            model.config.eval.max_examples = None
         with world.fail_together(), _writing(args.output):
             if args.output and model.job.console:
                 Path(args.output).touch()

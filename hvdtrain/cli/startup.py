@@ -15,6 +15,7 @@ from hvdtrain.data.opening import open_source
 from hvdtrain.data.plan import EpochPlan
 from hvdtrain.data.plan_memory import check_plan_fits
 from hvdtrain.data.source import Source
+from hvdtrain.data.subset import evaluation_subset, training_subset
 from hvdtrain.distributed import preflight
 from hvdtrain.distributed.device import set_up_devices
 from hvdtrain.distributed.memory import room_on_host
@@ -68,9 +69,12 @@ def open_data(world: World, config: Config, saved_metadata: dict[str, Any]) -> D
     with world.fail_together():
         metadata = train.metadata()
     val = open_val(world, config, metadata)
+    sets = train, *val.values()
     with world.fail_together():
-        fingerprints = {each.where: each.fingerprint() for each in (train, *val.values())}
-    preflight.check_data(world, fingerprints)
+        # A resume compares the whole sets, and the keys that choose their subsets.
+        fingerprints = {each.where: each.whole.fingerprint() for each in sets}
+        subsets = {each.where: each.fingerprint() for each in sets if each is not each.whole}
+    preflight.check_data(world, fingerprints | subsets)
     with world.fail_together():
         epochs = None if config.train.max_steps else config.train.epochs
         plan = train.plan(batch_for_training(config), config.seed, epochs)
@@ -86,6 +90,10 @@ def open_set(
     source = open_source(world, node, where, config.seed, metadata, config.batch.needs_sizes)
     free = room_on_host(world)
     with world.fail_together():
+        if where == "data.train":
+            source = training_subset(source, config.train.max_examples, config.batch)
+        else:
+            source = evaluation_subset(source, config.eval.max_examples)
         check_plan_fits(source, config, world.hosts.count(world.hosts[world.rank]), free)
     return source
 

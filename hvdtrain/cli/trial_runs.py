@@ -30,6 +30,8 @@ def trial_run(
     config, trace = copy.deepcopy(config), Trace()
     config.train.stop_after = steps
     config.train.max_steps = config.train.max_steps and max(config.train.max_steps, STEPS)
+    if config.train.max_examples:  # an epoch may be a single step
+        config.train.epochs = max(config.train.epochs, STEPS)
     # BatchNorm needs several examples in each piece.
     most = max(_MOST_EXAMPLES, 4 * config.batch.split)
     config.batch.size = min(config.batch.size or most, most)

@@ -17,6 +17,8 @@ from hvdtrain.config.schema import (
 from hvdtrain.errors import UsageError
 from hvdtrain.text import plural, suggestion
 
+UNKNOWN_KEY = " is not a config key."
+
 
 def refuse(problems: list[str]) -> None:
     """Raise one error for all the problems, if there are any."""
@@ -84,7 +86,7 @@ def _unknown(key: str) -> str:
     hint = suggestion(key, same_end) or suggestion(key, known)
     if same_end and "." not in key:
         hint = f" Did you mean {' or '.join(same_end)}?"
-    return f"{key} is not a config key.{hint or ' --help lists the keys.'}"
+    return f"{key}{UNKNOWN_KEY}{hint or ' --help lists the keys.'}"
 
 
 def _conflicts(section: Section) -> Iterator[str]:

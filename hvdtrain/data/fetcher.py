@@ -25,10 +25,15 @@ def remote_shards(source: Source) -> list[Shard]:
     return shards if any(shard.is_remote for shard in shards) else []
 
 
+def _shards_to_fetch(source: Source) -> list[Shard]:
+    if (shards := remote_shards(source)) and (in_use := source.shards_in_use()):
+        shards = [shards[number] for number in in_use]
+    return [shard for shard in shards if shard.is_remote]
+
+
 def check_cache_fits(source: Source, batch: BatchConfig) -> None:
     """Refuse a plan that would fetch a shard again for each of its examples."""
-    parts = [[s for s in remote_shards(part) if s.is_remote] for part in source.parts]
-    if not (parts := list(filter(None, parts))):
+    if not (parts := list(filter(None, map(_shards_to_fetch, source.parts)))):
         return
     sizes = [sorted((shard.cached_bytes for shard in part), reverse=True) for part in parts]
     cache, total = parts[0][0].cache, sum(map(sum, sizes))

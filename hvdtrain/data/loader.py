@@ -94,7 +94,8 @@ class Loader:
         unchecked = source.where == "data.train"
         with contextlib.closing(read((name, each) for each in asked)) as stream:
             for microbatch in expected:
-                activity.examples = numbers = f"numbers {some(microbatch.examples, 16)}"
+                numbers = f"numbers {some(map(source.number, microbatch.examples), 16)}"
+                activity.examples = numbers
                 loaded = next(stream)
                 activity.examples = loaded.names or numbers
                 if loaded.outage:

@@ -16,9 +16,10 @@ def check_plan_fits(source: Source, config: Config, ranks_on_host: int, free: fl
     size = config.batch.size or DEFAULT_BATCH_SIZE
     each = (plain if source.sizes is None else sized) + microbatch / size
     if (needed := each * source.epoch_length) > free:
-        remedy = "Let an example hold several records, or train on a part of them."
-        if source.where == "data.train":
-            remedy += " A Mixture, even of one source, plans only data.train.block at a time."
+        key = "train" if source.where == "data.train" else "eval"
+        remedy = f"Let each example hold several records, or use a subset: {key}.max_examples=N."
+        if key == "train":
+            remedy += " Or put it in a Mixture, which plans data.train.block examples at a time."
         raise UsageError(
             f"{source.where} has {source.epoch_length:,} examples, and their order takes "
             f"{byte_size(needed)} on each rank. This host has {byte_size(free)} free for each of "

@@ -106,8 +106,8 @@ class Reader(Dataset[LoadedBatch]):
 
     def _example(self, epoch: int, index: int) -> Any:
         part, own = self.source.locate(index)
-        reseed(derive(self.seed, "example", epoch, index))
-        return part.dataset[own]
+        reseed(derive(self.seed, "example", epoch, self.source.number(index)))
+        return part.read(own)
 
     def _collate_pieces(self, loaded: LoadedBatch, examples: dict[int, Any], anew: bool) -> bool:
         """Fill `loaded`, or else take out the examples that fail to collate and return False."""

@@ -51,12 +51,24 @@ class Source:
         return [self]
 
     @property
+    def whole(self) -> "Source":
+        """The source that this is a subset of, or else this one."""
+        return self
+
+    @property
     def epoch_length(self) -> int:
         return self.length
 
     def locate(self, example: int) -> tuple["Source", int]:
         """Return the one of the `parts` that has an example of the plan, and its index there."""
         return self, example % self.length
+
+    def number(self, example: int) -> int:
+        """Return what an example of the plan would be numbered in a plan of the `whole`."""
+        return example
+
+    def read(self, index: int) -> Any:
+        return self.dataset[index]
 
     def siblings(self, example: int) -> range:
         """Return the examples that may share a microbatch with that one."""
@@ -188,6 +200,10 @@ class Source:
         bounds = None if lengths is None else np.concatenate([[0], np.cumsum(lengths)])
         weights = self._weights(batch)
         return Draws(name, self.length, self.sizes, self._is_packed, weights, bounds, by_shard)
+
+    def shards_in_use(self) -> list[int] | None:
+        """Return the shards that hold its examples, or None for all."""
+        return None
 
     def shards_of(self, indices: np.ndarray) -> np.ndarray:
         """Return the shard of each of those examples."""

@@ -34,12 +34,12 @@ log = logging.getLogger(__name__)
 _PLAN_KEYS = (
     *("seed", "data.train", "batch.size", "batch.max_tokens", "batch.max_seconds"),
     *("batch.bucket_bounds", "batch.bucket_sizes", "batch.shard_window", "batch.shuffle"),
-    *("batch.weighted", "batch.by_length"),
+    *("batch.weighted", "batch.by_length", "train.max_examples"),
 )
 _RESULT_KEYS = (
     *_PLAN_KEYS,
     *("model", "data", "optim", "schedule", "eval.metric", "eval.mode", "hooks", "train.exact"),
-    *("phases", "eval.joint_examples"),
+    *("phases", "eval.joint_examples", "eval.max_examples"),
     *("train.precision", "train.ema_decay", "train.weight_noise", "train.weight_noise_from"),
 )
 
@@ -179,7 +179,8 @@ def resumed_progress(
                 "and the best checkpoint so far will be pruned like any other."
             )
         progress.scores, progress.val = {}, {}
-    if any(key.startswith(("model", "data.train", "hooks", "phases")) for key in changes):
+    new_subset = new_plan and (before.train.max_examples or config.train.max_examples)
+    if new_subset or any(k.startswith(("model", "data.train", "hooks", "phases")) for k in changes):
         progress.first_loss, progress.sample = None, []  # the loss may have another scale now
     if any(key.startswith("hooks") for key in changes):
         progress.stopped_by = None
@@ -257,6 +258,9 @@ def _settings(config: Config) -> dict[str, Any]:
     tree["cluster"]["threads"] = config.cluster.threads or 1
     if config.batch.unit == "examples" and not config.batch.bucket_sizes:
         tree["batch"]["size"] = config.batch.limit
+    for section in (tree["train"], tree["eval"]):
+        if section["max_examples"] is None:  # so that runs from before the key keep their digest
+            del section["max_examples"]
     tree["phases"] = phases = config.phase_nodes()
     return flatten(tree) | {"phases": list(phases)}  # their order counts too
 

@@ -11,25 +11,28 @@ log = logging.getLogger(__name__)
 
 
 def check_utilization(per_step: int, per_epoch: int, ranks: int, batch: BatchConfig) -> None:
-    """Refuse a step that leaves ranks with no work, and warn of one that leaves them waiting."""
+    """Refuse a global batch that gives some ranks no work, and warn of one that makes them wait."""
     instead = [f"batch.{n}" for n in ("per_rank", "total") if getattr(batch, n) is not None]
     replacing = f" in place of {instead[0]}" if instead else ""
     if per_step < ranks:
         raise UsageError(
-            f"A step has {plural(per_step, 'microbatch')}, so {ranks - per_step} of {ranks} ranks "
-            f"would never work. Set batch.per_step={ranks}{replacing}, which makes the step larger "
-            f"and rescales the learning rate by optim.scaling, "
-            f"or start {plural(per_step, 'rank')}."
+            f"The global batch has {plural(per_step, 'microbatch')}, so {ranks - per_step} of "
+            f"{ranks} ranks would never work. Start {plural(per_step, 'rank')}, or set "
+            f"batch.per_step={ranks}{replacing}, which enlarges the global batch and rescales the "
+            "learning rate by optim.scaling."
         )
     even = math.ceil(per_step / ranks) * ranks
     if per_step != even:
         log.warning(
-            f"{per_step} microbatches a step divide unevenly, and keep {ranks} ranks "
-            f"{per_step / even:.0%} busy. batch.per_step={even}{replacing} would fill them."
+            f"The global batch's {per_step} microbatches do not divide evenly among {ranks} ranks, "
+            f"which will be {per_step / even:.0%} busy. To use them fully, set "
+            f"batch.per_step={even}{replacing}."
         )
     if per_epoch < per_step:
+        idle = f", and {ranks - per_epoch} of {ranks} ranks have no work" * (per_epoch < ranks)
         log.warning(
-            f"An epoch has only {plural(per_epoch, 'microbatch')}, fewer than a step's {per_step}, "
-            "so steps are smaller than the learning rate is meant for. "
-            "Make microbatches or steps smaller."
+            f"An epoch has only {plural(per_epoch, 'microbatch')}, but the global batch has "
+            f"{per_step}. So each step trains on the whole epoch, with a learning rate that is "
+            f"meant for a larger batch{idle}. That is fine for a dry run. Otherwise lower "
+            "batch.size or the global batch."
         )

@@ -17,6 +17,9 @@ _MAY_REVERSE = {"neg", "negative", "minus", "inv", "inverse", "drop", "gap", "ga
 @dataclass
 class EvalConfig(Section):
     every_steps: int | None = key(None, "When to evaluate. Default: after each epoch", ge=1)
+    max_examples: int | None = key(
+        None, "Evaluate on a fixed subset of this many examples of each validation set", ge=1
+    )
     metric: str = key("loss", "The score that decides which checkpoint is best")
     mode: str | None = key(
         None, "Whether less or more is better. Default: from the name", choices=("min", "max")

@@ -12,6 +12,11 @@ SHARD_LEVELS = ("none", "optimizer", "weights")
 class TrainConfig(Section):
     epochs: int = key(30, "Length of the run and its schedule", ge=1)
     max_steps: int | None = key(None, "The length in steps; wins over `epochs`", ge=1)
+    max_examples: int | None = key(
+        None,
+        "Train on a fixed subset of this many examples, for a dry run or to overfit one batch",
+        ge=1,
+    )
     stop_after: int | None = key(None, "Save and pause at this step", ge=1)
     max_minutes: float | None = key(None, "Save and pause after this long in one job", gt=0)
     exact: bool = key(False, "Sum in integers, for bit-identical weights on any number of ranks")

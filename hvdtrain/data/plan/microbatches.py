@@ -67,8 +67,8 @@ class Batcher:
         # One size for all is a view that takes no memory, and must stay one.
         self.is_uniform = sizes is not None and length > 1 and not sizes.strides[0]
 
-    def check_fits(self, where: str) -> None:
-        """Refuse examples that are over the limit by themselves."""
+    def check_fits(self, where: str, numbers: Indices | None = None) -> None:
+        """Refuse examples that are over the limit by themselves. A subset has `numbers`."""
         if self.packed and self.batch.bucket_bounds:
             raise UsageError(f"{where} is packed, so batch.bucket_bounds has no use. Unset it.")
         if not self.budget or self.sizes is None:
@@ -79,9 +79,10 @@ class Batcher:
                 f"batch.max_{self.batch.unit}",
                 self.length if self.is_uniform else len(over),
             )
-            numbers = "" if self.is_uniform else f" (number {some(over)})"
+            over = over if numbers is None else numbers[over]
+            which = "" if self.is_uniform else f" (number {some(over)})"
             raise UsageError(
-                f"{where} has {plural(count, 'example')} over {key}={self.budget:g}{numbers}. "
+                f"{where} has {plural(count, 'example')} over {key}={self.budget:g}{which}. "
                 f"Set {key}={math.ceil(alone.max())} or more, or shorten them."
             )
 

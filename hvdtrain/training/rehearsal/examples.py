@@ -65,9 +65,9 @@ def _read_twice(source: Source, options: LoaderOptions) -> Sample:
             first = _digests(next(reads).batches)
             again = _digests(next(reads).batches)
             if first and again and first != again:
-                return Sample(findings=[_unsteady(source, index)])
+                return Sample(findings=[_unsteady(source, source.number(index))])
             if first:
-                sample.labels[index] = first["i"]
+                sample.labels[source.number(index)] = first["i"]
             end = end or time.monotonic() + _SECONDS  # a worker has taken its time to start
             if time.monotonic() > end:
                 break
