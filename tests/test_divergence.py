@@ -68,7 +68,7 @@ def test_the_command_after_a_slow_explosion_runs_as_printed(tmp_path):
 
 def test_a_divergence_before_any_good_save_is_told_to_start_again(tmp_path):
     result = hvdtrain(*LINE, "optim.lr=0.002", spoilt(3, 1e30), f"run.dir={tmp_path}")
-    result.refused("No checkpoint is from before it", "run.resume_from=0", status=1)
+    result.refused("no checkpoint from before the divergence", "run.resume_from=0", status=1)
     assert hvdtrain(*advised(result)[1]).status == 0
     assert [line["step"] for line in Run(tmp_path).steps] == list(range(1, 25))
 
@@ -127,7 +127,9 @@ def test_a_refused_way_back_changes_nothing(copy, tmp_path):
     )
     hvdtrain(*BASE, "run.resume_from=6", "seed=1", f"run.dir={copy}").refused("seed: 0 -> 1")
     assert before == {file: file.read_bytes() for file in copy.rglob("*") if file.is_file()}
-    hvdtrain(*BASE, "run.resume_from=6", f"run.dir={tmp_path}/new").refused("Name a run's run.dir")
+    hvdtrain(*BASE, "run.resume_from=6", f"run.dir={tmp_path}/new").refused(
+        "Set run.dir to the folder"
+    )
     (copy / "checkpoints/step-00000006/state.json").write_text("{}")
     hvdtrain(*BASE, "run.resume_from=6", f"run.dir={copy}").refused("is damaged")
 

@@ -177,10 +177,10 @@ def test_joint_loss_turns_grouping_by_length_off():
         ("model.fault='own generator'", "when it runs again with the same seed"),
         ("model._target_=phased.Queued model.keeps=true", "uses something that embed leaves"),
         ("train.shard=weights", "does not work with joint_loss. Set train.shard=optimizer"),
-        ("sync=local", "joint_loss needs one set of weights"),
+        ("sync=local", "joint_loss does not work with sync=local"),
         (
             "model._target_=phased.Gan phases.a.loss=joint_loss",
-            "joint_loss, which phased.Gan lacks",
+            "joint_loss, but phased.Gan has no",
         ),
         (
             "model._target_=phased.made_by_a_function data.train._target_=phased.Lengths",

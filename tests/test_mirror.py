@@ -168,7 +168,7 @@ def test_going_back_through_a_mirror_loses_no_metrics(unbroken, tmp_path):
     result.refused("seed: 0 -> 1", "another run.dir and checkpoint.mirror")
     assert (tmp_path / "a/metrics.jsonl").read_text() == metrics
     back = train(tmp_path / "b", *settings, "run.resume_from=10", "train.stop_after=11")
-    assert "stay in their backups" in back.result.stderr
+    assert "stay on the other hosts or in the mirror" in back.result.stderr
     kept = train(tmp_path / "c", *settings).path / "metrics.before-job-2.jsonl"
     assert json.loads(kept.read_text().splitlines()[-1])["step"] == 18
 
@@ -224,8 +224,8 @@ def test_a_place_that_cannot_be_the_mirror_is_refused_before_step_1(unbroken, tm
         "nonesuch://a/b": "Protocol not known",
         "gs://a/b": "gcsfs",
         "memory://a": "in memory",
-        "s3:/a/b": "is no URL",
-        "nas:/export/run": "is no URL",
+        "s3:/a/b": "is not a URL",
+        "nas:/export/run": "is not a URL",
     }.items():
         result = hvdtrain(*BASE, mirrored(place), f"run.dir={tmp_path}/new")
         result.refused(phrase, "checkpoint.mirror")

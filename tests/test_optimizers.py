@@ -100,7 +100,7 @@ def test_optimizer_matches_a_plain_loop_and_resumes_on_other_ranks(tmp_path, nam
     ("overrides", "phrase"),
     [
         *[([f"optim._target_={name}"], phrase) for name, phrase in REFUSED.items()],
-        (["optim._target_=torch.optim.Muon"], "optim=muon gives the others"),
+        (["optim._target_=torch.optim.Muon"], "Use optim=muon, which trains"),
         (["optim._target_=schedulefree.SGDScheduleFree", "train.ema_decay=0.9"], "Unset train.ema"),
         (["schedule._target_=torch.optim.lr_scheduler.OneCycleLR"], "set schedule.max_lr"),
         (["schedule._target_=torch.optim.lr_scheduler.ReduceLROnPlateau"], "no data.val"),

@@ -171,7 +171,7 @@ def test_script_without_a_main_guard_is_told_of_it_by_its_loader_workers(tmp_pat
     (tmp_path / "script.py").write_text("import hvdtrain\nhvdtrain.train({'loader.workers': 1})\n")
     result = execute([sys.executable, "script.py"], cwd=tmp_path)
     assert result.status == 1 and "under `if __name__ ==" in result.stderr, result.output
-    assert "UsageError: A loader worker ended as it started" in result.stderr
+    assert "UsageError: A loader worker exited as it started" in result.stderr
     assert result.stderr.count("Each loader worker imports") == 1
 
 

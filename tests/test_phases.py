@@ -160,7 +160,7 @@ def test_each_phase_has_its_own_loss_scale_and_a_resume_keeps_it(tmp_path):
     ("words", "phrase"),
     [
         ("model.faults={-1:'generator flat'}", "generator has had a gradient of zero 3 times"),
-        ("phases.generator.every=11", "generator has had no gradient to follow in the whole run"),
+        ("phases.generator.every=11", "generator has had no gradient in the whole run"),
     ],
 )
 def test_phase_that_learns_nothing_gets_a_warning(tmp_path, words, phrase):
@@ -207,7 +207,7 @@ def test_phase_inherits_all_but_another_optimizers_arguments():
         ("phases.critic.params=[critic.0]", "No phase trains critic.4.weight. Add them"),
         ("phases.critic.params=critic", "phases.critic.params is 'critic', but must be a list"),
         ("phases.critic.lr=1", "phases.critic.lr is not a key of a phase"),
-        ("phases.critic.every=2", "Some steps would have no phase"),
+        ("phases.critic.every=2", "some steps would have no phase"),
         ("phases.generator.every=0", "phases.generator.every is 0, but must be at least 1"),
         ("phases.critic.optim.lr=-1", "In phases.critic: optim.lr is -1"),
         ("phases.critic.optim.beta=1", "In phases.critic: optim.beta is not an argument"),
@@ -216,7 +216,7 @@ def test_phase_inherits_all_but_another_optimizers_arguments():
         ("phases.val.loss=critic_loss", "phases.val needs another name"),
         ("phases.third=3", "phases.third is 3, but must have keys"),
         ("train.shard=weights", "does not work with phases. Set train.shard=optimizer"),
-        ("sync=local", "phases need one set of weights"),
+        ("sync=local", "phases do not work with sync=local"),
     ],
 )
 def test_wrong_phases_are_refused_before_the_first_step(tmp_path, words, phrase):
@@ -232,8 +232,8 @@ def test_reentrant_checkpointing_trains_what_it_hides(tmp_path):
 @pytest.mark.parametrize(
     ("habit", "phrase"),
     [
-        ("toggles", "critic_loss freezes or thaws generator.0.bias"),
-        ("'late toggles'", "critic_loss freezes or thaws generator.0.bias"),
+        ("toggles", "critic_loss freezes or unfreezes generator.0.bias"),
+        ("'late toggles'", "critic_loss freezes or unfreezes generator.0.bias"),
         ("keeps", "generator_loss uses something that critic_loss leaves on the task"),
     ],
 )

@@ -163,7 +163,7 @@ def test_resume_may_change_the_rank_or_the_method_and_says_what_is_dropped(tmp_p
     widest = train(tmp_path, *TRANSFORMER, "sync.approximation_rank=6", "train.stop_after=8")
     assert len(saved_errors(widest)) == 10 and "blocks.2.out.weight" in widest.result.output
     ring = train(tmp_path, *TRANSFORMER, "sync=ring")
-    assert ["held back" in run.result.output for run in (wider, ring)] == [False, True]
+    assert ["error feedback" in run.result.output for run in (wider, ring)] == [False, True]
     assert ring.summary["status"] == "finished" and not saved_errors(ring)
 
 

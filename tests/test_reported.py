@@ -125,11 +125,11 @@ def test_labels_that_each_process_numbers_anew_are_refused(tmp_path, monkeypatch
     """transformers 5704."""
     settings = [*SHORT, "data.train._target_=reported.NumberedFromASet"]
     result = hvdtrain(*settings, f"run.dir={tmp_path}/two", ranks=2)
-    result.refused("Example 0 of data.train has other labels or tokens on rank 1", "sort them")
+    result.refused("Example 0 of data.train has different labels or tokens on rank 1", "sort them")
     train(tmp_path / "run", *settings, "train.stop_after=1")
     monkeypatch.setenv("ORDER", "1")
     result = hvdtrain(*settings, f"run.dir={tmp_path}/run")
-    result.refused("other labels or tokens than when the run", "run.allow_changes=[data.train]")
+    result.refused("different labels or tokens than when the run", "run.allow_changes=[data.train]")
     assert train(tmp_path / "run", *settings, "run.allow_changes=[data.train]").summary["step"] == 4
 
 

@@ -192,7 +192,7 @@ def test_unlike_hardware_has_all_of_its_state_repaired(tmp_path, part):
     settings += ["model._target_=mishaps.ShowsAverage", "eval.every_steps=2", f"run.dir={tmp_path}"]
     settings += [f"hooks.drift={{_target_:mishaps.Drift,part:{part}}}"]
     result = kept_job(2).run(settings, main="toys.main_on_unlike_hardware")
-    assert result.status == 0 and result.stderr.count("All now take") == 1, result.output
+    assert result.status == 0 and result.stderr.count("All ranks now take") == 1, result.output
     for name in ("optimizer", "average"):
         shown = re.findall(rf"{name} at 4: (.*)", result.stdout)
         assert len(shown) >= 2 and len(set(shown)) == 1, shown

@@ -230,7 +230,7 @@ def test_what_cannot_be_sharded_is_refused_before_step_1(tmp_path, override, phr
     [
         ("sync=fp16", "Set sync=ring"),
         ("optim._target_=transformer.Lamb optim.overall=true", "depend on the others"),
-        ("optim._target_=schedulefree.AdamWScheduleFree", "evaluates other weights"),
+        ("optim._target_=schedulefree.AdamWScheduleFree", "different weights for evaluation"),
     ],
 )
 @pytest.mark.parametrize("level", LEVELS)

@@ -100,7 +100,7 @@ def test_unlike_hosts_take_the_first_hosts_shards(tmp_path):
     words = [*LAUNCHERS["mpi"], 4, sys.executable, "-c", code, *settings, "cluster.threads=1"]
     words += ["train.shard=weights", "train.shard_within=host", f"run.dir={tmp_path}/run"]
     result = execute(words)
-    assert result.status == 0 and result.output.count("All now take") == 1, result.output
+    assert result.status == 0 and result.output.count("All ranks now take") == 1, result.output
     expected = train(tmp_path / "whole", *settings).weights
     torch.testing.assert_close(Run(tmp_path / "run").weights, expected, atol=1e-5, rtol=0)
 

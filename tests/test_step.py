@@ -140,7 +140,7 @@ def test_replicas_on_unlike_hardware_are_repaired_unless_the_run_is_exact(tmp_pa
     if exact:
         result.refused("rank 2", "layers.0.bias", status=1)
         return
-    assert result.status == 0 and "All now take rank 0's" in result.stderr, result.output
+    assert result.status == 0 and "All ranks now take rank 0's" in result.stderr, result.output
     assert result.stdout.count(str(Run(tmp_path).weights["layers.0.bias"].tolist())) == 3
 
 

@@ -153,7 +153,7 @@ def test_json_keeps_line_numbers_and_takes_nan_for_an_empty_cell(tmp_path):
         ('{"version": 1, "data": [{"text": "a"}]}', "line 1, has no 'text', only version, data"),
         ('[{"text": "a"}, "b"]', "entry 2, is not a JSON object"),
         ('{"text": "a"}\n{\'text\': 1}', "line 2, is not JSON at column 2"),
-        ('{"text": "cut \\ud83d"}', "line 1, has half of a character"),
+        ('{"text": "cut \\ud83d"}', "line 1, has half of a Unicode character"),
     ],
 )
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
@@ -247,7 +247,7 @@ def test_what_the_csv_module_writes_comes_back(tmp_path_factory, rows, separator
 def test_columns_by_number_need_no_header_and_give_three_rows(tmp_path, said, name, text, words):
     rows = [["Hi, you", "p"], ["No, no", "q"], ["Yes, yes", "p"]]
     assert records(tmp_path, name, text, [2, 1]) == rows and words in said.text
-    with pytest.raises(UsageError, match="Count them from 1"):
+    with pytest.raises(UsageError, match="are numbered from 1"):
         records(tmp_path, name, text, [1, 0])
     with pytest.raises(UsageError, match="has no column 3"):
         records(tmp_path, name, text, [3])

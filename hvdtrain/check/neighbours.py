@@ -39,7 +39,10 @@ def _test_source(stage: Stage, source: Source) -> Iterator[str]:
             first, second, both, twice = (stage.loss(batch).values["loss"] for batch in tried)
             limit = tolerance * (abs(first) + abs(second)) + 1e-7
             if abs(stage.loss(again, trial=1).values["loss"] - both) > limit / 10:
-                log.info("Not tested: neighbours, since the loss is random in eval mode too.")
+                log.info(
+                    "Not tested: whether an example's loss depends on the rest of its batch, since "
+                    "the loss is random in eval mode too."
+                )
                 return
             if not abs(both - first - second) > limit:
                 continue
@@ -54,10 +57,11 @@ def _test_source(stage: Stage, source: Source) -> Iterator[str]:
                 )
             else:
                 yield (
-                    f"An example's {what} depends on its neighbours. {evidence}. Look for a "
-                    "softmax, mean or reshape along the batch, shapes that broadcast, or a term "
-                    "that is added once a batch. If it is meant, as with in-batch negatives, move "
-                    "that part to joint_loss, or batch.size and batch.split are part of the model."
+                    f"An example's {what} depends on its neighbours in the batch. {evidence}. Look "
+                    "for a softmax, mean or reshape along the batch, shapes that broadcast, or a "
+                    "term that is added once a batch. If it is meant, as with in-batch negatives, "
+                    "move that part to joint_loss. Otherwise the result will change with "
+                    "batch.size and batch.split."
                 )
             return
 
@@ -83,7 +87,10 @@ def _reporting_failure() -> Iterator[None]:
     except Exception as error:
         if gpu_fault():
             raise
-        log.info(f"Not tested: neighbours, since one or two examples in eval mode fail ({error}).")
+        log.info(
+            "Not tested: whether an example's loss depends on the rest of its batch, since a batch "
+            f"of one or two examples fails in eval mode ({error})."
+        )
 
 
 @contextlib.contextmanager

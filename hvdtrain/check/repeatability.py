@@ -50,14 +50,14 @@ def irreproducible(trial: Trial, unbroken: Trace, tolerance: float) -> Iterator[
         yield (
             f"Some state is outside the checkpoint: after a resume at step {STEPS // 2}, "
             f"{evidence}. Keep a task's state in buffers or get_extra_state(), and a hook's in its "
-            "state_dict(). Keep none in a dataset, and no random generator of your own."
+            "state_dict(). Keep no state in a dataset, and use no random generator of your own."
         )
     if evidence := differs(trial("reversed", STEPS, True)):
         yield (
             "The result depends on which rank runs which microbatch: with a step's microbatches in "
-            f"another order, {evidence}. Something passes from one to the next, such as your "
-            "own generator, a counter or a hidden state. Draw from torch, np.random or random "
-            "themselves, and count steps in a hook."
+            f"another order, {evidence}. Some state passes from one microbatch to the next, such "
+            "as your own generator, a counter or a hidden state. Draw from torch, np.random or "
+            "random themselves, and count steps in a hook."
         )
 
 

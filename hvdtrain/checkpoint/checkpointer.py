@@ -193,8 +193,8 @@ class Checkpointer:
             self.wait()
             if self._failure:
                 raise JobError(
-                    f"The run's last checkpoint is missing. {self._failure} "
-                    "Then run the job again; it goes on from the one before."
+                    f"The run's last checkpoint is missing. {self._failure} Then run the job "
+                    "again; it resumes from the previous checkpoint."
                 )
 
     def wait(self, seconds: float | None = None) -> None:
@@ -251,8 +251,8 @@ class Checkpointer:
             f"{error}. {write_remedy(error)}"
         )
         log.error(
-            f"{self._failure} Older checkpoints are untouched, but work since the last one "
-            "would be lost."
+            f"{self._failure} Older checkpoints are untouched, but if the job ends before a save "
+            "succeeds, the work since the last one is lost."
         )
 
     def _prune(self) -> None:

@@ -24,6 +24,6 @@ def check_disk_space(
     if (free := shutil.disk_usage(folder.path).free) < needed:
         raise UsageError(
             f"{folder} has {byte_size(free)} free, but needs {byte_size(needed)} more for up to "
-            f"{most} checkpoints of {byte_size(size)}. Free some space, choose another run.dir, "
-            "or keep fewer with checkpoint.keep_last, .keep_best and .keep_every."
+            f"{most} checkpoints of {byte_size(size)}. Free some space, choose another run.dir, or "
+            "keep fewer with checkpoint.keep_last, checkpoint.keep_best and checkpoint.keep_every."
         )

@@ -59,7 +59,10 @@ def read_trained(path: str, which: str = "last", count: int = 1, ema: bool = Tru
     """Read an export, or the mean of `count` of a run's checkpoints."""
     if (Path(path).expanduser() / EXPORT).exists():
         if which != "last" or count != 1 or not ema:
-            raise UsageError(f"{path} is an export, with one set of weights. Choose from its run.")
+            raise UsageError(
+                f"{path} is an export, with one set of weights. Leave out --checkpoint, --average "
+                "and --no-ema, or name the run folder that it came from."
+            )
         return _read_export(Path(path).expanduser().absolute())
     steps, checkpoints, bases = [], [], []
     for snapshot in read_checkpoints(path, which, count):
@@ -70,7 +73,10 @@ def read_trained(path: str, which: str = "last", count: int = 1, ema: bool = Tru
         checkpoints.append(weights)
         bases.append((state.get("base") or {}).get("checksums"))
     if any(base != bases[0] for base in bases):
-        raise UsageError(f"Steps {some(steps)} of {path} froze other weights. Average fewer.")
+        raise UsageError(
+            f"Steps {some(steps)} of {path} have different frozen weights, so they cannot be "
+            "averaged. Lower --average."
+        )
     try:
         weights |= _mean(checkpoints) if count > 1 else {}
     except OSError as error:
@@ -150,7 +156,7 @@ def write_export(
             sync(staging / name)
         os.rename(staging, folder)
     except OSError as error:
-        remedy = f"{write_remedy(error)} Or choose another place."
+        remedy = f"{write_remedy(error)} Or choose another folder."
         raise UsageError(f"{folder} cannot be written: {error}. {remedy}") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)

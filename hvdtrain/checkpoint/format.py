@@ -114,8 +114,8 @@ class Snapshot:
                 save({name: torch.empty(1, dtype=dtype)})
             except (KeyError, SafetensorError) as error:
                 raise UsageError(
-                    f"{name.partition('#')[0]} is of {dtype}, which a checkpoint cannot hold. "
-                    "Keep it in another type, or with torch.view_as_real."
+                    f"{name.partition('#')[0]} has the dtype {dtype}, which a checkpoint cannot "
+                    "hold. Use another dtype, or store a complex tensor with torch.view_as_real."
                 ) from error
 
     def unpack(self) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -62,15 +62,18 @@ class Recovery:
             return self._go_back(go_back_to) if go_back_to else None
         if go_back_to is not None:
             log.warning(
-                f"The run has gone back to step {go_back_to:,} with these settings already, so it "
-                "goes on from its newest checkpoint. Another step or setting goes back again."
+                f"run.resume_from={go_back_to} is ignored: the run has gone back to step "
+                f"{go_back_to:,} with these settings already, so it goes on from its newest "
+                "checkpoint. To go back again, change the step or a setting that affects the "
+                "result."
             )
         snapshot = self._latest_good()
         if not snapshot and (lost := self._folder.read(SUMMARY).get("checkpoint")):
             if not any(step == 0 for _, step in self._forks[-1:]):
                 raise UsageError(
                     f"{self._folder} was saved at step {lost}, but {self._own.store.folder} holds "
-                    "no checkpoint. Restore them from a copy, or start afresh in another run.dir."
+                    "no checkpoint. Restore the checkpoints from a copy, or start afresh in "
+                    "another run.dir."
                 )
         elif not snapshot and self.run_id and self._backups:
             log.warning("No checkpoint of this run has survived, so it starts again from step 0.")
@@ -100,10 +103,13 @@ class Recovery:
             log.warning(
                 f"The run goes on from step {step:,}. The checkpoints of step {some(aside)} are "
                 f"set aside in {store.folder}, as step-N.{LATER}-1 and so on. They are never "
-                "pruned, and run.resume_from returns to one."
+                "deleted, and run.resume_from=N returns to one."
             )
         if self._went_back and (elsewhere := sorted(later - set(aside))):
-            log.warning(f"The later checkpoints of step {some(elsewhere)} stay in their backups.")
+            log.warning(
+                f"The later checkpoints of step {some(elsewhere)} stay on the other hosts or in "
+                "the mirror."
+            )
         return identity
 
     def _set_metrics_aside(self, left_by: int | None) -> None:
@@ -154,8 +160,8 @@ class Recovery:
                 for step, backup, why in damaged
             )
             raise UsageError(
-                f"No checkpoint in {store.folder} is good:{listed}\n"
-                "Restore one from a copy, or start again with run.resume_from=0."
+                f"Every checkpoint in {store.folder} is damaged:{listed}\nRestore one from a copy, "
+                "or start again with run.resume_from=0."
             )
         return None
 
@@ -220,7 +226,8 @@ class Recovery:
             self._revived = None if is_current else path
             if is_current and (other := store.left_behind().get(step)):
                 log.warning(
-                    f"Step {step:,} is taken from the run's present line, not from {other}."
+                    f"The run has two checkpoints of step {step:,}. It resumes from the current "
+                    f"one, not from {other}, which was set aside earlier."
                 )
             self._fetch_best(step)
             return snapshot
@@ -229,7 +236,11 @@ class Recovery:
         else:
             problem = f"the run in {self._folder} has no checkpoint of that step"
         steps = sorted({manifest["step"] for manifest, _ in self._all} | set(store.left_behind()))
-        choice = f"Choose from {some(steps[::-1], 20)}." if steps else "Name a run's run.dir."
+        choice = (
+            f"Choose from {some(steps[::-1], 20)}."
+            if steps
+            else ("Set run.dir to the folder of a run that has checkpoints.")
+        )
         raise UsageError(f"run.resume_from={step}, but {problem}. {choice}")
 
     def _versions(self, step: int) -> Iterator[tuple[Path, bool]]:

@@ -96,7 +96,11 @@ def _announce(chosen: list[int], best: int | None, which: str, summary: dict[str
             f"The run's best score was at step {scored_best}, which has no checkpoint here."
         )
     if step > (good := summary.get("last_good", step)):
-        choice = f"--checkpoint {good} chooses the last good one" if good else "none is older"
+        choice = (
+            f"--checkpoint {good} chooses the last good one"
+            if good
+            else ("no earlier checkpoint is good")
+        )
         log.warning(f"The run seems to have diverged before this checkpoint; {choice}.")
 
 

@@ -86,8 +86,8 @@ class Staging:
         except OSError as error:
             self._can_pin = False
             log.warning(
-                f"{byte_size(size)} of memory cannot be pinned for saves: {error}. They copy a "
-                "tensor at a time, which is slower."
+                f"{byte_size(size)} of memory cannot be pinned for saves: {error}. Saves will copy "
+                "one tensor at a time, which is slower."
             )
         return self._pinned
 

@@ -45,9 +45,14 @@ class Parser(argparse.ArgumentParser):
             "--config-path",
             "-cp",
             metavar="DIR",
-            help="a folder with a whole config, such as a run",
+            help="a folder with a whole config to use, such as a run folder",
         )
-        self.add_argument("--config-name", "-cn", metavar="NAME", help="its name (default: config)")
+        self.add_argument(
+            "--config-name",
+            "-cn",
+            metavar="NAME",
+            help="the config file's name, without .yaml (default: config)",
+        )
 
     def read(self, argv: list[str]) -> argparse.Namespace:
         args, unknown = self.parse_known_intermixed_args(argv)

@@ -46,8 +46,8 @@ _TOLERANCE = {"cpu": 1e-9, "cuda": 1e-3}
 
 def main(argv: list[str]) -> int:
     description = (
-        "Test a task and its data for mistakes that train without an error. It writes no run.\n"
-        "The exit status is 0, or 2 with the findings."
+        "Test a task and its data for mistakes that harm training but raise no error.\nIt writes "
+        "no run folder. The exit status is 0, or 2 if there are findings."
     )
     parser = Parser("check", description)
     parser.add_config()

@@ -23,7 +23,9 @@ def main(argv: list[str]) -> int:
     parser = Parser("export", "Write a trained model's weights, config and labels or tokenizer.")
     add_model_arguments(parser)
     parser.add_argument("folder", metavar="DIR", help="a new or empty folder")
-    parser.add_argument("--merge", action="store_true", help="add a LoRA adapter into its base")
+    parser.add_argument(
+        "--merge", action="store_true", help="merge a LoRA adapter into its base model"
+    )
     args = parser.read(argv)
     if detect().rank:
         return 0

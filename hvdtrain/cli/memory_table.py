@@ -67,7 +67,10 @@ def describe_memory(memory: dict[str, Any], config: Config) -> list[str]:
         for level, sizes in memory["levels"].items()
     ]
     if (activations := memory["activations"]) is None:
-        note = "The peaks leave out activations: the model is too large, or fails, on this CPU."
+        note = (
+            "The peaks leave out activations: the model is too large to measure them on this CPU, "
+            "or fails here."
+        )
     else:
         less = f", and less in {config.train.precision}" * config.train.precision.endswith("16")
         note = f"The peaks include {byte_size(activations)} of activations in fp32{less}."

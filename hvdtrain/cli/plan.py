@@ -53,16 +53,17 @@ def main(argv: list[str]) -> int:
         config.sync.method == "powersgd"
     ):
         raise UsageError(
-            f"{args.measured} had another sync, and the factors of sync=powersgd take time to "
-            f"compute. Measure a run with sync={config.sync.method}; one rank will do."
+            f"{args.measured} and this config differ in whether they use sync=powersgd, whose "
+            f"compression takes time of its own. Measure a run with sync={config.sync.method}; one "
+            "rank will do."
         )
     task, slots = blueprint.task, _slots(config)
     per_host = args.ranks_per_host or max(slots, default=1)
     ranks = args.ranks or sum(slots) or 1
     if (per_step := config.batch.microbatches_per_step(ranks)) < ranks:
         raise UsageError(
-            f"A step of {plural(per_step, 'microbatch')} cannot keep {ranks} ranks at work. "
-            f"Set batch.per_step={ranks}, or --ranks {per_step}."
+            f"A global batch of {plural(per_step, 'microbatch')} cannot keep {ranks} ranks at "
+            f"work. Set batch.per_step={ranks}, or --ranks {per_step}."
         )
     facts = _shape(config, plan, ranks)
     del facts["load"]
@@ -85,7 +86,8 @@ def main(argv: list[str]) -> int:
         f"Steps: {facts['steps']:,}, {facts['steps_per_epoch']:,} in the first epoch",
         f"Padding: {facts['padding']:.1%}",
         f"Balance: ranks are busy for {facts['balance']:.1%} of a step",
-        f"Checkpoints: {byte_size(size)} each, {byte_size(size * kept)} for up to {kept}",
+        f"Checkpoints: {byte_size(size)} each, {byte_size(size * kept)} for the most that are kept "
+        f"({kept})",
         *describe_memory(facts["memory"], config),
     ]
     if measured:
@@ -109,13 +111,26 @@ def _arguments(argv: list[str]) -> argparse.Namespace:
         "plan", "Show what a config would train, its memory, and its time on more ranks."
     )
     parser.add_config()
-    parser.add_argument("--ranks", type=int, metavar="N", help="default: the cluster's slots, or 1")
     parser.add_argument(
-        "--measured", metavar="RUN", help="a short run of this config, on any ranks"
+        "--ranks",
+        type=int,
+        metavar="N",
+        help="plan for this many ranks (default: all of the cluster's, or 1)",
     )
-    parser.add_argument("--link", metavar="SPEED", help="between hosts, as in 200Mbit or 10Gbit")
     parser.add_argument(
-        "--ranks-per-host", type=int, metavar="N", help="default: the cluster's, or 1"
+        "--measured",
+        metavar="RUN",
+        help="the folder of a short run of this config, on any number of ranks, to predict times "
+        "from",
+    )
+    parser.add_argument(
+        "--link", metavar="SPEED", help="the network's speed between hosts, as in 200Mbit or 10Gbit"
+    )
+    parser.add_argument(
+        "--ranks-per-host",
+        type=int,
+        metavar="N",
+        help="ranks on each host (default: the cluster's, or 1)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
     args = parser.read(argv)
@@ -221,11 +236,11 @@ def _describe_predictions(rows: list[Facts], forecast: Forecast, measured: Facts
     ]
     if any(row[-1] for row in cells):
         lines.append(
-            f"* The step is over that run's noise scale ({limit:,.0f} examples), so the same loss "
-            "may take more epochs. The scale grows as training goes on."
+            f"* The global batch is above that run's gradient noise scale ({limit:,.0f} examples), "
+            "so the same loss may take more epochs. The scale grows as training goes on."
         )
     if rows[-1]["ranks"] < 1024:
         lines.append(
-            f"The global batch is fixed, and has no work for over {rows[0]['per_step']} ranks."
+            f"The global batch is fixed, and has no work for more than {rows[0]['per_step']} ranks."
         )
     return lines

@@ -25,12 +25,14 @@ log = logging.getLogger(__name__)
 def main(argv: list[str]) -> int:
     parser = Parser(
         "predict",
-        "Print a line for each example, in the input's order. The input is the FILEs among the\n"
-        "overrides, or standard input ('-'), or data.val.",
+        "Print a trained model's prediction for each example, one a line, in the input's order.\n"
+        "The input is the files that you name after RUN, or standard input ('-'), or data.val.",
     )
     add_model_arguments(parser)
     parser.add_config()
-    parser.add_argument("--output", "-o", metavar="FILE", help="write there, with no rank tags")
+    parser.add_argument(
+        "--output", "-o", metavar="FILE", help="write to this file, not to standard output"
+    )
     parser.add_argument("--json", action="store_true", help="write a JSON object on each line")
     args = parser.read(argv)
     files = [word for word in args.overrides if _is_file(word)]

@@ -117,5 +117,5 @@ def _check_class_order(listed: Any, trained: Any, where: str) -> None:
     if moved.intersection(trained):
         raise UsageError(
             f"{where}.classes is {some(listed)}, but the model is trained on {some(trained)}, in "
-            "that order. Remove the key, or list them alike."
+            "that order. Remove the key, or list the classes in that order."
         )

@@ -153,7 +153,10 @@ def _set(tree: dict[str, Any], item: Override, problems: list[str]) -> None:
     if isinstance(node, list) and name.isdigit() and int(name) < len(node):
         node[int(name)] = item.value()
     elif not isinstance(node, dict):
-        problems.append(f"{item.key_or_group} cannot be set: {'.'.join(parents)} has no keys.")
+        problems.append(
+            f"{item.key_or_group} cannot be set: {'.'.join(parents)} is a value, not a section "
+            "with keys."
+        )
     elif not item.is_delete():
         _merge(node, {name: value_of(item)})
     elif node.pop(name, _ABSENT) is _ABSENT:

@@ -42,7 +42,10 @@ def parse_phases(config: Config, problems: list[str]) -> list[Phase]:
     for name, node in config.phase_nodes().items():
         where = f"phases.{name}"
         if not str(name).replace("-", "_").isidentifier() or name in _TAKEN:
-            problems.append(f"{where} needs another name: a word, and none of {', '.join(_TAKEN)}.")
+            problems.append(
+                f"{where} needs another name. Use letters, digits, _ and -, and none of "
+                f"{', '.join(_TAKEN)}."
+            )
         elif not isinstance(node, dict):
             problems.append(f"{where} is {node!r}, but must have keys, as in {where}.loss=METHOD.")
         elif unknown := [key for key in node if key not in _KEYS]:
@@ -53,7 +56,10 @@ def parse_phases(config: Config, problems: list[str]) -> list[Phase]:
             fill(settings := PhaseConfig(), given, f"{where}.", problems)
             phases.append(_with_config(name, settings, config, problems))
     if phases and all(phase.settings.every > 1 for phase in phases):
-        problems.append("Some steps would have no phase. Leave out `every` in one of the phases.")
+        problems.append(
+            "Every phase has `every` above 1, so some steps would have no phase. Set every=1 in "
+            "one of the phases."
+        )
     return phases or [Phase("", PhaseConfig(), config)]
 
 

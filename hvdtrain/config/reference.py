@@ -1,5 +1,6 @@
 """The schema as text, for --help, the manual and suggestions."""
 
+import textwrap
 from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
@@ -34,4 +35,5 @@ def is_text_key(key: str) -> bool:
 
 
 def key_lines() -> list[str]:
-    return [f"  {key:30}{meaning.replace('`', '')}" for key, _, meaning in keys()]
+    wrapper = textwrap.TextWrapper(100, subsequent_indent=" " * 32, break_on_hyphens=False)
+    return [wrapper.fill(f"  {key:30}{meaning.replace('`', '')}") for key, _, meaning in keys()]

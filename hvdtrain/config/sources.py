@@ -41,7 +41,10 @@ class Sources:
         folders = [Path(name).expanduser().resolve() for name in named]
         for folder in folders:
             if not folder.is_dir():
-                raise UsageError(f"The config folder {folder} does not exist. Copy it there.")
+                raise UsageError(
+                    f"The config folder {folder} does not exist. Check --config-dir and "
+                    "--config-path, and that every host has the folder."
+                )
         # The user's files win, but a config.yaml among them is the root only when asked for.
         if not (self.path or self.name) and any((f / "config.yaml").exists() for f in folders):
             return [SHIPPED, *folders]

@@ -57,7 +57,8 @@ def check_cache_fits(source: Source, batch: BatchConfig) -> None:
     if min(total, cache.limit) > room:
         raise UsageError(
             f"The remote shards would take {byte_size(min(total, cache.limit))} in {cache.folder}, "
-            f"which has {byte_size(room)}. Lower loader.cache_gb, or set HVDTRAIN_CACHE."
+            f"which has room for {byte_size(room)}. Lower loader.cache_gb, or set HVDTRAIN_CACHE "
+            "to a folder on a larger disk."
         )
     log.info(
         f"Remote data: {plural(sum(map(len, sizes)), 'shard')}, {byte_size(total)}, through a "

@@ -32,7 +32,8 @@ log = logging.getLogger(__name__)
 Request = tuple[str, Microbatch]
 
 _ENDED_AT_ONCE = (
-    "A loader worker ended as it started. Mend what it says above, or set loader.workers=0."
+    "A loader worker exited as it started. Fix the error that it printed above, or set "
+    "loader.workers=0."
 )
 
 
@@ -134,7 +135,7 @@ class Loader:
     def _from_workers(self, asked: Iterable[Request]) -> Generator[LoadedBatch, None, None]:
         self._asked.requests = asked
         if self._data_loader is not None and not all(w.is_alive() for w in self._stream._workers):
-            log.warning("A loader worker was killed while it was idle. New ones take over.")
+            log.warning("A loader worker was killed while it was idle. New workers replace it.")
             self.close()
         stream = self._start() if self._data_loader is None else iter(self._data_loader)
         try:
@@ -212,7 +213,7 @@ def _unreadable(source: Source, loaded: LoadedBatch) -> JobError:
     problem = f"{loaded.failure}{source.where} cannot read example {source.name(index)} ({reason})."
     if reason.endswith(RETRIED):
         return JobError(f"{problem} {MAY_PASS}")
-    return UsageError(f"{problem} Mend or remove it{allowance}.")
+    return UsageError(f"{problem} Fix or remove it{allowance}.")
 
 
 def _unchanged(loaded: Any) -> Any:

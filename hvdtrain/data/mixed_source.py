@@ -76,7 +76,8 @@ class MixedSource(Source):
             for each, count in zip(draws, counts, strict=True)
         )
         log.info(
-            f"Mixture, by {batch.unit}. An epoch is a block of {sum(counts):,} examples:{listed}"
+            f"Mixture, weighted by {batch.unit}. An epoch is a block of {sum(counts):,} "
+            f"examples:{listed}"
         )
         return MixturePlan(draws, counts, batch, seed, epochs)
 

@@ -102,7 +102,10 @@ def _source_nodes(mixture: Mixture, where: str) -> dict[str, dict[str, Any]]:
             shared = {k: v for k, v in mixture.shared.items() if accepts(locate(target, key), k)}
             nodes[name], unused = {"_target_": target, **shared, **node}, unused - set(shared)
             problems += node_problems(nodes[name], key)
-    unknown = [f"{where}.{name} is an argument of no source. Remove it." for name in sorted(unused)]
+    unknown = [
+        f"{where}.{name} is an argument of no source. Check its spelling, or remove it."
+        for name in sorted(unused)
+    ]
     refuse(problems or unknown)
     return nodes
 

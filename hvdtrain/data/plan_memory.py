@@ -21,8 +21,8 @@ def check_plan_fits(source: Source, config: Config, ranks_on_host: int, free: fl
         if key == "train":
             remedy += " Or put it in a Mixture, which plans data.train.block examples at a time."
         raise UsageError(
-            f"{source.where} has {source.epoch_length:,} examples, and their order takes "
-            f"{byte_size(needed)} on each rank. This host has {byte_size(free)} free for each of "
-            f"its {plural(ranks_on_host, 'rank')}, which is enough for {int(free / each):,}. "
-            f"{remedy}"
+            f"{source.where} has {source.epoch_length:,} examples, and shuffling and batching them "
+            f"takes {byte_size(needed)} on each rank. This host has {byte_size(free)} free for "
+            f"each of its {plural(ranks_on_host, 'rank')}, which is enough for "
+            f"{int(free / each):,}. {remedy}"
         )

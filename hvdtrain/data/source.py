@@ -92,7 +92,8 @@ class Source:
             if len(self.dataset) != length:
                 raise UsageError(
                     f"set_epoch({epoch}) has changed the length of {self.where} from {length:,} to "
-                    f"{len(self.dataset):,}, but the run is planned for one length. Keep it."
+                    f"{len(self.dataset):,}, but every epoch must have the same length. Keep the "
+                    "length fixed."
                 )
 
     @cached_property
@@ -155,7 +156,7 @@ class Source:
                 if _digests(merged.setdefault(name, value)) != _digests(value):
                     raise UsageError(
                         f"{self.where} joins datasets whose metadata differ in {name!r}, so their "
-                        f"examples may mean different things. Give them one {name}."
+                        f"examples may mean different things. Give them the same {name}."
                     )
         return merged
 
@@ -259,7 +260,8 @@ class Source:
             if batch.weighted is None and len(self.dataset.weights) == self.length:
                 log.warning(
                     f"{self.where} has `weights`, but every example is drawn equally often. Set "
-                    "batch.weighted=true to draw by them, or false to end this warning."
+                    "batch.weighted=true to draw by them, or batch.weighted=false to silence this "
+                    "warning."
                 )
         if not batch.weighted or (given := getattr(self.dataset, "weights", None)) is None:
             return None
@@ -273,7 +275,7 @@ class Source:
         if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
             raise UsageError(f"{wanted}, finite and not negative; {bad[0]} has {weights[bad[0]]}.")
         if not weights.any():
-            raise UsageError(f"{wanted}, and some above 0.")
+            raise UsageError(f"{wanted}, and at least one must be above 0.")
         return weights
 
 

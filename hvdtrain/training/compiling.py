@@ -42,8 +42,8 @@ class Compiler:
         blocks = [block for block in repeated_blocks(task) if any(True for _ in block.children())]
         if not _hold_most_weights(task, blocks):
             log.info(
-                "Compiling: the whole loss, since most of the model is not in repeated blocks. "
-                "Gradients leave after backward."
+                "Compiling: the whole loss, since most of the model is not in repeated blocks. The "
+                "gradients' allreduce cannot overlap the backward pass."
             )
             self.is_whole, blocks = True, []
         else:

@@ -101,7 +101,10 @@ class DivergenceGuard:
         step = self._checkpointer.last_good()
         self._recorder.note(last_good=step)
         if not step:
-            return f"No checkpoint is from before it. Start again {self._way_back(0)}"
+            return (
+                "There is no checkpoint from before the divergence. Start again "
+                f"{self._way_back(0)}"
+            )
         return f"The last good checkpoint is that of step {step}. Go back {self._way_back(step)}"
 
     def _fail(self, symptom: str) -> NoReturn:
@@ -129,8 +132,8 @@ class DivergenceGuard:
             return True
         if progress.bad_in_a_row or not math.isfinite(losses[0]):
             self._fail(
-                f"After step {progress.step}, the loss is {losses[0]:.4g} on examples that "
-                f"had one of {progress.sample_loss:.4g}"
+                f"After step {progress.step}, the loss is {losses[0]:.4g} on examples whose loss "
+                f"was {progress.sample_loss:.4g}"
             )
         return False
 

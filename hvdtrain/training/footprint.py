@@ -160,11 +160,14 @@ def _remedies(
             also = "".join(f" {remedy} too." for _, remedy in config.against_sharding(level))
             yield f"Set train.shard={level}{more}, which needs {byte_size(needed)}.{also}"
     if not may_shard_weights:
-        yield "Freeze some of it, or use larger GPUs: train.shard=weights does not work with it."
+        yield (
+            "Freeze some of its layers, or use larger GPUs: train.shard=weights does not work with "
+            "this task."
+        )
     for more_ranks in range(ranks + 1, _MOST_RANKS):
         if footprints.at("weights", more_ranks).total <= room:
             yield f"With train.shard=weights{by_job} it would fit on {plural(more_ranks, 'rank')}."
     yield (
-        "No number of ranks is enough while so much is gathered at once. With train.shard=weights, "
-        "name smaller layers in train.shard_units."
+        "No number of ranks is enough, since the layers whose weights are gathered together are "
+        "too large. With train.shard=weights, name smaller layers in train.shard_units."
     )

@@ -60,10 +60,10 @@ class FrozenBase:
             revision = saved["revision"]
             pin = f", or set model.options.revision={revision}" if revision else ""
             raise SharedError(
-                f"The checkpoint holds only what was trained, and takes the rest from "
+                "The checkpoint holds only what was trained, and takes the rest from "
                 f"{saved['source']}{f' at revision {revision}' * bool(revision)}. But the model "
-                f"now has other weights in {some(changed, 3)}. Restore those files and the model's "
-                f"settings{pin}.",
+                f"now has different weights in {some(changed, 3)}. Restore those files and the "
+                f"model's settings{pin}.",
                 exit_status=2,
             )
 

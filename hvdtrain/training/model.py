@@ -35,7 +35,7 @@ def load_weights(
         _fill_empty_buffers(task, weights)
         try:
             if odd := [name for name, value in weights.items() if getattr(value, "is_meta", False)]:
-                raise RuntimeError(f"{some(odd, 4)} have other shapes.")
+                raise RuntimeError(f"{some(odd, 4)} have different shapes in the checkpoint.")
             load_into(task, {n: own[n] if isinstance(v, Shard) else v for n, v in weights.items()})
         except RuntimeError as error:
             raise UsageError(

@@ -66,8 +66,8 @@ def fit_phases(
     if JOINT in methods.values() and plan.has_sizes and plan.batch.by_length is None:
         # Its class was not known when the plan was made, since the config names a function.
         raise UsageError(
-            f"{type(task).__name__} has a joint loss, but a step would hold examples of like "
-            "length. Set batch.by_length=false, or true if that is meant."
+            f"{type(task).__name__} has a joint loss, but each step would hold only examples of "
+            "similar length. Set batch.by_length=false, or batch.by_length=true if that is meant."
         )
     own = None
     if isinstance(task, Adapter):
@@ -80,7 +80,7 @@ def fit_phases(
         elif phase.name and selection.is_frozen():
             raise UsageError(
                 f"The constructor freezes all of phases.{phase.name}.params. Remove the phase, or "
-                "if they are to be thawed later, freeze them in a hook's on_start."
+                "if they are to be unfrozen later, freeze them in a hook's on_start."
             )
         schedule = LrSchedule.of(phase.config, per_step, plan.length, microbatches)
         fitted.append(
@@ -88,7 +88,7 @@ def fit_phases(
         )
     if not own and (names := in_no_phase([each.selection for each in fitted])):
         raise UsageError(
-            f"No phase trains {some(names, 4)}. Add them to the params of one, or freeze them "
+            f"No phase trains {some(names, 4)}. Add them to the params of a phase, or freeze them "
             "with requires_grad_(False)."
         )
     return fitted

@@ -39,15 +39,16 @@ def attach_reference(
         prepare_weights()
         if known.get("start", start := base.digest_of_all()) != start:
             raise SharedError(
-                f"{next(iter(missing.values())).where} must be run through the weights that the "
-                "run started from, but model.name and train.init_from now give others. Restore "
-                "them.",
+                f"The reference model must score {next(iter(missing.values())).where} with the "
+                "weights that the run started from, but model.name and train.init_from now give "
+                "different weights. Restore those keys and their files.",
                 exit_status=2,
             )
         with contextlib.closing(evaluator_of(missing)) as evaluator:
             for key, source in missing.items():
                 log.info(
-                    f"Running the reference over the {source.length:,} examples of {source.where}."
+                    f"Running the reference model over the {source.length:,} examples of "
+                    f"{source.where}."
                 )
                 rows = evaluator.predict(base.task, key, method)
                 found[key] = torch.from_numpy(np.array(rows, np.float32))

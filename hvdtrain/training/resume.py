@@ -145,7 +145,8 @@ def resumed_progress(
     if reordered := not new_plan and resumed.plan and resumed.plan != plan.digest(old):
         log.warning(
             f"This version of hvdtrain or numpy ({np.__version__}) orders the examples differently "
-            "from the one that wrote the checkpoint. To go on in mid-epoch, install that one."
+            "from the one that wrote the checkpoint. To resume in mid-epoch, install the version "
+            "that wrote it."
         )
     asked, asked_before = (
         [getattr(side.batch, name) for name in GLOBAL_BATCH_KEYS] for side in (config, before)
@@ -162,15 +163,22 @@ def resumed_progress(
 
     _refuse_unless_allowed(changes, config)
     if config.sync != before.sync:
-        log.info(f"sync changes from {vars(before.sync)} to {vars(config.sync)}.")
+        was, now = vars(before.sync), vars(config.sync)
+        listed = (f"sync.{key}: {was[key]} -> {now[key]}" for key in now if was[key] != now[key])
+        log.info(f"sync changes from the checkpoint's settings ({', '.join(listed)}).")
     if before.sync.method == "powersgd" != config.sync.method:
-        log.info("What sync=powersgd had held back of the last gradients is dropped.")
+        log.info(
+            "The error feedback of sync=powersgd (the part of the gradients not yet sent) is "
+            "dropped."
+        )
     if config.train.shard != before.train.shard:
         _note_sharding(before, config)
     if per_step != old.per_step:
-        log.info(f"The step goes from {old.per_step} to {per_step} microbatches.")
+        log.info(f"The global batch goes from {old.per_step} to {per_step} microbatches.")
     if new_plan or reordered:
-        log.warning(f"The plan has changed, so epoch {old.epoch + 1} starts again.")
+        log.warning(
+            f"The examples or their order have changed, so epoch {old.epoch + 1} starts again."
+        )
         progress.examples = old.epoch * plan.length
     if any(key.startswith(("eval.", "data.val")) for key in changes):
         if progress.scores:
@@ -200,7 +208,7 @@ def check_labels(resumed: ResumeInfo, sample: Sample, config: Config) -> None:
         return
     if (index := sample.differs_from(resumed.labels)) is not None:
         raise UsageError(
-            f"Example {index} of data.train has other labels or tokens than when the run in "
+            f"Example {index} of data.train has different labels or tokens than when the run in "
             f"{config.run.dir} was saved. {UNSTABLE_NUMBERS} If the change is meant, add "
             f"'run.allow_changes=[{','.join([*allowed, 'data.train'])}]'."
         )
@@ -213,7 +221,8 @@ def _note_sharding(before: Config, config: Config) -> None:
         return log.info(f"{change}.")
     log.warning(
         f"{change}, which changes the last bits of a fused optimizer's results from here on. A run "
-        "that starts with train.exact=true and optim.fused=false keeps them at every level."
+        "that starts with train.exact=true and optim.fused=false gives the same bits with any "
+        "train.shard."
     )
 
 

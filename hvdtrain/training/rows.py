@@ -51,9 +51,10 @@ class Rows:
                 what = f"{'complex ' * leaf.is_complex()}tensor of the shape {list(leaf.shape)}"
             raise UsageError(
                 f"{type(task).__name__}.embed returns a {what}{f' as {name!r}' * bool(name)}"
-                f"{f' for {examples} examples' * bool(examples)}. It must return real tensors with "
-                "a row for each example: one, or a tuple or dict of them. Give each view of an "
-                "example a tensor of its own, and use a temperature in joint_loss."
+                f"{f' for {examples} examples' * bool(examples)}. "
+                "It must return real tensors with a row for each example: one, or a tuple or dict "
+                "of them. Give each view of an example a tensor of its own, and read a shared "
+                "value, such as a temperature, in joint_loss."
             )
         form = map_tensors(lambda tensor: torch.empty(0), embedded)
         return cls(

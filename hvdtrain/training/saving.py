@@ -89,7 +89,10 @@ class Saver:
                 "optimizer does that, and so does faulty hardware. Keep such state in buffers, and "
                 "clip weights in a hook's on_step."
             )
-        log.warning(f"{fault}, as unlike hardware rounds differently. All now take rank 0's.")
+        log.warning(
+            f"{fault}, since different hardware rounds differently. All ranks now take rank 0's "
+            "values."
+        )
         if state.layout.is_sharded:
             self._take_first_shards()
         else:

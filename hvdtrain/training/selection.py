@@ -60,9 +60,9 @@ def toggled(task: Module, method: str, before: set[str]) -> str | None:
     if not (names := sorted(before ^ trainable(task))):
         return None
     return (
-        f"{type(task).__name__}.{method} freezes or thaws {some(names, 3)}. Remove those calls of "
-        "requires_grad_: a phase's params say what it trains. To freeze a part for a time, use a "
-        "hook."
+        f"{type(task).__name__}.{method} freezes or unfreezes {some(names, 3)}. Remove those calls "
+        "of requires_grad_: a phase's params say what it trains. To freeze a part for a time, use "
+        "a hook."
     )
 
 

@@ -51,7 +51,10 @@ class SkipReporter:
             return
         progress.skipped += 1
         if decision.skipped == "empty":
-            log.warning(f"Step {step.number} is skipped: its count is zero.")
+            log.warning(
+                f"Step {step.number} is skipped: its count is zero (the number of examples or "
+                "tokens that loss returns)."
+            )
         elif decision.skipped != "overflow":
             progress.bad_in_a_row += 1
             log.warning(self._describe(step, decision))
@@ -80,7 +83,9 @@ class SkipReporter:
         else:
             cause = f"its gradient was zero. {_ZERO_GRADIENT}"
         raise SharedError(
-            f"Nothing has been learnt in {plural(progress.step, 'step')}. In the last, {cause}", 2
+            f"Nothing has been learnt in {plural(progress.step, 'step')}. In the last step, "
+            f"{cause}",
+            2,
         )
 
     def warn_of_idle_phases(self, progress: Progress) -> None:
@@ -88,7 +93,7 @@ class SkipReporter:
         for name in filter(None, self.skip_norms):
             if not progress.phases.get(name, {}).get("has_learnt"):
                 log.warning(
-                    f"The phase {name} has had no gradient to follow in the whole run. Check "
+                    f"The phase {name} has had no gradient in the whole run. Check "
                     f"phases.{name}.every, and that its loss depends on its params."
                 )
 
@@ -135,7 +140,9 @@ class SkipReporter:
             )
             if any(reason.endswith(RETRIED) for reason in reasons.values()):
                 raise SharedError(f"{problem} {MAY_PASS}")
-            raise SharedError(f"{problem} Mend or remove them, or allow more.", exit_status=2)
+            raise SharedError(
+                f"{problem} Fix or remove them, or raise loader.max_unreadable.", exit_status=2
+            )
 
     def _fault(self, decision: Decision) -> str:
         name = self._last_phase

@@ -37,8 +37,9 @@ def warn_of_changed_sources(before: dict[str, str], now: dict[str, str]) -> None
     files = _module_files()
     if changed := {files[name] for name in now if before.get(name, now[name]) != now[name]}:
         log.warning(
-            f"{some(sorted(changed), 4)} changed since the checkpoint, so the rest of the run may "
-            "not train what its start did. To keep them apart, use another run.dir."
+            f"{some(sorted(changed), 4)} changed since the checkpoint, so the rest of the run uses "
+            "different code from its start. If that is not meant, restore the code, or start a new "
+            "run in another run.dir."
         )
 
 

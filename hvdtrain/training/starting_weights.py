@@ -95,7 +95,11 @@ def _fitting(
     if faults:
         lines = "".join(f"\n  {key} {fault}" for key, fault in list(faults.items())[:12])
         more = f"\n  and {len(faults) - 12} more" if len(faults) > 12 else ""
-        spare = f"\nIt has these, which the model lacks: {some(unused)}." if unused else ""
+        spare = (
+            (f"\nThe starting weights have these, which the model lacks: {some(unused)}.")
+            if unused
+            else ""
+        )
         layers = dict.fromkeys(
             [*train.init_new, *(key.rpartition(".")[0] or key for key in faults)]
         )
@@ -107,7 +111,10 @@ def _fitting(
     fresh = f"; new: {some(key for key in own if key not in wanted)}" if train.init_new else ""
     log.info(f"Starting weights: {plural(len(fitting), 'tensor')} from {train.init_from}{fresh}")
     if unused:
-        log.warning(f"The model has no place for these, from {train.init_from}: {some(unused)}.")
+        log.warning(
+            f"These tensors of {train.init_from} are not loaded, since the model lacks them: "
+            f"{some(unused)}."
+        )
     return fitting
 
 

@@ -234,7 +234,7 @@ def test_a_new_set_gets_its_reference_from_the_starting_weights(tmp_path, recipe
     hvdtrain("eval", exported(run)).refused("Name its run folder")
     tiny.save(tmp_path / "base", hidden_size=32, intermediate_size=64, initializer_range=0.1)
     assert json.loads(hvdtrain("eval", run.path).stdout) == run.summary["val"]
-    hvdtrain("eval", run.path, other).refused("data.val must be run through the weights")
+    hvdtrain("eval", run.path, other).refused("must score data.val with the weights")
 
 
 @pytest.mark.parametrize("layer", ["lm_head", "embed_tokens"])

@@ -75,7 +75,7 @@ def test_shards_in_a_subfolder_or_behind_a_broken_link_are_reported(tmp_path, sh
     WebDatasetImages(tmp_path)
     assert "not searched for shards: more" in caplog.text
     (tmp_path / "b.tar").symlink_to(tmp_path / "gone.tar")
-    with pytest.raises(UsageError, match=r"b\.tar is a link to nothing"):
+    with pytest.raises(UsageError, match=r"b\.tar is a link to a file that does not"):
         WebDatasetImages(tmp_path)
 
 

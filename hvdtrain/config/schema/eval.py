@@ -16,18 +16,30 @@ _MAY_REVERSE = {"neg", "negative", "minus", "inv", "inverse", "drop", "gap", "ga
 
 @dataclass
 class EvalConfig(Section):
-    every_steps: int | None = key(None, "When to evaluate. Default: after each epoch", ge=1)
+    every_steps: int | None = key(
+        None, "Evaluate every this many steps. Default: after each epoch", ge=1
+    )
     max_examples: int | None = key(
         None, "Evaluate on a fixed subset of this many examples of each validation set", ge=1
     )
-    metric: str = key("loss", "The score that decides which checkpoint is best")
-    mode: str | None = key(
-        None, "Whether less or more is better. Default: from the name", choices=("min", "max")
+    metric: str = key(
+        "loss", "The validation score that decides the best checkpoint, early stopping and plateaus"
     )
-    patience: int | None = key(None, "Stop after this many evaluations with no new best", ge=1)
-    target: float | None = key(None, "Stop when the metric reaches this")
-    joint_examples: int = key(1024, "Most examples that `joint_loss` gets at once", ge=2)
-    rehearse: bool = key(True, "Try an evaluation before the first step, to fail early")
+    mode: str | None = key(
+        None,
+        "Whether a lower or a higher `eval.metric` is better. Default: inferred from its name",
+        choices=("min", "max"),
+    )
+    patience: int | None = key(
+        None, "Stop early after this many evaluations without a new best `eval.metric`", ge=1
+    )
+    target: float | None = key(None, "Stop early when `eval.metric` reaches this value")
+    joint_examples: int = key(
+        1024, "Most examples that a task's `joint_loss` gets at once in an evaluation", ge=2
+    )
+    rehearse: bool = key(
+        True, "Try a short evaluation before the first step, so that an error in it shows at once"
+    )
 
     @property
     def direction(self) -> str | None:
@@ -48,6 +60,6 @@ class EvalConfig(Section):
     def conflicts(self) -> Iterator[str]:
         if self.direction is None:
             yield (
-                f"Is a higher eval.metric ({self.metric}) better? "
-                "Set eval.mode=max or eval.mode=min."
+                f"The name of eval.metric={self.metric} does not tell whether higher or lower is "
+                "better. Set eval.mode=max or eval.mode=min."
             )

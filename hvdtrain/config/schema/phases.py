@@ -8,8 +8,12 @@ from hvdtrain.config.schema.keys import Section, key
 
 @dataclass
 class PhaseConfig(Section):
-    loss: str | None = key(None, "The task's method that gives the loss. Default: `loss`")
-    params: list[str] = key([], "Parameters, by name, the start of one, or a glob. Default: all")
-    optim: dict[str, Any] = key({}, "Keys that replace those of `optim`")
-    schedule: dict[str, Any] = key({}, "Keys that replace those of `schedule`")
-    every: int = key(1, "Run in the steps whose number is a multiple of this", ge=1)
+    loss: str | None = key(
+        None, "The task's method that returns this phase's loss. Default: `loss`"
+    )
+    params: list[str] = key(
+        [], "The parameters that this phase trains, by name, parent module or glob. Default: all"
+    )
+    optim: dict[str, Any] = key({}, "Keys that replace those of `optim` for this phase")
+    schedule: dict[str, Any] = key({}, "Keys that replace those of `schedule` for this phase")
+    every: int = key(1, "Run this phase only in steps whose number is a multiple of this", ge=1)

@@ -22,10 +22,23 @@ from hvdtrain.config.urls import USUAL_PLACES, is_url, secret_names, url_problem
 @dataclass
 class Config(Section):
     seed: int = key(0, "Seeds the initial weights, the order of examples and all other randomness")
-    model: dict[str, Any] = key({}, "`_target_`, a Task, and its constructor arguments")
-    data: dict[str, Any] = key({}, "`train` and `val`, each a `_target_` and its arguments")
-    hooks: dict[str, Any] = key({}, "Hooks by name, each a `_target_` and its arguments")
-    phases: dict[str, Any] = key({}, "A step's several losses by name, each with an optimizer")
+    model: dict[str, Any] = key(
+        {},
+        "The model: `_target_`, the dotted name of a `Task` class, and its constructor's arguments",
+    )
+    data: dict[str, Any] = key(
+        {},
+        "The data sets `train` and `val`, each a `_target_` (a dotted class name) and its "
+        "arguments",
+    )
+    hooks: dict[str, Any] = key(
+        {}, "Callbacks by name, each a `_target_` (a `Hook` class) and its arguments"
+    )
+    phases: dict[str, Any] = key(
+        {},
+        "Several losses in each step, by name, each with its own parameters and optimizer, as in a "
+        "GAN",
+    )
     run: RunConfig = field(default_factory=RunConfig)
     batch: BatchConfig = field(default_factory=BatchConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
@@ -61,18 +74,30 @@ class Config(Section):
     def conflicts(self) -> Iterator[str]:
         """Yield the conflicts between sections; each section finds those within it."""
         if (unit := self.optim.reference_unit) not in (None, "examples", self.batch.unit):
-            yield f"optim.reference_unit={unit} needs a limit in them. Set batch.max_{unit}."
+            yield (
+                f"optim.reference_unit={unit} needs microbatches that are limited in {unit}. Set "
+                f"batch.max_{unit}."
+            )
         yield from self._credentials()
         for what, remedy in self.against_sharding(self.train.shard):
             yield f"train.shard={self.train.shard} does not work with {what}. {remedy}."
         if self.train.exact and self.sync.method != "ring":
-            yield f"train.exact needs sync=ring, not {self.sync.method}. Change either."
+            yield (
+                f"train.exact needs sync=ring, not {self.sync.method}. Set sync=ring or "
+                "train.exact=false."
+            )
         if self.phase_nodes() and self.sync.method == "local":
-            yield "phases need one set of weights, which sync=local lacks. Use another sync."
+            yield (
+                "phases do not work with sync=local, where each rank has weights of its own. Set "
+                "sync=ring."
+            )
         if self.phase_nodes() and self.train.shard == "weights":
             yield "train.shard=weights does not work with phases. Set train.shard=optimizer."
         if self.train.ema_decay and self.sync.method == "local":
-            yield "train.ema_decay needs one set of weights, which sync=local lacks. Unset it."
+            yield (
+                "train.ema_decay does not work with sync=local, where each rank has weights of its "
+                "own. Set sync=ring or train.ema_decay=null."
+            )
         if self.schedule.shape == "plateau" and not self.data.get("val"):
             yield "schedule.shape=plateau needs evaluations, but there is no data.val. Add one."
         for name in () if self.data.get("val") else ("patience", "target"):
@@ -94,7 +119,10 @@ class Config(Section):
         if train.compile:
             yield "train.compile", "Set train.compile=false"
         if batch.deal == "speed":
-            yield "batch.deal=speed, since ranks move in step", "Set batch.deal=even"
+            yield (
+                ("batch.deal=speed, since all ranks must run each forward pass together"),
+                "Set batch.deal=even",
+            )
         if train.exact and batch.split != 1:
             yield f"train.exact and batch.split={batch.split}", "Set batch.split=1"
 

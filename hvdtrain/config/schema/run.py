@@ -10,10 +10,19 @@ from hvdtrain.config.urls import is_url, url_problem
 
 @dataclass
 class RunConfig(Section):
-    dir: str | None = key(None, "The run folder; one that holds a run resumes it. Default: new")
-    allow_changes: list[str] = key([], "Keys that may differ from the checkpoint's on a resume")
+    dir: str | None = key(
+        None,
+        "The run folder, for checkpoints and logs. If it holds a run, that run resumes. Default: a "
+        "new folder",
+    )
+    allow_changes: list[str] = key(
+        [], "Keys that a resume may change although they alter the result, as in [optim.lr]"
+    )
     resume_from: int | None = key(
-        None, "Go back to this step's checkpoint, and set the later ones aside", ge=0
+        None,
+        "Resume from this step's checkpoint, not the newest, and set later ones aside; 0 starts "
+        "again",
+        ge=0,
     )
 
     def conflicts(self) -> Iterator[str]:
@@ -24,23 +33,33 @@ class RunConfig(Section):
 @dataclass
 class CheckpointConfig(Section):
     every_steps: int | None = key(
-        None, "When to save. Default: after each epoch and evaluation", ge=1
+        None,
+        "Save a checkpoint every this many steps. Default: after each epoch and evaluation",
+        ge=1,
     )
-    every_minutes: float | None = key(15.0, "Also save when this long has passed", gt=0)
-    keep_last: int = key(3, "Keep this many of the newest", ge=1)
-    keep_best: int = key(1, "Keep this many of the best", ge=0)
-    keep_every: int | None = key(None, "Save and keep every step that this divides", ge=1)
-    copies: int = key(1, "How many of the job's hosts keep the run, each on its own disk", ge=1)
-    mirror: str | None = key(None, "Also keep the run at this path or URL, such as s3://BUCKET/RUN")
+    every_minutes: float | None = key(
+        15.0, "Also save when this many minutes have passed since the last checkpoint", gt=0
+    )
+    keep_last: int = key(3, "How many of the newest checkpoints to keep", ge=1)
+    keep_best: int = key(1, "How many of the best checkpoints, by `eval.metric`, to keep", ge=0)
+    keep_every: int | None = key(
+        None, "Also save a checkpoint every this many steps, and never delete those", ge=1
+    )
+    copies: int = key(
+        1, "How many of the job's hosts keep a copy of the run, each on its own disk", ge=1
+    )
+    mirror: str | None = key(
+        None, "Also keep a copy of the run at this path or URL, such as s3://BUCKET/RUN"
+    )
 
     def conflicts(self) -> Iterator[str]:
         if problem := url_problem("checkpoint.mirror", self.mirror):
             yield problem
         elif self.mirror and not is_url(self.mirror) and re.match(r"[\w.@-]+:", self.mirror):
             yield (
-                f"checkpoint.mirror={self.mirror} is no URL, and would be a folder on this host. "
-                "Write it as s3://BUCKET/RUN or as the path of a mounted disk; for another host of "
-                "the job, use checkpoint.copies=2."
+                f"checkpoint.mirror={self.mirror} is not a URL, so it would be a folder on this "
+                "host. Write it as s3://BUCKET/RUN or as the path of a mounted disk; for another "
+                "host of the job, use checkpoint.copies=2."
             )
         if self.mirror and self.mirror.startswith("memory:"):
             yield "checkpoint.mirror is in memory, and would end with the job. Name a disk or URL."

@@ -9,13 +9,32 @@ SYNC_METHODS = ("ring", "fp16", "powersgd", "local")
 
 @dataclass
 class SyncConfig(Section):
-    method: str = key("ring", "How replicas agree; `sync=` sets it", choices=SYNC_METHODS)
+    method: str = key(
+        "ring",
+        "How ranks combine their work: a plain allreduce of gradients (`ring`), one in fp16, "
+        "PowerSGD compression, or local SGD. Set it with `sync=NAME`",
+        choices=SYNC_METHODS,
+    )
     approximation_rank: int = key(
-        16, "`powersgd`: the rank of the factors that travel for each matrix", ge=1, le=1024
+        16,
+        "For `sync=powersgd`: the matrix rank to which each gradient is compressed",
+        ge=1,
+        le=1024,
     )
     warmup_steps: int = key(
-        10, "`powersgd`: the run's first steps, which send whole gradients", ge=0
+        10, "For `sync=powersgd`: how many first steps send uncompressed gradients", ge=0
     )
-    local_steps: int = key(16, "`local`: steps from one average to the next", ge=1)
-    outer_lr: float = key(0.7, "`local`: the learning rate of the outer step", gt=0)
-    outer_momentum: float = key(0.5, "`local`: its Nesterov momentum", ge=0, le=0.99)
+    local_steps: int = key(
+        16,
+        "For `sync=local`: the steps that each rank takes alone before the weights are averaged",
+        ge=1,
+    )
+    outer_lr: float = key(
+        0.7,
+        "For `sync=local`: the learning rate of the outer optimizer, which applies the ranks' mean "
+        "change of weights",
+        gt=0,
+    )
+    outer_momentum: float = key(
+        0.5, "For `sync=local`: the outer optimizer's Nesterov momentum", ge=0, le=0.99
+    )

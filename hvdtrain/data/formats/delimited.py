@@ -104,8 +104,9 @@ def _tab_rows(
             fits_unquoted = all(_fits(text.split("\t"), width) for text in texts if text.strip())
             if more and width == 1 and fits_unquoted:
                 raise UsageError(
-                    f"{path}, lines {number} to {number + more}, may be one row in quotes, or "
-                    "several. Name the file .csv if quotes join lines, or else .txt."
+                    f"{path}, lines {number} to {number + more}, may be one row whose quoted field "
+                    "spans lines, or several rows. Rename the file to .csv if it is one row, or "
+                    "else to .txt."
                 )
             if _fits(fields, width) and not (more and fits_unquoted):
                 yield number, fields

@@ -58,7 +58,10 @@ def _local(pattern: str, choose: Choice) -> list[File]:
         files += [each for each in inside if each.is_file() or not each.exists()]
     files = choose(files)
     if broken := [file for file in files if not os.path.exists(str(file))]:
-        raise UsageError(f"The shard {broken[0]} is a link to nothing. Mend or remove it.")
+        raise UsageError(
+            f"The shard {broken[0]} is a link to a file that does not exist. Fix or remove the "
+            "link."
+        )
     return files
 
 

@@ -33,8 +33,8 @@ def files_in(paths: Iterable[str], suffixes: tuple[str, ...]) -> list[str]:
             files += [file for file in found if file.lower().endswith(suffixes)]
             if others := [file for file in found if not file.lower().endswith(suffixes)]:
                 log.warning(
-                    f"Left out of {path} for their suffix: {plural(len(others), 'file')} "
-                    f"({some(others, 3)}). To include one, name it."
+                    f"Left out of {path} because of their suffix: {plural(len(others), 'file')} "
+                    f"({some(others, 3)}). To include one, give its own path."
                 )
         else:
             os.stat(path)

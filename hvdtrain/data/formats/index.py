@@ -190,7 +190,7 @@ class Shard:
                 again = self.convert(file, stream)
             if again and json.loads(json.dumps(again[1])) != self.load()[1]:
                 raise FetchError(
-                    f"{self.path} now converts to something else than when it was indexed. Delete "
+                    f"{self.path} gives other data now than when it was indexed. Delete "
                     f"{self._folder} on every host, and run the job again.",
                     2,
                 )

@@ -97,7 +97,7 @@ def read_records(
     keeps a table's empty rows, and those that repeat its header.
     """
     if any(isinstance(column, int) and column < 1 for column in columns):
-        raise UsageError(f"{path} has no columns {some(columns)}. Count them from 1.")
+        raise UsageError(f"{path} has no columns {some(columns)}. Columns are numbered from 1.")
     if suffix(path) in JSON:
         return _json_records(path, columns, encoding)
     return _table_records(path, columns, encoding, every_row)
@@ -114,18 +114,21 @@ def _json_records(
         where = f"{path}, {unit} {number},"
         if not isinstance(row, dict):
             raise UsageError(
-                f"{where} is not a JSON object with the keys {some(columns)}. Mend it."
+                f"{where} is not a JSON object with the keys {some(columns)}. Fix or remove it."
             )
         values = {_key(name): value for name, value in row.items()}
         if absent := [name for name in columns if _key(name) not in values]:
             remedy = "" if count else " If no row has it, set the columns in the data config."
             raise UsageError(
-                f"{where} has no {absent[0]!r}, only {some(row) or 'braces'}. Add it, or remove "
-                f"the row.{remedy}"
+                f"{where} has no {absent[0]!r}, only {some(row) or 'an empty object'}. Add it, or "
+                f"remove the row.{remedy}"
             )
         fields = [row.get(name, values[_key(name)]) for name in columns]
         if any(isinstance(each, str) and re.search("[\ud800-\udfff]", each) for each in fields):
-            raise UsageError(f"{where} has half of a character, such as \\ud83d alone. Remove it.")
+            raise UsageError(
+                f"{where} has half of a Unicode character (a lone surrogate), such as \\ud83d "
+                "alone. Remove it."
+            )
         yield number, fields
 
 

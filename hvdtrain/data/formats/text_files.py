@@ -87,7 +87,7 @@ def _fault(line: str, number: int, longest: int, encoding: str, remedy: str) -> 
     if number == 1 and not line.endswith("\n") and "\r" in line.rstrip("\r"):
         return "has carriage returns and no line feed. Save it with LF or CRLF line ends."
     if len(line) == longest:
-        return f"is over the limit of {longest:,} characters. Split it."
+        return f"is over the limit of {longest:,} characters. Split the line."
     try:
         line.isascii() or line.encode()
     except UnicodeEncodeError:

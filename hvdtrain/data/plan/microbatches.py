@@ -70,7 +70,10 @@ class Batcher:
     def check_fits(self, where: str, numbers: Indices | None = None) -> None:
         """Refuse examples that are over the limit by themselves. A subset has `numbers`."""
         if self.packed and self.batch.bucket_bounds:
-            raise UsageError(f"{where} is packed, so batch.bucket_bounds has no use. Unset it.")
+            raise UsageError(
+                f"{where} is packed, not padded, so batch.bucket_bounds has no use. Set it and "
+                "batch.bucket_sizes to []."
+            )
         if not self.budget or self.sizes is None:
             return
         alone = self.sizes[: 1 if self.is_uniform else None].sum(axis=1)

@@ -53,7 +53,9 @@ def _check_losses(task: Task, name: str, config: Config) -> None:
         if not callable(getattr(task, method, None)):
             own = [each for each in dir(kind) if not hasattr(Task, each)]
             hint = suggestion(method, own) or " Name a method that returns (summed loss, count)."
-            raise UsageError(f"phases.{phase}.loss is {method}, which {name} lacks.{hint}")
+            raise UsageError(
+                f"phases.{phase}.loss is {method}, but {name} has no such method.{hint}"
+            )
     is_joint = JOINT in methods.values()
     if is_joint and not callable(getattr(task, "embed", None)):
         raise UsageError(
@@ -61,9 +63,15 @@ def _check_losses(task: Task, name: str, config: Config) -> None:
             "example."
         )
     if is_joint and config.sync.method == "local":
-        raise UsageError(f"{JOINT} needs one set of weights, which sync=local lacks. Use ring.")
+        raise UsageError(
+            f"{JOINT} does not work with sync=local, where each rank has weights of its own. Set "
+            "sync=ring."
+        )
     if isinstance(task, Adapter) and config.phase_nodes():
-        raise UsageError(f"{name} has one loss. For phases, write a hvdtrain.Task.")
+        raise UsageError(
+            f"{name} has one loss, so it does not work with phases. Remove phases, or write a "
+            "hvdtrain.Task with a method for each loss."
+        )
     if config.train.shard == "weights" and not can_shard_weights(task, config):
         raise UsageError(
             f"train.shard=weights does not work with {JOINT if is_joint else name}. "

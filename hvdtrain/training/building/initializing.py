@@ -68,9 +68,10 @@ def parameters_on_meta(name: str) -> Iterator[None]:
         if "meta" not in str(error).lower():
             raise
         raise UsageError(
-            f"{name} has a method initialize, so its parameters have no values in the constructor, "
-            f"which uses or loads them ({str(error).splitlines()[0][:200]}). Move that to "
-            "initialize, or load weights with train.init_from."
+            f"{name} has a method initialize, so it is constructed on the meta device, where "
+            "parameters have no values. But its constructor uses or loads them "
+            f"({str(error).splitlines()[0][:200]}). Move that to initialize, or load weights with "
+            "train.init_from."
         ) from error
     finally:
         handle.remove()
@@ -107,7 +108,7 @@ class Initializer:
             if new := [n for n, p in now if before.get(n.removeprefix(f"{name}.")) is not p]:
                 raise UsageError(
                     f"{type(self._task).__name__}.initialize replaces {some(new, 3)}. Make and tie "
-                    "parameters in the constructor, and let it only write their values."
+                    "parameters in the constructor, and let initialize only write their values."
                 )
 
     def require_all_set(self) -> None:

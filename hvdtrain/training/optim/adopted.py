@@ -77,13 +77,22 @@ class AdoptedOptimizer(ScheduledOptimizer):
                 "model make another, such as Adam."
             )
         if layout.pieces:
-            is_fused = config.train.exact and optimizer.defaults.get("fused")
-            if needs_whole_tensors(kind) or optimizer.state or is_fused:
+            if obstacle := _against_sharding(optimizer, config):
                 raise UsageError(
-                    f"The model's own {kind.__name__}{'(fused=True)' * bool(is_fused)} cannot be "
-                    "divided among the ranks. Set train.shard=none, or use SGD, Adam or AdamW"
-                    f"{' unfused' * bool(is_fused)}."
+                    f"The model's own {kind.__name__} cannot be divided among the ranks, since "
+                    f"{obstacle}, or set train.shard=none."
                 )
             for group in optimizer.param_groups:
                 group["params"] = [layout.pieces.get(p, p) for p in group["params"]]
         return optimizer, False
+
+
+def _against_sharding(optimizer: Optimizer, config: Config) -> str | None:
+    """Return the reason, and the start of the remedy."""
+    if needs_whole_tensors(type(optimizer)):
+        return "it may need whole tensors. Use SGD, Adam or AdamW"
+    if optimizer.state:
+        return "it has state before the first step. Let it start with none"
+    if config.train.exact and optimizer.defaults.get("fused"):
+        return "it has fused=True and train.exact is set. Give it fused=False"
+    return None

@@ -118,7 +118,7 @@ class LrSchedule:
         ramp = f"warm-up over {warmup:.1%} of the run, then " if warmup and self._start < 1 else ""
         decay = f"{ramp}{self.schedule.shape}"
         if name := self.schedule._target_:
-            decay = f"{name.rpartition('.')[2]}, whose rates are scaled alike"
+            decay = f"{name.rpartition('.')[2]}, whose learning rates are scaled alike"
         return f"{optim.lr:g} x {factor:.4g} = {optim.lr * factor:.4g} ({scaled}); {decay}"
 
     def accumulation_warning(self, ranks: int) -> str | None:
@@ -126,8 +126,9 @@ class LrSchedule:
         if self.per_step <= ranks or self.optim.reference_batch or self.scaling == "none":
             return None
         return (
-            f"The learning rate is {self.peak_factor:.4g} times optim.lr, because a step has "
-            f"{self.per_step} microbatches, and it changes with their size. To fix it, set "
+            f"The learning rate is {self.peak_factor:.4g} times optim.lr, because the global batch "
+            f"has {self.per_step} microbatches and optim.lr is taken to suit one. So it changes "
+            "with the microbatch's size, even at the same global batch. To prevent that, set "
             "optim.reference_batch to the global batch at which optim.lr was tuned. To save "
             "memory, use batch.split."
         )

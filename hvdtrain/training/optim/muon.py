@@ -36,7 +36,9 @@ class Muon(Optimizer):
         eps: float = 1e-8,
     ) -> None:
         if not hasattr(torch.optim, "Muon"):
-            raise UsageError(f"optim=muon needs torch 2.9, not {torch.__version__}. Upgrade it.")
+            raise UsageError(
+                f"optim=muon needs torch 2.9 or later, not {torch.__version__}. Upgrade it."
+            )
         settings = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum}
         super().__init__(params, {**settings, "betas": tuple(betas), "eps": eps, "muon": False})
 

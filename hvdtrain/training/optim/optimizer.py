@@ -33,7 +33,10 @@ log = logging.getLogger(__name__)
 
 REFUSED: dict[type, str] = {
     LBFGS: "takes the gradient several times in one step. Choose another, such as optim=adam.",
-    SparseAdam: "needs sparse gradients, but ranks sum dense ones. optim=adam trains embeddings.",
+    SparseAdam: (
+        "needs sparse gradients, but hvdtrain sums dense ones across ranks. Use optim=adam, which "
+        "trains sparse embeddings too."
+    ),
 }
 
 
@@ -115,7 +118,8 @@ class ScheduledOptimizer:
         if new := [name for name, p in now.items() if p.requires_grad and p not in known]:
             raise UsageError(
                 f"{who} has added or replaced {some(new, 4)}, which would never train and could "
-                "not be resumed. Make all layers in the task's constructor, and thaw them later."
+                "not be resumed. Make all layers in the task's constructor, freeze those that must "
+                "wait, and unfreeze them in the hook."
             )
         if (renamed := sorted(self._parameters.keys() - now.keys())) and not self._has_warned:
             self._has_warned = True
@@ -288,23 +292,25 @@ def _build(
     try:
         optimizer = make(own)
     except (TypeError, ValueError) as error:
-        mixed = " optim=muon gives the others to AdamW." * ("only supports 2D" in str(error))
+        mixed = (" Use optim=muon, which trains the other parameters with AdamW.") * (
+            "only supports 2D" in str(error)
+        )
         raise UsageError(
-            f"{optim._target_} refuses the keys under optim: {error}{mixed}"
+            f"{optim._target_} rejects its arguments, the keys under optim: {error}{mixed}"
         ) from error
     if layout.has_owners and (reason := _why_indivisible(optimizer, make, groups)):
         raise UsageError(
-            f"{optim._target_} {reason}, so ranks cannot divide its work. Choose another "
-            "optimizer, or set train.shard=none."
+            f"{optim._target_} {reason}, so its state cannot be sharded across ranks. Choose "
+            "another optimizer, or set train.shard=none."
         )
     return optimizer, fused
 
 
 def _why_indivisible(optimizer: Optimizer, make: Any, groups: list[Group]) -> str | None:
     if _needs_closure(optimizer):
-        return "takes the gradient at other weights than those in training"
+        return "takes the gradient at weights other than the model's current ones"
     if has_modes(optimizer):
-        return "evaluates other weights than those in training"
+        return "uses different weights for evaluation and training"
     try:
         is_coupled = type(optimizer) is not Muon and couples_parameters(make, groups)
     except Exception as error:

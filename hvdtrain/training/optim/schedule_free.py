@@ -44,10 +44,16 @@ class OptimizersAverage:
         if config.train.ema_decay:
             raise UsageError(f"{name} averages the weights itself. Unset train.ema_decay.")
         if config.sync.method == "local":
-            raise UsageError(f"{name} needs one set of weights, which sync=local lacks. Use ring.")
+            raise UsageError(
+                f"{name} does not work with sync=local, where each rank has weights of its own. "
+                "Set sync=ring."
+            )
         holders = Counter(p for each in optimizers for p in _parameters(each))
         if any(holders[p] > 1 for each in self._optimizers for p in _parameters(each)):
-            raise UsageError(f"{name} averages its weights, so no other phase may train them.")
+            raise UsageError(
+                f"{name} averages its weights, so no other phase may train them. Give the phases "
+                "separate params, or use another optimizer."
+            )
         if any(isinstance(layer, _BatchNorm) and layer.training for layer in task.modules()):
             log.warning(
                 f"{name} evaluates averaged weights, but BatchNorm's statistics are those of the "

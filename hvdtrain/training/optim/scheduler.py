@@ -109,20 +109,22 @@ class Scheduler:
             return build(node, "schedule", {"optimizer": optimizer})
         except (TypeError, ValueError, KeyError) as error:
             raise UsageError(
-                f"{node['_target_']} refuses the keys under schedule: {error}"
+                f"{node['_target_']} rejects its arguments, the keys under schedule: {error}"
             ) from error
 
     def _check(self, config: Config) -> None:
         name, length = type(self._scheduler).__name__, self._length or 0
         if (last := getattr(self._scheduler, "total_steps", length)) < length:
             raise UsageError(
-                f"{name} ends after {last:,} steps, but the run has {length:,}. Leave out its "
-                "length, which is then the run's, or shorten the run."
+                f"{name} ends after {last:,} steps, but the run has {length:,}. Remove its "
+                "total_steps (or epochs and steps_per_epoch), so that it takes the run's length, "
+                "or shorten the run."
             )
         if self._follows_score and not config.val_nodes():
-            raise UsageError(f"{name} follows the evaluations, but there is no data.val. Add one.")
+            raise UsageError(f"{name} needs validation scores, but there is no data.val. Add one.")
         if self._follows_score and self._scheduler.mode != config.eval.direction:
             raise UsageError(
-                f"schedule.mode={self._scheduler.mode} does not fit eval.metric="
-                f"{config.eval.metric}, which {name} follows. Remove it, or change eval.metric."
+                f"schedule.mode={self._scheduler.mode} does not fit "
+                f"eval.metric={config.eval.metric}, which {name} follows. Remove schedule.mode, or "
+                "change eval.metric."
             )

@@ -138,8 +138,9 @@ class Gradients:
             return
         if bucket.sent:
             raise UsageError(
-                f"A second gradient for {bucket.names[in_bucket]} came after its bucket had left. "
-                "Use activation checkpointing with use_reentrant=False, or set train.overlap=false."
+                f"A second gradient for {bucket.names[in_bucket]} came after its allreduce had "
+                "started. Use activation checkpointing with use_reentrant=False, or set "
+                "train.overlap=false."
             )
         # The first is copied, which saves zeroing the buckets in every step.
         if bucket.filled[in_bucket]:

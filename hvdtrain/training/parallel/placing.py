@@ -64,7 +64,7 @@ def place(
         model.layout.places, model.layout.replaced = places, dict(model.sharded.replaced)
     elif train.shard == "weights":
         alone = "The job has" if world.size == 1 else "Each host has"
-        log.info(f"{alone} one rank, so train.shard=weights has nothing to divide.")
+        log.info(f"{alone} one rank, so train.shard=weights has no effect.")
     now = model.layout.replaced
     for meta, real in blueprint.replaced.items():
         now[meta] = now.get(real, real)

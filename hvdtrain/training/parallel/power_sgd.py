@@ -100,8 +100,8 @@ class PowerSgd(Replicated):
         self._not_loaded = {name: saved[name] for name in factored if name in saved}
         if dropped := [name for name in saved if name not in self._not_loaded]:
             log.info(
-                f"What sync=powersgd had held back of {some(dropped, 3)} is dropped, since it no "
-                "longer sends factors for them."
+                f"sync=powersgd no longer compresses the gradients of {some(dropped, 3)}, so their "
+                "error feedback (the part not yet sent) is dropped."
             )
         self._load_matrices()
 

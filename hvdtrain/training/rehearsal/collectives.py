@@ -68,7 +68,7 @@ def synchronized_layers(task: Module) -> Iterator[str]:
     if names := [n for n, layer in task.named_modules() if "SyncBatchNorm" in type(layer).__name__]:
         yield (
             f"{some(names, 3)}: SyncBatchNorm sees one microbatch here, as plain BatchNorm does. "
-            "Use that with a larger batch.size, or GroupNorm."
+            "Use BatchNorm with a larger batch.size, or GroupNorm."
         )
 
 

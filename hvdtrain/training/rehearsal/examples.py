@@ -47,9 +47,10 @@ def read_sample(source: Source, options: LoaderOptions, world: World) -> Sample:
     for rank, theirs in enumerate(samples):
         if (index := theirs.differs_from(samples[0].labels)) is not None:
             raise SharedError(
-                f"Example {index} of {source.where} has other labels or tokens on "
+                f"Example {index} of {source.where} has different labels or tokens on "
                 f"{world.name(rank)} than on rank 0. {UNSTABLE_NUMBERS} Every rank needs the same "
-                "files and the whole set, since hvdtrain deals the examples itself.",
+                "files and the whole set, since hvdtrain divides the examples among the ranks "
+                "itself.",
                 exit_status=2,
             )
     return sample

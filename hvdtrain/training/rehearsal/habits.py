@@ -47,7 +47,7 @@ def clipping_hooks(task: Task) -> Iterator[str]:
         if not all(_is_linear(hook, parameter) for hook in hooks.values()):
             yield (
                 f"A hook on {name} clips or normalizes its gradient, but sees one microbatch's "
-                "sum, and not the step's mean. Use optim.clip_value or optim.clip_norm."
+                "sum, and not the global batch's mean. Use optim.clip_value or optim.clip_norm."
             )
             return
 

@@ -33,8 +33,8 @@ def unrepeatable_rows(stage: Stage, batch: Any) -> Iterator[str]:
         if one.is_floating_point() and apart > tolerance:
             yield (
                 f"{stage.name}.embed gives rows that differ by {apart:.1%} when it runs again with "
-                "the same seed and buffers, as it must where a rank has several microbatches. The "
-                "gradient would be wrong. Draw from torch, np.random or random themselves, and "
+                "the same seed and buffers, which it must do when a rank has several microbatches. "
+                "The gradient would be wrong. Draw from torch, np.random or random themselves, and "
                 "keep state in buffers."
             )
             return
@@ -55,7 +55,7 @@ def averaged_joint_loss(stage: Stage, batch: Any) -> Iterator[str]:
     if loss and more_count == _COPIES * count and (is_shifted or 0.9 < more / loss < _COPIES / 2):
         yield (
             f"{stage.name}.{JOINT} {MEAN_LOSS}: {len(rows)} rows give {loss:.4g}, and {_COPIES} "
-            f"copies of them {more:.4g}. The engine divides by the count itself. Use "
+            f"copies of them {more:.4g}. hvdtrain divides by the count itself. Use "
             "reduction='sum', or return a count of 1."
         )
 
@@ -70,6 +70,7 @@ def unused_joint_loss(task: Task, methods: list[str]) -> Iterator[str]:
     has_both = all(callable(getattr(kind, name, None)) for name in (EMBED, JOINT))
     if has_both and methods == [default_method(kind)] == ["loss"]:
         yield (
-            f"{kind.__name__} has loss, so that is trained, one microbatch at a time. To take "
-            f"{JOINT} over the whole step, remove loss, or set phases.main.loss={JOINT}."
+            f"{kind.__name__} has both loss and {JOINT}, and only loss is trained, one microbatch "
+            f"at a time. To train {JOINT} over the global batch, remove loss, or set "
+            f"phases.main.loss={JOINT}."
         )

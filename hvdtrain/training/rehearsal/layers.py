@@ -32,7 +32,7 @@ def unregistered(task: nn.Module) -> dict[str, Tensor]:
 def hidden_parameters(task: nn.Module) -> Iterator[str]:
     if names := unregistered(task):
         yield (
-            f"{some(names, 4)} of {type(task).__name__} holds weights that ask for a gradient but "
+            f"{some(names, 4)} of {type(task).__name__} holds weights that require a gradient but "
             "are not among its parameters, so they have no optimizer and are not saved. Use "
             "nn.ModuleList, nn.ModuleDict or nn.Parameter, or freeze them."
         )
@@ -101,9 +101,10 @@ def badly_averaged_buffers(stage: Stage, batch: Any, other: Any) -> Iterator[str
     ]:
         yield (
             f"The forward pass changes the buffer {some(names, 4)} as it would a queue, a table or "
-            "a total. But every microbatch of a step starts from the same buffers; floats then get "
-            "the mean of their changes, and integers the first one's. Keep such state with "
-            "batch.per_step=1 and no batch.split only, and sum figures with self.log."
+            "a total. But every microbatch of a step starts from the same buffers; a float buffer "
+            "then gets the mean of their changes, and an integer buffer the first microbatch's. "
+            "Such state works only with batch.per_step=1 and batch.split=1. To add up a statistic, "
+            "use self.log."
         )
 
 

@@ -92,6 +92,7 @@ def describe_split(task: Task, split: int, before: int | None, exact: bool) -> N
         )
     if exact and before not in (None, split):
         log.warning(
-            f"batch.split goes from {before} to {split}, which changes the last bits and the "
-            "random numbers. From here on the weights differ from an unbroken exact run's."
+            f"batch.split goes from {before} to {split}, which changes the rounding and the random "
+            "numbers. From here on the weights differ from those of an uninterrupted run, despite "
+            "train.exact."
         )

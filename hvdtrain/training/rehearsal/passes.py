@@ -71,5 +71,6 @@ def _follows(
 def _finding(stage: Stage, source: str, remedy: str) -> str:
     return (
         f"{stage.name}.{stage.method} uses something that {source} leaves on the task, such as "
-        f"self.output. That is of the rank's last microbatch, whichever it may be. {remedy}."
+        "self.output. That value comes from the rank's last microbatch, which may not be the "
+        f"current one. {remedy}."
     )

@@ -27,8 +27,8 @@ from hvdtrain.training.selection import toggled, trainable
 _MOST_EXAMPLES, _MOST_EVALUATED = 32, 4
 _READING_SECONDS = 20
 _UNTRAINED = (
-    "That is from a trial evaluation before the first step. If it fails only for want of "
-    "training, set eval.rehearse=false."
+    "This error is from a trial evaluation before the first step. If it fails only because the "
+    "model is untrained, set eval.rehearse=false."
 )
 
 
@@ -187,13 +187,14 @@ class Rehearsal:
                     raise
                 self.findings.append(
                     f"{self.stage.name}.scores fails before training ({last}). Unless training "
-                    "cures that, the first evaluation will fail. Handle that case."
+                    "cures that, the first evaluation will fail. Make scores handle the results of "
+                    "an untrained model."
                 )
 
     @contextlib.contextmanager
     def _weights_kept(self, what: str) -> Iterator[None]:
         with (
-            phase(f"rehearsing {what}", long_running=True),
+            phase(f"trying {what} before training", long_running=True),
             self.weights_kept(),
         ):
             yield

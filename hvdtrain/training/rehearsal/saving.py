@@ -16,7 +16,7 @@ from hvdtrain.training.state import TrainingState
 @automatic_collection(False)
 def rehearse_save(state: TrainingState, world: World) -> list[str]:
     """Refuse state that cannot be saved, and return findings. All ranks must call this."""
-    with phase("rehearsing a save", long_running=True), world.fail_together():
+    with phase("trying a save before training", long_running=True), world.fail_together():
         return _findings(state) if world.rank == 0 else []
 
 
@@ -28,8 +28,9 @@ def _findings(state: TrainingState) -> list[str]:
     except Exception as error:
         # A hook may yet set what it lacks, as in on_checkpoint.
         return [
-            f"A state_dict() fails at this point ({type(error).__name__}: {error}), and so would "
-            "a save. Set all that it reads in the constructor."
+            "The state_dict() of the task, a hook or the optimizer fails before the first step "
+            f"({type(error).__name__}: {error}), and so would a save. Set all that it reads in the "
+            "constructor."
         ]
     Snapshot.check(weights, contents)
     users = {name: contents[name] for name in ("hooks", "metadata")}
@@ -37,5 +38,5 @@ def _findings(state: TrainingState) -> list[str]:
         n: each for n, each in weights.items() if not isinstance(each, Tensor | Shard)
     }
     if changed := [text for name, part in users.items() for text in codec.flattened(part, name)]:
-        return [f"On a resume, {some(changed, 3)}. Save the plain one, and convert it on loading."]
+        return [f"On a resume, {some(changed, 3)}. Save the plain type, and convert it on loading."]
     return []

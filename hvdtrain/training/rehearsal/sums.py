@@ -58,7 +58,7 @@ def averaged_values(
             continue
         if is_loss and name == "loss":
             yield (
-                f"{method} {MEAN_LOSS}: {found}. The engine divides by the count itself, so "
+                f"{method} {MEAN_LOSS}: {found}. hvdtrain divides by the count itself, so "
                 "gradients come out too small or wrongly weighted. Use reduction='sum', or "
                 "multiply the mean by the count."
             )
@@ -75,7 +75,7 @@ def averaged_values(
         if (found := evidence(totals)) and not evidence(counts):
             yield (
                 f"self.log({name!r}, ...) seems to get a mean, which is then divided again: "
-                f"{found}. Give it the batch's sum, or a count of 1 for a value that is no sum."
+                f"{found}. Give it the batch's sum, or a count of 1 for a value that is not a sum."
             )
 
 

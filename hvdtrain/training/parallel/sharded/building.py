@@ -24,8 +24,8 @@ def open_group(world: World, device: torch.device, places: list[int]) -> ShardGr
     with world.fail_together():
         if not has_fsdp2():
             raise UsageError(
-                f"train.shard=weights needs torch 2.13, not {torch.__version__}. Upgrade it and "
-                "run hvdtrain setup, or set train.shard=optimizer."
+                f"train.shard=weights needs torch 2.13 or later, not {torch.__version__}. Upgrade "
+                "it and run hvdtrain setup, or set train.shard=optimizer."
             )
     return ShardGroup(world, device, places)
 

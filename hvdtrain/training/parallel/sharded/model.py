@@ -172,9 +172,9 @@ class ShardedModel:
         self.abandon_pass()
         if late:
             raise ShardingError(
-                f"Gradients for {some(late, 3)} came after FSDP2 had finished with that unit. Let "
-                "its forward return all that the loss uses, or name a layer round it in "
-                "train.shard_units."
+                f"Gradients for {some(late, 3)} came after FSDP2 had finished with their layer. "
+                "Let that layer's forward return all that the loss uses, or name a layer that "
+                "contains it in train.shard_units."
             )
 
     def _spare_host_memory(self) -> None:
@@ -207,18 +207,19 @@ class ShardedModel:
         parameter = self.replaced.get(parameter, parameter)  # type: ignore[call-overload]
         unit = next(u for u in self.units if any(p is parameter for p in u.parameters))
         raise ShardingError(
-            f"The task uses a weight of {unit.name} outside that unit's forward, or through a "
-            "reference that its constructor kept. train.shard=weights has it whole only in there. "
-            "Call the layer itself, name other layers in train.shard_units, or set "
-            "train.shard=optimizer."
+            f"The task uses a weight of {unit.name} outside that layer's forward, or through a "
+            "reference that its constructor kept. With train.shard=weights, the full weight exists "
+            "only during that forward. Call the layer itself, name other layers in "
+            "train.shard_units, or set train.shard=optimizer."
         )
 
     def _check_unchanged(self, number: int) -> None:
         unit = self.units[number]
         if self.rehearsing and unit.gathered and unit.changed_in_pass():
             raise ShardingError(
-                f"The forward pass changes weights of {unit.name}, and train.shard=weights would "
-                "lose that with the gathered copy. Change them in a hook's on_step."
+                f"The forward pass changes weights of {unit.name}, but with train.shard=weights it "
+                "has only a temporary copy, so the change would be lost. Change them in a hook's "
+                "on_step."
             )
 
     def _wrap_entries(self) -> None:
