@@ -22,7 +22,7 @@ MISTAKES = {
     ),
     "a softmax along the batch": (
         model("WrongAxis"),
-        [r"neighbours. Examples \d+ and \d+ give.*softmax"],
+        [r"in the batch. Examples \d+ and \d+ give.*softmax"],
     ),
     "padding in a mean": ([*PADDED, "model.masks=false"], [r"its padding.* alone, but .*Mask"]),
     "an unused layer": (model("Unused"), [r"spare.weight, spare.bias \(72 of .*freeze"]),

@@ -76,7 +76,7 @@ def test_no_good_checkpoint_is_refused_every_time(tmp_path):
     store = filled(tmp_path, 1)
     (store.path(1) / layout.WEIGHTS).write_bytes(b"")
     for _ in range(2):
-        with pytest.raises(UsageError, match="No checkpoint"):
+        with pytest.raises(UsageError, match=r"Every checkpoint .* is damaged"):
             to_resume(store)
 
 

@@ -201,7 +201,7 @@ def test_phase_inherits_all_but_another_optimizers_arguments():
 @pytest.mark.parametrize(
     ("words", "phrase"),
     [
-        ("phases.critic.loss=critic_los", "phased.Gan lacks. Did you mean critic_loss?"),
+        ("phases.critic.loss=critic_los", "no such method. Did you mean critic_loss?"),
         ("phases.critic.loss=null", "or name another in phases.critic.loss"),
         ("phases.critic.params=[critik]", "has no parameter of that name or below it. Did you"),
         ("phases.critic.params=[critic.0]", "No phase trains critic.4.weight. Add them"),
@@ -211,7 +211,7 @@ def test_phase_inherits_all_but_another_optimizers_arguments():
         ("phases.generator.every=0", "phases.generator.every is 0, but must be at least 1"),
         ("phases.critic.optim.lr=-1", "In phases.critic: optim.lr is -1"),
         ("phases.critic.optim.beta=1", "In phases.critic: optim.beta is not an argument"),
-        ("phases.critic.optim.betas=[2,2]", "In phases.critic: torch.optim.Adam refuses"),
+        ("phases.critic.optim.betas=[2,2]", "In phases.critic: torch.optim.Adam rejects"),
         ("phases.critic.schedule.shape=round", "In phases.critic: schedule.shape is 'round'"),
         ("phases.val.loss=critic_loss", "phases.val needs another name"),
         ("phases.third=3", "phases.third is 3, but must have keys"),

@@ -109,7 +109,7 @@ def test_what_would_be_wrong_gets_one_warning_before_the_first_step(tmp_path, ov
         ([users.VAL, "data.val.broken=17"], ["data.val cannot read example 17"]),
         (model("Keeping", kind="sparse"), ["kept of users.Keeping are sparse", "persistent=False"]),
         (model("Keeping", kind="lazy"), ["kept of users.Keeping have no shape yet"]),
-        (model("Keeping", kind="double complex"), ["model.kept is of torch.complex128"]),
+        (model("Keeping", kind="double complex"), ["model.kept has the dtype torch.complex128"]),
         (model("Keeping", kind="unregistered"), ["registers the buffer kept"]),
         (
             ["hooks.new._target_=users.NewHead"],

@@ -104,4 +104,4 @@ def test_running_averages_and_counters_move_once_a_step(tmp_path, kind):
     if kind == "average":
         assert_same_training(run, whole)
     else:
-        assert run.weights["end"] == 5 * 3 and "no batch.split" in run.result.stderr
+        assert run.weights["end"] == 5 * 3 and "and batch.split=1" in run.result.stderr
