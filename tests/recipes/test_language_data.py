@@ -226,7 +226,7 @@ def test_an_empty_file_among_others_is_named(tmp_path, model, said, kind):
         (Chat, {"messages": [HI, {"role": "assistant", "text": "a"}]}, "with no content"),
         (Chat, {"messages": ["a", "b"]}, "a list of objects"),
         (Chat, {"messages": [says("user", [{"type": "image"}]), ICE]}, "such as an image"),
-        (Chat, {"messages": [HI, says("assistant", "\ud83d")]}, "half of a Unicode character"),
+        (Chat, {"messages": [HI, says("assistant", "\ud83d")]}, "half of a character"),
         (
             Chat,
             {"messages": [HI, ICE], "chat_template_kwargs": {"chat_template": "x"}},
