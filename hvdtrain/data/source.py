@@ -51,12 +51,24 @@ class Source:
         return [self]
 
     @property
+    def whole(self) -> "Source":
+        """The source that this is a subset of, or else this one."""
+        return self
+
+    @property
     def epoch_length(self) -> int:
         return self.length
 
     def locate(self, example: int) -> tuple["Source", int]:
         """Return the one of the `parts` that has an example of the plan, and its index there."""
         return self, example % self.length
+
+    def number(self, example: int) -> int:
+        """Return what an example of the plan would be numbered in a plan of the `whole`."""
+        return example
+
+    def read(self, index: int) -> Any:
+        return self.dataset[index]
 
     def siblings(self, example: int) -> range:
         """Return the examples that may share a microbatch with that one."""
@@ -80,7 +92,8 @@ class Source:
             if len(self.dataset) != length:
                 raise UsageError(
                     f"set_epoch({epoch}) has changed the length of {self.where} from {length:,} to "
-                    f"{len(self.dataset):,}, but the run is planned for one length. Keep it."
+                    f"{len(self.dataset):,}, but every epoch must have the same length. Keep the "
+                    "length fixed."
                 )
 
     @cached_property
@@ -143,7 +156,7 @@ class Source:
                 if _digests(merged.setdefault(name, value)) != _digests(value):
                     raise UsageError(
                         f"{self.where} joins datasets whose metadata differ in {name!r}, so their "
-                        f"examples may mean different things. Give them one {name}."
+                        f"examples may mean different things. Give them the same {name}."
                     )
         return merged
 
@@ -188,6 +201,10 @@ class Source:
         bounds = None if lengths is None else np.concatenate([[0], np.cumsum(lengths)])
         weights = self._weights(batch)
         return Draws(name, self.length, self.sizes, self._is_packed, weights, bounds, by_shard)
+
+    def shards_in_use(self) -> list[int] | None:
+        """Return the shards that hold its examples, or None for all."""
+        return None
 
     def shards_of(self, indices: np.ndarray) -> np.ndarray:
         """Return the shard of each of those examples."""
@@ -243,7 +260,8 @@ class Source:
             if batch.weighted is None and len(self.dataset.weights) == self.length:
                 log.warning(
                     f"{self.where} has `weights`, but every example is drawn equally often. Set "
-                    "batch.weighted=true to draw by them, or false to end this warning."
+                    "batch.weighted=true to draw by them, or batch.weighted=false to silence this "
+                    "warning."
                 )
         if not batch.weighted or (given := getattr(self.dataset, "weights", None)) is None:
             return None
@@ -257,7 +275,7 @@ class Source:
         if len(bad := np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))):
             raise UsageError(f"{wanted}, finite and not negative; {bad[0]} has {weights[bad[0]]}.")
         if not weights.any():
-            raise UsageError(f"{wanted}, and some above 0.")
+            raise UsageError(f"{wanted}, and at least one must be above 0.")
         return weights
 
 
