@@ -196,3 +196,11 @@ def test_multirun_under_horovodrun_gives_each_job_a_folder(tmp_path):
     runs = [Run(tmp_path / str(number)) for number in range(4)]
     assert [run.summary["step"] for run in runs] == [12, 12, 6, 6]
     assert len({run.sha for run in runs}) == 4
+
+
+def test_an_argument_inherited_from_the_demo_is_named_as_such():
+    targets = [f"{key}._target_=builtins.len" for key in ("model", "data.train", "data.val")]
+    with pytest.raises(UsageError) as error:
+        load(*targets)
+    assert str(error.value).count("comes from the default") == 3
+    load(*targets, "~model.depth", "~data.train.split", "~data.val.split")

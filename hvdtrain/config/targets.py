@@ -18,6 +18,8 @@ from hvdtrain.errors import UsageError
 from hvdtrain.text import suggestion
 
 _HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_recursive_", "_convert_")
+# What the default groups set, and another `_target_` in their place inherits.
+_OF_THE_DEMO = (("model.depth", 8), ("data.train.split", "train"), ("data.val.split", "val"))
 
 
 def locate(name: Any, where: str) -> Callable[..., Any]:
@@ -153,6 +155,12 @@ def node_problems(node: dict[str, Any], where: str) -> list[str]:
         if name not in _HYDRA_KEYS and not accepts(target, name):
             near = difflib.get_close_matches(str(name), known, n=1)
             hint = f"Did you mean {where}.{near[0]}?" if near else f"Remove it with ~{key}."
+            if (key, value) in _OF_THE_DEMO:
+                group = where.partition(".")[0]
+                hint = (
+                    f"If you did not set it, it comes from the default {group} config. Put yours "
+                    f"in conf/{group}/NAME.yaml and choose it with {group}=NAME, or add '~{key}'."
+                )
             problems.append(f"{key} is not an argument of {node['_target_']}. {hint}")
         elif isinstance(value, dict) and "_target_" in value and node.get("_recursive_", True):
             problems += node_problems(value, key)
