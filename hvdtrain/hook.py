@@ -4,12 +4,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hvdtrain.media import Media, copied
 from hvdtrain.task import Task
 
 
 @dataclass
 class Run:
-    """What a hook sees. `step` and `epoch` count those done; `folder` is None except on rank 0."""
+    """What a hook sees. `folder` is None except on rank 0.
+
+    `step` and `epoch` count those that are complete, so `epoch` is 0 until the first one ends.
+    """
 
     task: Task
     config: dict[str, Any]
@@ -21,10 +25,20 @@ class Run:
     optimizer: Any = None
     # With `phases`, each one's by its name. `optimizer` is then the first that is in every step.
     optimizers: dict[str, Any] = field(default_factory=dict)
+    # What the hook in hand has logged.
+    _media: list[Media] = field(default_factory=list, init=False, repr=False)
 
     def stop(self) -> None:
         """Finish the run after this step."""
         self.stopped = True
+
+    def log_text(self, name: str, text: str) -> None:
+        """Record text at this step. A name is kept once in a step, as rank 0 first gives it."""
+        self._media.append(copied("text", name, text))
+
+    def log_image(self, name: str, image: Any) -> None:
+        """Record an image likewise. It may be anything that `Task.log_image` takes."""
+        self._media.append(copied("image", name, image))
 
 
 class Hook:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hvdtrain.errors import UsageError
+from hvdtrain.media import copied
 
 Logged = list[tuple[str, Any, Any]]
 
@@ -33,6 +34,19 @@ class Task(torch.nn.Module):
             logged.append(
                 (name, *(v.detach() if torch.is_tensor(v) else v for v in (total, count)))
             )
+
+    def log_text(self, name: str, text: str) -> None:
+        """From `loss`, `statistics` or `scores`, record text, as `log_image` does an image."""
+        _log_media(self, "text", name, text)
+
+    def log_image(self, name: str, image: Any) -> None:
+        """From `loss`, `statistics` or `scores`, record an image, or a batch or list as a grid.
+
+        It takes tensors and arrays (HW, CHW or HWC), PIL images and matplotlib figures. Call it on
+        every batch: a name is kept once in an evaluation and once in `log.media_every_steps`
+        steps, from the first microbatch that logs it.
+        """
+        _log_media(self, "image", name, image)
 
     def statistics(self, batch: Any) -> Mapping[str, Any]:
         """Return sums over one evaluation batch: numbers, tensors of one shape, or lists."""
@@ -95,6 +109,13 @@ class Task(torch.nn.Module):
         Or it returns the arguments' new values, with `folder` for those.
         """
         return []
+
+
+def _log_media(task: Task, kind: str, name: str, value: Any) -> None:
+    if (listener := task.__dict__.get("_media_listener")) is not None:
+        unwanted, logged = listener
+        if not (isinstance(name, str) and (kind, name) in unwanted):
+            logged.append(copied(kind, name, value))
 
 
 def start_logging(task: Task) -> Logged:

@@ -1,4 +1,4 @@
-"""Where else a run's metrics may go."""
+"""Where else a run's metrics, text and images may go."""
 
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,12 @@ class Writer:
 
     def write(self, step: int, values: dict[str, float]) -> None:
         """Take numbers with names such as train/loss. After a crash, some steps come again."""
+
+    def write_text(self, step: int, name: str, text: str) -> None:
+        """Take what `log_text` was given. `name` is the user's text, and not safe as a path."""
+
+    def write_image(self, step: int, name: str, image: Any) -> None:
+        """Take what `log_image` was given, as a PIL image."""
 
     def close(self, status: str) -> None:
         """When the job has finished, paused or failed."""

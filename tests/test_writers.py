@@ -1,6 +1,5 @@
 """The event files, as TensorBoard's own loader reads them, and writers that cannot start."""
 
-import importlib.util
 import resource
 import shutil
 from pathlib import Path
@@ -73,17 +72,17 @@ def test_a_full_disk_loses_its_own_steps_and_no_later_one(tmp_path, room):
 
 @pytest.mark.launches
 def test_mlflow_skinny_with_no_uri_is_refused_before_step_1(tmp_path, monkeypatch):
-    if importlib.util.find_spec("sqlalchemy"):
-        pytest.skip("with SQLAlchemy, MLflow's default store works")
+    (tmp_path / "sqlalchemy.py").write_text("raise ImportError('it is not installed')")
+    monkeypatch.syspath_prepend(tmp_path)  # which the writer's process inherits
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     writer = "log.writers.mlflow._target_=hvdtrain.recipes.mlflow.MLflow"
     result = hvdtrain(*toy("pictures", writer, "train.max_steps=2", f"run.dir={tmp_path}"))
-    result.refused("log.writers.mlflow cannot start", "uri=http", "pip install sqlalchemy")
+    result.refused("log.writers.mlflow cannot start", "log.mlflow=http", "pip install sqlalchemy")
     assert (Run(tmp_path).steps, Run(tmp_path).summary["status"]) == ([], "failed")
 
 
 @pytest.mark.slow
 def test_an_mlflow_uri_with_no_scheme_is_refused(monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    with pytest.raises(UsageError, match=r"(?s)uri=http://localhost:5000.*unsupported URI"):
+    with pytest.raises(UsageError, match=r"(?s)mlflow=http://localhost:5000.*unsupported URI"):
         MLflow("localhost:5000")

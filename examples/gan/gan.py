@@ -36,7 +36,9 @@ class Gan(hvdtrain.Task):
 
     def statistics(self, batch):
         real = batch[0].flatten(1)
-        both = torch.stack([real, self.fakes(real).float()]).double()
+        fake = self.fakes(real).float()
+        self.log_image("samples", fake.view(-1, 1, 8, 8))
+        both = torch.stack([real, fake]).double()
         return {"sums": both.sum(1), "products": both.mT @ both}
 
     def scores(self, totals):

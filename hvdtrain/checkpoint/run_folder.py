@@ -23,12 +23,12 @@ VERSION = 1
 IDENTITY, SUMMARY, ENVIRONMENT = "run.json", "summary.json", "environment.json"
 CONFIG, LOG, METRICS, STOP = "config.yaml", "train.log", "metrics.jsonl", "stop"
 EVENTS, REPORTS, PROFILE = "events.jsonl", "eval", "profile"
-TENSORBOARD = "tensorboard"
+TENSORBOARD, MEDIA, JOBS = "tensorboard", "media.jsonl", "jobs"
 # The metrics as they were before a job went back.
 EARLIER_METRICS = "metrics.before-job-{}.jsonl"
 # This file says that `hvdtrain launch` would restart a job that fails.
 LAUNCHED = ".launched"
-_OURS = (SUMMARY, ENVIRONMENT, CONFIG, METRICS, EVENTS, "checkpoints")
+_OURS = (SUMMARY, ENVIRONMENT, CONFIG, METRICS, MEDIA, EVENTS, "checkpoints")
 
 
 class Interruption(str, Enum):

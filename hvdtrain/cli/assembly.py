@@ -70,6 +70,7 @@ from hvdtrain.training.source_files import source_digests, warn_of_changed_sourc
 from hvdtrain.training.state import TrainingState, kind_of
 from hvdtrain.training.step import TrainStep
 from hvdtrain.training.stream import StepStream
+from hvdtrain.training.task_media import MediaInterval
 from hvdtrain.training.triggers import Triggers
 from hvdtrain.training.utilization import check_utilization
 
@@ -94,7 +95,9 @@ class Assembly:
         assert config.run.dir
         self.job, self.world, self.config = job, job.world, config
         self.folder = RunFolder(config.run.dir)
-        self.recorder = FolderRecorder(self.folder, job.console) if job.console else Recorder()
+        console = job.console
+        self.recorder = FolderRecorder(self.folder, console, config) if console else Recorder()
+        self._media_interval = MediaInterval(config.log.media_every_steps)
         job.record_failure = self.recorder.fail
         gc.collect()  # cycles hold the model and optimizer of this process's last run
         preflight.check_launch(self.world, config.cluster, shlex.join(sys.argv[1:]))
@@ -200,7 +203,7 @@ class Assembly:
         config, optimizer = self.config, train_step.main.optimizer.optimizer
         run = Run(task, config.to_dict(), self._own_folder, optimizer=optimizer)
         run.optimizers = {e.name: e.optimizer.optimizer for e in train_step.phases if e.name}
-        around = train_step.check_untouched, train_step.as_if_whole
+        around = self.recorder, train_step.check_untouched, train_step.as_if_whole
         return Hooks(config.hooks, run, progress, config.seed, self.world, self.device, *around)
 
     def _loop(
@@ -272,7 +275,10 @@ class Assembly:
             log.warning(warning)
         fixed = () if has_hooks(task, config) else self._base.names  # a hook may thaw them
         setup = StepSetup(world, config, self.loader_options, model, fixed, progress)
-        return setup.build(phases, self.job.cleanup)
+        train_step = setup.build(phases, self.job.cleanup)
+        for each in train_step.phases:
+            each.objective.media_interval = self._media_interval
+        return train_step
 
     def _stream(self, data: Data, progress: Progress, repeats: bool) -> StepStream:
         world, config, options = self.world, self.config, self.loader_options
@@ -315,6 +321,7 @@ class Assembly:
                 "plan": PlanDigest(data.plan, progress),
                 **({"mixture": self._mixture} if self._mixture else {}),
                 "hooks": hooks,
+                "media": self._media_interval,
                 "frozen": FrozenParameters(task),
                 "in_eval_mode": LayersInEvalMode(task),
             },

@@ -17,18 +17,22 @@ from hvdtrain.config.schema import Config
 from hvdtrain.config.trees import to_yaml
 from hvdtrain.distributed.watchdog.heartbeat import Failure
 from hvdtrain.errors import file_error
-from hvdtrain.files import replace_file, write_remedy, write_texts
+from hvdtrain.files import replace_file, to_json, write_remedy, write_texts
+from hvdtrain.media import Media
 from hvdtrain.monitor.console import Console, ProgressDisplay, format_scores
 from hvdtrain.monitor.diagnosis import Diagnoser
+from hvdtrain.monitor.job_record import JobRecord, keep_unrecorded_job
 from hvdtrain.monitor.meter import Measured, Meter
 from hvdtrain.monitor.peak_flops import peak_flops
 from hvdtrain.monitor.writer_process import WriterProcess
-from hvdtrain.monitor.writers import JsonLines, TensorBoard
+from hvdtrain.monitor.writers import JsonLines, MediaLines, TensorBoard
 from hvdtrain.text import plural
 
 log = logging.getLogger(__name__)
 
 _SUMMARY_SECONDS = 5
+# How long the end of a job waits for git: of one that ends well, and of any other.
+_RECORD_SECONDS, _LAST_RECORD_SECONDS = 5, 1
 _CARRIED = ("total_steps", "diagnosis", "noise_scale", "speed", "timing")
 Facts = dict[str, Any]
 
@@ -64,6 +68,9 @@ class Recorder:
     ) -> None:
         pass
 
+    def media(self, step: int, logged: list[Media]) -> None:
+        """Take encoded text and images, after that step's line or its evaluation's."""
+
     def checkpoint(self, step: int) -> None:
         """A checkpoint is on disk. This is called from the thread that wrote it."""
 
@@ -84,6 +91,9 @@ class Recorder:
         `ready` is from `Clock.gradients_ready`.
         """
 
+    def close_writers(self) -> None:
+        """After `finish`, once the hooks can log no more."""
+
     def fail(self, failure: Failure) -> None:
         pass
 
@@ -92,8 +102,14 @@ class Recorder:
 
 
 class FolderRecorder(Recorder):
-    def __init__(self, folder: RunFolder, console: Console) -> None:
+    def __init__(self, folder: RunFolder, console: Console, config: Config) -> None:
         self._folder, self._console = folder, console
+        self._record, self._media_megabytes = JobRecord(config), config.log.media_megabytes
+        self._media: MediaLines | None = None
+        # What hooks log in on_start, while the job may still be refused.
+        self._early_media: list[Media] = []
+        self._evaluated_step: int | None = None
+        self._is_media_full = False
         self._files: list[JsonLines | TensorBoard] = []
         self._writers: list[WriterProcess] = []
         self._failing: set[str] = set()
@@ -109,18 +125,27 @@ class FolderRecorder(Recorder):
         self._run_id = run_id = str(folder.run_id)
         # Going back is one job's business, and no setting of the run.
         self._config = to_yaml({**tree, "run": {**tree["run"], "resume_from": None}})
-        self._environment = environment
+        self._environment, identity = environment, folder.identity
+        self._job = identity.job
+        self._evaluated_step = None if start.evaluation_due else step
+        # A job that returns to an abandoned checkpoint shares only the steps before that fork.
+        shared = min([step, *(at for job, at in identity.forks if job == identity.job)])
+        is_due = start.evaluation_due and shared == step
+        keep_unrecorded_job(folder.path, self._job)
         try:
             self._describe_run()
             self._files = [JsonLines(folder.path, step, start.evaluation_due)]
+            # Step 0 has only what on_start logged, which this job logs again.
+            self._media = MediaLines(folder.path, shared or -1, is_due)
             if config.log.tensorboard:
-                self._files.append(TensorBoard(folder.path, step, start.evaluation_due))
+                self._files.append(TensorBoard(folder.path, shared or -1, is_due))
         except OSError as error:
             problem = f"{folder} cannot be written: {error}."
             raise file_error(problem, write_remedy(error), error) from error
         self._console.copy_to(folder.path / names.LOG)
-        chosen = (name for name, node in config.log.writers.items() if node is not None)
-        self._writers = [WriterProcess(name, folder.path, run_id, tree) for name in chosen]
+        chosen = config.log.writer_nodes().items()
+        self._writers = [WriterProcess(*each, folder.path, run_id, tree) for each in chosen]
+        self.media(step, self._early_media)
         diagnoser = Diagnoser(config, environment["ranks"], per_step, start.needs_equal_weights)
         peak = peak_flops(environment["ranks"], config.train.precision)
         self._meter = Meter(diagnoser, start.unit, start.examples, start.flops, peak)
@@ -162,7 +187,19 @@ class FolderRecorder(Recorder):
         log.info(f"step {step:,}  val: {format_scores(val)}{mark}")
         self._write({"step": step, "val": val})
         self._summary.update(val=val, best=best)
+        self._evaluated_step = step
         self._try("The task's reports", write_texts, self._folder.path / names.REPORTS, reports)
+
+    def media(self, step: int, logged: list[Media]) -> None:
+        if not (file := self._media):
+            self._early_media += logged
+            return
+        for media in logged:
+            if file.is_new(step, media) and self._has_room(file, media):
+                self._try(file.name, file.write_media, step, media, step == self._evaluated_step)
+                for writer in (*self._files, *self._writers):
+                    if not isinstance(writer, JsonLines):
+                        self._try(writer.name, writer.write_media, step, media)
 
     def checkpoint(self, step: int) -> None:
         self._update(checkpoint=step)
@@ -177,7 +214,7 @@ class FolderRecorder(Recorder):
 
     def rebuild(self) -> None:
         self._try(names.CONFIG, self._describe_run)
-        for file in self._files:
+        for file in self._open_files():
             self._try(file.name, file.move_back)
         self._update(checkpoint=None)
 
@@ -191,8 +228,7 @@ class FolderRecorder(Recorder):
         self._update(**summary, **self._meter.finish(last, closing, ready))
         self._event(summary["status"], summary["step"], reason=summary["reason"])
         (self._folder.path / names.STOP).unlink(missing_ok=True)
-        while self._writers:
-            self._writers.pop().close(summary["status"])
+        self._record.wait(_RECORD_SECONDS)
         if summary["unreadable"]:
             count = plural(len(summary["unreadable"]), "unreadable example")
             log.warning(f"{count} skipped; {names.SUMMARY} lists them.")
@@ -201,6 +237,10 @@ class FolderRecorder(Recorder):
             f"{summary['status'].capitalize()} at step {summary['step']:,} "
             f"({summary['reason']}).{scores}\nRun folder: {self._folder}"
         )
+
+    def close_writers(self) -> None:
+        while self._writers:
+            self._writers.pop().close(self._summary["status"])
 
     def fail(self, failure: Failure) -> None:
         if self._summary and not self._is_replaced():
@@ -212,9 +252,23 @@ class FolderRecorder(Recorder):
     def close(self) -> None:
         if self._summary:
             self._display.close()
-        for file in self._files:
+            self._record.wait(_LAST_RECORD_SECONDS)
+        for file in self._open_files():
             with contextlib.suppress(Exception):
                 file.close()
+
+    def _open_files(self) -> list[JsonLines | MediaLines | TensorBoard]:
+        return [*self._files, *filter(None, [self._media])]
+
+    def _has_room(self, file: MediaLines, media: Media) -> bool:
+        if not self._is_media_full and file.size >= self._media_megabytes * 1e6:
+            self._is_media_full = True
+            log.warning(
+                f"The logged text and images have reached log.media_megabytes="
+                f"{self._media_megabytes:g}, so {media.name!r} and all later ones are not kept. "
+                "Training goes on. Raise that limit, or log less often."
+            )
+        return not self._is_media_full
 
     def _is_replaced(self) -> bool:
         """Has another run's folder taken this one's path?"""
@@ -223,6 +277,8 @@ class FolderRecorder(Recorder):
     def _describe_run(self) -> None:
         replace_file(self._folder.path / names.CONFIG, self._config)
         self._folder.write(names.ENVIRONMENT, self._environment)
+        files = {names.CONFIG: self._config, names.ENVIRONMENT: to_json(self._environment, 2)}
+        self._record.write(self._folder.path, self._job, files)
 
     def _write(self, line: Facts) -> None:
         line = {**line, "time": round(time.time(), 4)}

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import io
 import logging
 import multiprocessing
 import queue
@@ -14,6 +15,7 @@ from hvdtrain.activity import phase
 from hvdtrain.children import follow_rank, starting_helpers
 from hvdtrain.config.targets import build
 from hvdtrain.errors import UsageError
+from hvdtrain.media import Media
 from hvdtrain.monitor.writers import scalars
 
 log = logging.getLogger(__name__)
@@ -22,11 +24,14 @@ _MOST_WAITING, _BUILDING_SECONDS, _CLOSING_SECONDS = 10_000, 60, 30
 
 
 class WriterProcess:
-    def __init__(self, name: str, folder: Path, run_id: str, config: dict[str, Any]) -> None:
-        self.name = f"log.writers.{name}"
+    """`name` is the config key that asks for the writer, and `node` builds it."""
+
+    def __init__(
+        self, name: str, node: dict[str, Any], folder: Path, run_id: str, config: dict[str, Any]
+    ) -> None:
+        self.name = name
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        node = config["log"]["writers"][name]
         self._process = context.Process(target=_serve, args=(theirs, self.name, node), daemon=True)
         with starting_helpers():
             self._process.start()
@@ -46,10 +51,16 @@ class WriterProcess:
                 raise UsageError(f"{self.name} cannot start. {refusal}")
 
     def write(self, line: dict[str, Any]) -> None:
+        self._send("write", line["step"], scalars(line))
+
+    def write_media(self, step: int, media: Media) -> None:
+        self._send(f"write_{media.kind}", step, media.name, media.content)
+
+    def _send(self, *call: Any) -> None:
         if self._calls.qsize() >= _MOST_WAITING:
             raise OSError(f"it is {_MOST_WAITING:,} lines behind, so newer ones are dropped")
         if self._thread.is_alive():
-            self._calls.put(("write", line["step"], scalars(line)))
+            self._calls.put(call)
 
     def close(self, status: str, seconds: float = _CLOSING_SECONDS) -> None:
         self._calls.put(("close", status))
@@ -96,9 +107,18 @@ def _serve(pipe: Connection, where: str, node: dict[str, Any]) -> None:
                     fresh, built = build(node, where) if built is None else built, None
                     fresh.open(*opening)
                     writer = fresh
-                if method != "open":
+                if method == "write_image":
+                    arguments[-1] = _as_image(arguments[-1])
+                # A writer that is no subclass of Writer may lack the methods for text and images.
+                if method in ("write", "close") or (method != "open" and hasattr(writer, method)):
                     getattr(writer, method)(*arguments)
                 fault = None
             except Exception as error:
                 fault = f"{type(error).__name__}: {error}"
             pipe.send(fault)
+
+
+def _as_image(png: bytes) -> Any:
+    from PIL import Image
+
+    return Image.open(io.BytesIO(png))

@@ -1,18 +1,24 @@
-"""Where metrics go: metrics.jsonl and TensorBoard. After a resume each holds a step once."""
+"""metrics.jsonl, media.jsonl and TensorBoard's events. After a resume each holds a step once."""
 
+import base64
 import contextlib
+import itertools
 import json
 import os
 import shutil
+import struct
+import textwrap
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.checkpoint.run_folder import METRICS, TENSORBOARD
+from hvdtrain.checkpoint.run_folder import MEDIA, METRICS, TENSORBOARD
 from hvdtrain.config.schema import flatten
 from hvdtrain.data.formats import tfrecord
 from hvdtrain.data.formats.index import CorruptError
 from hvdtrain.files import replacing, to_json
+from hvdtrain.media import Media
 
 # A step, and whether its evaluation is included.
 Moment = tuple[int, bool]
@@ -60,7 +66,7 @@ class _Appender:
 
 
 class JsonLines(_Appender):
-    name = "JsonLines metrics"
+    name = METRICS
 
     def __init__(self, folder: Path, step: int, evaluation_due: bool = False) -> None:
         path = folder / METRICS
@@ -72,27 +78,75 @@ class JsonLines(_Appender):
         self.append(to_json(line).encode())
 
 
+class MediaLines:
+    """A line has `step`, `name`, and `text` or `png` in base64; `val` once the step is evaluated.
+
+    It is one file, so that a resume cuts it and a backup carries it as they do the metrics.
+    """
+
+    name = MEDIA
+
+    def __init__(self, folder: Path, step: int, evaluation_due: bool) -> None:
+        self._path = path = folder / MEDIA
+        self._file: _Appender | None = None
+        self.size, self._step, self._held = 0, step, set[tuple[str, str]]()
+        if path.exists():
+            self.size = _lines_up_to(path, (step, not evaluation_due))
+            os.truncate(path, self.size)
+            self._file, lines = _Appender(path), (line for _, line in _backwards(path))
+            for line in itertools.takewhile(lambda line: line["step"] == step, lines):
+                self._held.add(("text" if "text" in line else "image", str(line.get("name"))))
+
+    def is_new(self, step: int, media: Media) -> bool:
+        """Is it the first of its name in that step? The next will not be."""
+        if step != self._step:
+            self._step, self._held = step, set()
+        is_new = media[:2] not in self._held
+        self._held.add(media[:2])
+        return is_new
+
+    def write_media(self, step: int, media: Media, is_evaluated: bool) -> None:
+        line = {"step": step, "name": media.name, **({"val": True} if is_evaluated else {})}
+        if media.kind == "text":
+            line["text"] = media.content
+        else:
+            line["png"] = base64.b64encode(media.content).decode()
+        self._file = self._file or _Appender(self._path)
+        self._file.append(record := to_json(line).encode())
+        self.size += len(record)
+
+    def move_back(self) -> None:
+        if self._file:
+            self._file.move_back()
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+
 def _lines_up_to(path: Path, last: Moment) -> int:
-    """Return the length of the lines up to `last`, reading back from the end."""
+    """Return the length of the lines up to `last`."""
+    return next((end for end, line in _backwards(path) if (line["step"], "val" in line) <= last), 0)
+
+
+def _backwards(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield the whole lines that have a step, last first, each with the offset of its end."""
     with path.open("rb") as file:
         end, reach = file.seek(0, os.SEEK_END), 2**16
         while end:
             start = file.seek(max(0, end - reach))
             lines = file.read(end - start).splitlines(keepends=True)
             for line in reversed(lines[1:] if start else lines):
-                try:
+                with contextlib.suppress(ValueError, KeyError, TypeError):
                     entry = json.loads(line)
-                    if line.endswith(b"\n") and (entry["step"], "val" in entry) <= last:
-                        return end
-                except (ValueError, KeyError, TypeError):
-                    pass
+                    if line.endswith(b"\n") and isinstance(entry["step"], int):
+                        yield end, entry
                 end -= len(line)
             reach *= 2
-    return 0
 
 
 class TensorBoard:
-    name = "TensorBoard metrics"
+    name = "TensorBoard's event file"
 
     def __init__(self, folder: Path, step: int, evaluation_due: bool = False) -> None:
         from tensorboardX.proto.event_pb2 import Event
@@ -116,6 +170,20 @@ class TensorBoard:
             event.summary.value.add(tag=tag, simple_value=value)
         self._add(event)
 
+    def write_media(self, step: int, media: Media) -> None:
+        event = self._event(wall_time=time.time(), step=step)
+        # A tag has one kind of value, and a number may have the same name.
+        value = event.summary.value.add(tag=f"{media.name}/{media.kind}")
+        if media.kind == "text":
+            value.metadata.plugin_data.plugin_name = "text"
+            # TensorBoard renders Markdown, in which an indented block is shown as it is.
+            value.tensor.string_val.append(textwrap.indent(media.content, "    ").encode())
+            value.tensor.dtype = "DT_STRING"
+        else:
+            value.image.width, value.image.height = struct.unpack_from(">II", media.content, 16)
+            value.image.encoded_image_string = media.content
+        self._add(event)
+
     def move_back(self) -> None:
         self._records._writer.move_back()
 
@@ -132,7 +200,8 @@ class TensorBoard:
         with path.open("rb") as file, contextlib.suppress(CorruptError):
             for start, record in tfrecord.framed_records(file):
                 event = self._event.FromString(tfrecord.checked_payload(record, start))
-                if (event.step, any(v.tag.startswith("val/") for v in event.summary.value)) > last:
+                numbers = (v.tag for v in event.summary.value if v.HasField("simple_value"))
+                if (event.step, any(tag.startswith("val/") for tag in numbers)) > last:
                     break
                 end = start + len(record)
         return end

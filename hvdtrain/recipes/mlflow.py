@@ -1,4 +1,4 @@
-"""A metric writer for MLflow."""
+"""A writer for MLflow."""
 
 import os
 import re
@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain import UsageError, Writer
-from hvdtrain.config.schema import flatten
 from hvdtrain.recipes.extras import optional
+from hvdtrain.recipes.tracking import as_path, shared_settings
 
 _STATUSES = {"finished": "FINISHED", "paused": "KILLED", "failed": "FAILED"}
 
@@ -26,9 +26,9 @@ class MLflow(Writer):
             if error.error_code != "INVALID_PARAMETER_VALUE":
                 raise  # a database that is down may come back
             raise UsageError(
-                "This MLflow cannot use its store. Set the writer's uri to a server's, as in "
-                "uri=http://localhost:5000. For a database, such as the default mlflow.db, run: "
-                f"pip install sqlalchemy alembic\nMLflow says: {str(error).strip()}"
+                "MLflow cannot use that tracking URI. Give it a server's, as in "
+                "log.mlflow=http://localhost:5000. For a database, such as the default mlflow.db, "
+                f"run: pip install sqlalchemy alembic\nMLflow says: {str(error).strip()}"
             ) from error
 
     def open(self, folder: Path, run_id: str, config: dict[str, Any]) -> None:
@@ -41,10 +41,7 @@ class MLflow(Writer):
             return
         tags = {"hvdtrain_run": run_id, "hvdtrain_folder": str(folder)}
         self._run = client.create_run(experiment, tags=tags, run_name=folder.name).info.run_id
-        # The environment and the writers' settings may hold credentials.
-        shown = {
-            k: v for k, v in flatten(config).items() if not k.startswith(("cluster.env", "log."))
-        }
+        shown = shared_settings(config)
         settings = [self._library.entities.Param(_name(k), str(v)[:500]) for k, v in shown.items()]
         client.log_batch(self._run, params=settings)
 
@@ -53,6 +50,13 @@ class MLflow(Writer):
         self._client.log_batch(
             self._run, [metric(_name(k), v, now, step) for k, v in values.items()]
         )
+
+    # Artifacts are named by their step, so that one that comes again replaces the first.
+    def write_text(self, step: int, name: str, text: str) -> None:
+        self._client.log_text(self._run, text, f"texts/{as_path(name)}/step-{step:08d}.txt")
+
+    def write_image(self, step: int, name: str, image: Any) -> None:
+        self._client.log_image(self._run, image, f"images/{as_path(name)}/step-{step:08d}.png")
 
     def close(self, status: str) -> None:
         self._client.set_terminated(self._run, _STATUSES.get(status, "FAILED"))

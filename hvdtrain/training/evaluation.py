@@ -23,6 +23,7 @@ from hvdtrain.data.source import Source
 from hvdtrain.data.transfer import copied, map_tensors
 from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.errors import UsageError
+from hvdtrain.media import Media
 from hvdtrain.modes import eval_mode
 from hvdtrain.seeding import derive, reseed
 from hvdtrain.task import Logged, Task, start_logging
@@ -33,6 +34,7 @@ from hvdtrain.training.logged import as_numbers, ratios
 from hvdtrain.training.losses import JOINT, checked_loss, loss_methods
 from hvdtrain.training.parallel.buffers import Buffers
 from hvdtrain.training.precision import autocast
+from hvdtrain.training.task_media import MediaCollector
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +89,9 @@ class Evaluator:
         self._loader_options, self._seed = loader_options, loader_options.seed
         self._no_grad = NoGrad(loader_options.device)
         self._measured: list[Any] = []
+        # The text and images that the task logged in the last `run`.
+        self.media: list[Media] = []
+        self._collector, self._passes = MediaCollector(), 0
         # Asked after each microbatch. It need not be true on all ranks at once.
         self.should_stop: Callable[[], bool] = lambda: False
         self.plans = {
@@ -107,9 +112,10 @@ class Evaluator:
         """
         scores: Scores = {}
         reports: dict[str, str] = {}
-        self._measured = []
+        self._measured, self.media = [], []
         methods, main = self._methods(task)
         for name in self.sources:
+            self._collector = MediaCollector()
             if isinstance(task, Adapter):
                 with phase("evaluation"), self._world.fail_together():
                     task.begin_evaluation()
@@ -124,8 +130,13 @@ class Evaluator:
                 totals, logged = _added([sums for sums, _ in by_phase[main] or ()]), Scores()
                 for phase_name, results in by_phase.items():
                     logged |= _logged_scores(phase_name, results or [])
-                own = {**task.scores(totals), **logged, "examples": totals["examples"]}
-                texts = task.reports(totals) if self._world.rank == 0 else {}
+                with self._collector.listening(task, math.inf):
+                    own = {**task.scores(totals), **logged, "examples": totals["examples"]}
+                    texts = task.reports(totals) if self._world.rank == 0 else {}
+            with phase("logging"):
+                self.media += self._collector.gather(
+                    self._world, f"val/{name}/" if name else "val/"
+                )
             reports |= {f"{name}/{file}".lstrip("/"): text for file, text in texts.items()}
             scores |= {f"{name}/{key}".lstrip("/"): _plain(value) for key, value in own.items()}
         return self._world.broadcast_object(scores), reports
@@ -194,7 +205,8 @@ class Evaluator:
                 buffers.restore()  # a queue would hold this rank's earlier groups
                 seed = derive(self._seed, JOINT, -1, number)
                 if number % world.size == world.rank:
-                    mine[number] = self._call(seed, work, rows, examples)
+                    with self._listening(task, 1, number):
+                        mine[number] = self._call(seed, work, rows, examples)
                     continue
                 with metric_objects.unmeasured(task):
                     self._call(seed, work, rows, examples)
@@ -214,13 +226,14 @@ class Evaluator:
     ) -> list[Any] | None:
         """Share a set out among the ranks. Returns every piece's result in plan order, or None."""
         world, results = self._world, {}
+        self._passes += 1
         batches = self._load(name, mine := self._mine(name)[: 1 if sample else None])
         # A sample is short, so its ranks can wait for each other and fail with one message.
         together = world.fail_together() if sample else contextlib.nullcontext()
         with together, phase("evaluation"), eval_mode(task), contextlib.closing(batches):
             for loaded in batches:
                 note_batch_index(task, loaded.microbatch.number)
-                results[loaded.microbatch.number] = list(self._results(loaded, work))
+                results[loaded.microbatch.number] = list(self._results(task, loaded, work))
                 if self.should_stop():
                     break
         activity.examples = ""
@@ -231,10 +244,17 @@ class Evaluator:
             results.update(theirs or {})
         return [result for number in sorted(results) for result in results[number]]
 
-    def _results(self, loaded: LoadedBatch, work: Work) -> Iterator[Any]:
+    def _results(self, task: Task, loaded: LoadedBatch, work: Work) -> Iterator[Any]:
         for piece, (batch, examples) in enumerate(zip(loaded.batches, loaded.pieces, strict=True)):
             seed = derive(self._seed, "evaluation", *loaded.microbatch.place(piece)[1:])
-            yield self._call(seed, work, batch, examples)
+            with self._listening(task, 0, loaded.microbatch.number, piece):
+                result = self._call(seed, work, batch, examples)
+            yield result
+
+    def _listening(self, task: Task, *position: int) -> contextlib.AbstractContextManager[None]:
+        """A rank goes through a set in order, so a name that it has is not worth another copy."""
+        self._collector.unwanted = frozenset(self._collector.found)
+        return self._collector.listening(task, self._passes, *position)
 
     def _call(self, seed: int, work: Work, given: Any, examples: list[int]) -> Any:
         with phase("evaluation"), autocast(self._precision, self._loader_options.device):

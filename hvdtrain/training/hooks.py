@@ -15,7 +15,9 @@ from hvdtrain.config.targets import build
 from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
 from hvdtrain.hook import Hook, Run
+from hvdtrain.media import encoded
 from hvdtrain.modes import in_eval_mode, is_frozen
+from hvdtrain.monitor.recorder import Recorder
 from hvdtrain.seeding import derive, reseed
 from hvdtrain.text import some, suggestion
 from hvdtrain.training.progress import Progress
@@ -36,12 +38,13 @@ class Hooks:
         seed: int,
         world: World,
         device: torch.device,
+        recorder: Recorder,
         check: Callable[[str], None],
         as_if_whole: Callable[[], AbstractContextManager[Any]],
     ) -> None:
         """`check` gets a name for each call once it is over, and may refuse what it has done."""
         self._check, self._as_if_whole = check, as_if_whole
-        self._run, self._progress = run, progress
+        self._run, self._progress, self._recorder = run, progress, recorder
         self._seed, self._world, self._device = seed, world, device
         reseed(derive(seed, "hooks"), device)
         self.by_name = {_MODELS_OWN: run.task.hook()} if isinstance(run.task, Adapter) else {}
@@ -58,9 +61,10 @@ class Hooks:
             if getattr(type(hook), event) is not getattr(Hook, event)
         ]
 
-    def call(self, event: str, *arguments: Any) -> None:
+    def call(self, event: str, *arguments: Any) -> bool:
+        """Returns whether any hook has logged text or an image, on this rank."""
         if not (listeners := self.listeners(event)):
-            return
+            return False
         run, progress, stopper = self._run, self._progress, None
         run.step, run.epoch = progress.step, progress.epoch
         for name, hook in listeners:
@@ -78,6 +82,11 @@ class Hooks:
         # A hook may decide on rank 0 alone, where it can see the folder.
         for name in filter(None, self._world.allgather(stopper)):
             progress.stopped_by = f"the hook {name}"
+        logged, run._media = run._media, []
+        if logged and self._world.rank == 0:
+            with phase("logging"):
+                self._recorder.media(progress.step, [encoded(media) for media in logged])
+        return bool(logged)
 
     def state_dict(self) -> dict[str, Any]:
         with self._as_if_whole():

@@ -155,6 +155,7 @@ class Loop:
         for scheduler in filter(None, (e.optimizer.scheduler for e in self.train_step.phases)):
             scheduler.note_score(score, is_first=len(self.progress.scores) == 1)
         self.recorder.evaluation(self.progress.step, val, self.best(), reports)
+        self.recorder.media(self.progress.step, self.evaluator.media)
         self.hooks.call("on_evaluation", dict(val))
         self.evaluator.reset_metrics()
         return None
@@ -206,7 +207,12 @@ class Loop:
                 "unreadable": progress.unreadable,
             }
             self.recorder.finish(summary, timings[:, 0], timings[:, 1], clock.gradients_ready())
-            checkpointer.backups.flush(newest_only=summary["reason"] in list(Interruption))
+            is_urgent = summary["reason"] in list(Interruption)
+            checkpointer.backups.flush(newest_only=is_urgent)
         summary["world_size"] = self.world.size
-        self.hooks.call("on_end", dict(summary))
+        has_logged = self.hooks.call("on_end", dict(summary))
+        with phase("finishing the logs", long_running=True), self.world.fail_together():
+            self.recorder.close_writers()
+            if has_logged:
+                checkpointer.backups.flush(newest_only=is_urgent)
         return summary

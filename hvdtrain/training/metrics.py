@@ -66,9 +66,17 @@ class StepMetrics:
             )
             write = due or bool(decision.skipped)
             self.recorder.step({**line, **extras}, measured, self._total_steps, write)
+            self._record_media(step.number, result)
             if self.mixture and (step.ends_epoch or is_last):
                 self.mixture.show(step.number)
         return line
+
+    def _record_media(self, step: int, result: StepResult) -> None:
+        for each in self.train_step.phases:
+            ran = result.phases.get(each.name)
+            if ran and (kept := each.objective.logged_media(ran.totals)):
+                each.objective.media_interval.note(step, kept)
+                self.recorder.media(step, kept)
 
     def _line(self, step: AssignedStep, result: StepResult) -> dict[str, Any]:
         decision, main = result.decision, self.train_step.main

@@ -12,6 +12,7 @@ from hvdtrain.data.reading import LoadedBatch
 from hvdtrain.distributed.advice import gpu_fault, with_advice
 from hvdtrain.distributed.world import SharedError, World
 from hvdtrain.errors import JobError
+from hvdtrain.media import Media
 from hvdtrain.seeding import derive, reseed
 from hvdtrain.task import Logged, Task, start_logging
 from hvdtrain.training.compiling import Compiler
@@ -23,6 +24,7 @@ from hvdtrain.training.parallel.interface import Parallel
 from hvdtrain.training.precision import autocast
 from hvdtrain.training.step_batches import StepBatches
 from hvdtrain.training.stream import AssignedStep
+from hvdtrain.training.task_media import MediaCollector, MediaInterval
 
 
 class Objective:
@@ -56,12 +58,14 @@ class Objective:
         self._of_phase = f" of the phase {name}" if name else ""
         # All ranks then learn of an error in the forward pass, and can go on to another run.
         self.shares_errors = False
+        self.media_interval = MediaInterval(1)
         self.begin(1.0)
 
     def begin(self, loss_scale: float) -> None:
         """Forget the step before."""
         self._logged: dict[tuple[int, int], tuple[Logged, Any]] = {}
         self._unreadable: dict[int, str] = {}
+        self._media = MediaCollector(self.media_interval.unwanted(activity.step))
         self._error, self._loss_scale = "", loss_scale
 
     def run(self, step: AssignedStep, batches: StepBatches, control: Control) -> None:
@@ -79,6 +83,7 @@ class Objective:
 
     def send(self, control: Control) -> None:
         control.add_host("logged", [any(logged for logged, _ in self._logged.values())])
+        control.add_host("media", [bool(self._media.found)])
         control.add_host("failed", [bool(self._error)])
 
     def raise_shared_error(self, totals: Totals) -> None:
@@ -95,6 +100,10 @@ class Objective:
             return {}
         mine = {place: as_numbers(*entry) for place, entry in self._logged.items()}
         return ratios(self._world.allgather(mine))
+
+    def logged_media(self, totals: Totals) -> list[Media]:
+        """Return the text and images that are kept from the last step. All must call this."""
+        return self._media.gather(self._world, MediaInterval.PREFIX) if any(totals["media"]) else []
 
     def unreadable(self, totals: Totals) -> dict[int, str]:
         """Return the last step's unreadable examples, over all ranks. All must call this."""
@@ -137,7 +146,8 @@ class Objective:
     ) -> tuple[Any, Logged]:
         reseed(derive(self._seed, f"{purpose} {self._name}".rstrip(), *place), self._device)
         logged = start_logging(self._task)
-        with autocast(self._precision, self._device):
+        listening = self._media.listening(self._task, purpose, *place)
+        with listening, autocast(self._precision, self._device):
             result = function(given)
         # Activation checkpointing runs parts again in backward, which must not log twice.
         return result, logged.copy()

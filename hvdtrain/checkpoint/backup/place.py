@@ -16,8 +16,17 @@ from hvdtrain.checkpoint.run_folder import SUMMARY, RunFolder
 from hvdtrain.config.schema import CheckpointConfig
 from hvdtrain.files import link_or_copy, replace_file, sync, to_json
 
-_RECORD_FILES = (names.CONFIG, names.ENVIRONMENT, names.EVENTS, names.METRICS, names.LOG)
+_RECORD_FILES = (
+    names.CONFIG,
+    names.ENVIRONMENT,
+    names.EVENTS,
+    names.METRICS,
+    names.MEDIA,
+    names.LOG,
+)
 _RECORD_FOLDERS = (names.TENSORBOARD, names.REPORTS)
+# Not all of that folder, since run.dir may be one in which the user has a jobs/ of their own.
+_JOB_RECORD = re.compile(rf"{names.JOBS}/job-\d+/[^./][^/]*")
 _EARLIER_METRICS = names.EARLIER_METRICS.format("*")
 
 
@@ -55,7 +64,7 @@ class Place(Protocol):
 def is_record(name: str) -> bool:
     if "/" in name:
         below = re.fullmatch(r"([^/]+)(/[^./][^/]*)+", name)
-        return bool(below and below[1] in _RECORD_FOLDERS)
+        return bool((below and below[1] in _RECORD_FOLDERS) or _JOB_RECORD.fullmatch(name))
     return name in (*_RECORD_FILES, SUMMARY) or fnmatch(name, _EARLIER_METRICS)
 
 
@@ -64,6 +73,7 @@ def records_in(folder: Path) -> Files:
     below = [file for name in _RECORD_FOLDERS for file in sorted((folder / name).rglob("*"))]
     paths = [
         *below,
+        *sorted(folder.glob(f"{names.JOBS}/job-*/*")),
         *folder.glob(_EARLIER_METRICS),
         *(folder / name for name in (*_RECORD_FILES, SUMMARY)),
     ]

@@ -15,6 +15,7 @@ from hvdtrain.config.schema import flatten
 from hvdtrain.config.trees import from_yaml
 from hvdtrain.errors import UsageError
 from hvdtrain.garbage_collection import automatic_collection
+from hvdtrain.monitor.job_record import GIT
 from hvdtrain.monitor.run_status import state_of
 
 _NOT_CURVES = ("step", "epoch", "time", "examples", "skipped", "speed", "val")
@@ -25,12 +26,15 @@ class History:
     """`curves` holds each figure's steps and values, by names such as loss and val/bleu."""
 
     name: str
+    folder: Path
     state: str
     summary: dict[str, Any]
     environment: dict[str, Any]
     config: dict[str, Any]
     events: list[dict[str, Any]] = field(default_factory=list)
     curves: dict[str, np.ndarray] = field(default_factory=dict)
+    # What git said of the code, by the name of each job's record.
+    git: dict[str, dict[str, Any]] = field(default_factory=dict)
     damaged_lines: int = 0
 
 
@@ -41,7 +45,11 @@ def read_history(path: str, name: str) -> History:
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise UsageError(f"{folder.path / names.CONFIG} cannot be read: {error}") from error
     summary, environment = folder.read(names.SUMMARY), folder.read(names.ENVIRONMENT)
-    history = History(name, state_of(folder.is_live(), summary), summary, environment, config)
+    state = state_of(folder.is_live(), summary)
+    history = History(name, folder.path, state, summary, environment, config)
+    for job in sorted(folder.path.glob(f"{names.JOBS}/job-*")):
+        if facts := folder.read(f"{names.JOBS}/{job.name}/{GIT}"):
+            history.git[job.name] = facts
     history.events = [line for part in _lines(folder.path / names.EVENTS, history) for line in part]
     parts: dict[str, list[np.ndarray]] = {}
     with automatic_collection(False):  # it would walk each part's objects many times over

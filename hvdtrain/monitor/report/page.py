@@ -1,5 +1,6 @@
 """Fill the report's template. All text from a run is escaped."""
 
+import itertools
 import time
 from pathlib import Path
 from typing import Any
@@ -7,13 +8,18 @@ from typing import Any
 import jinja2
 
 import hvdtrain
+from hvdtrain.checkpoint.run_folder import MEDIA
 from hvdtrain.monitor.console import format_scores
 from hvdtrain.monitor.report import charts
 from hvdtrain.monitor.report.history import History
-from hvdtrain.text import byte_size, plural
+from hvdtrain.monitor.report.samples import read_samples
+from hvdtrain.text import byte_size, plural, some
 
 MOST_RUNS = len(charts.COLOURS)
 _MOST_CHARTS, _MOST_EVENTS = 12, 40
+# Bytes of logged text and images, for all of a page's runs.
+_MEDIA_BYTES = 8_000_000
+_MOST_COMMITS = 8
 _TITLES = {"lr": "learning rate", "grad_norm": "gradient norm"}
 
 
@@ -48,7 +54,10 @@ def render(runs: list[History]) -> str:
     )
     return environment.from_string(Path(__file__).with_name("page.html").read_text()).render(
         version=hvdtrain.__version__,
-        runs=[_details(run, colour) for run, colour in zip(runs, charts.COLOURS, strict=False)],
+        runs=[
+            _details(run, colour, _MEDIA_BYTES // len(runs))
+            for run, colour in zip(runs, charts.COLOURS, strict=False)
+        ],
         overview={
             k: [each[k] for each in overview] for k in overview[0] if any(e[k] for e in overview)
         },
@@ -81,6 +90,7 @@ def _overview(run: History) -> dict[str, str]:
         "State": f"{run.state} ({reason})" if reason else run.state,
         "Step": f"{summary.get('step', 0):,}" + (f" of {total:,}" if total else ""),
         "Cluster": f"{plural(sum(hosts.values()), 'rank')} on {plural(len(hosts), 'host')}",
+        "Commit": _commits(run),
         "Scores": format_scores(summary.get("val") or {}),
         "Best": format_scores(summary.get("best") or {}),
         "Speed": (
@@ -92,12 +102,32 @@ def _overview(run: History) -> dict[str, str]:
         )
         or "",
         "Verdict": (summary.get("diagnosis") or {}).get("text", ""),
-        "Larger steps": (summary.get("noise_scale") or {}).get("text", ""),
+        "Batch size": (summary.get("noise_scale") or {}).get("text", ""),
         "Damaged lines": f"{run.damaged_lines:,} left out" if run.damaged_lines else "",
     }
 
 
-def _details(run: History, colour: str) -> dict[str, Any]:
+def _commits(run: History) -> str:
+    """Name each job's commit, once for the jobs in a row that share it."""
+    if not any(facts.get("root") for facts in run.git.values()):
+        return ""
+    groups = itertools.groupby(run.git, lambda job: _commit(run.git[job]))
+    found = [(text, next(jobs).removeprefix("job-").lstrip("0")) for text, jobs in groups]
+    lines = [f"from job {job}: " * (len(found) > 1) + text for text, job in found]
+    return "\n".join(lines[-_MOST_COMMITS:])
+
+
+def _commit(facts: dict[str, Any]) -> str:
+    if not facts.get("root"):
+        return f"not known ({facts.get('problem')})"
+    text = str(facts.get("commit") or "no commit")[:12]
+    text += f" on {facts['branch']}" if facts.get("branch") else ""
+    if "problem" in facts:
+        return f"{text}; uncommitted changes are not known ({facts['problem']})"
+    return text + ", with uncommitted changes" * bool(facts.get("changed"))
+
+
+def _details(run: History, colour: str, media_bytes: int) -> dict[str, Any]:
     """Checkpoints in a row share one line of the history."""
     rows: list[dict[str, Any]] = []
     for event in run.events:
@@ -121,8 +151,11 @@ def _details(run: History, colour: str) -> dict[str, Any]:
                 {"when": when, "event": kind, "step": step, "note": note, "count": 1, "first": step}
             )
     timed = (run.summary.get("timing") or {}).get("steps")
+    media, left_out = read_samples(run.folder / MEDIA, media_bytes)
     return {
         "name": run.name,
+        "media": media,
+        "media_left_out": some(left_out, 20),
         "colour": colour,
         "time_by_rank": charts.time_by_rank(run) if timed else None,
         "events": rows[-_MOST_EVENTS:],
