@@ -1,5 +1,8 @@
 """A task and a hook that log text and images."""
 
+import sys
+
+import phased
 import torch
 import toys
 
@@ -59,3 +62,30 @@ class Notes(hvdtrain.Hook):
 
     def on_end(self, run, summary):
         run.log_text("end", summary["status"])
+
+
+def skinny_mlflow():
+    """MLflow's writer where only mlflow-skinny is installed."""
+    from hvdtrain.recipes.mlflow import MLflow
+
+    sys.modules["sqlalchemy"] = None
+    return MLflow()
+
+
+class Twins(phased.Probed):
+    def embed(self, batch):
+        self.log_text("embedded", str(batch["id"].tolist()))
+        return super().embed(batch)
+
+    def joint_loss(self, embedded):
+        self.log_text("met", str(embedded["id"].tolist()))
+        return super().joint_loss(embedded)
+
+    def probe_loss(self, batch):
+        self.log_text("probed", str(batch["id"].tolist()))
+        return super().probe_loss(batch)
+
+
+class Weights(hvdtrain.Hook):
+    def on_step(self, run, metrics):
+        run.log_image("weights", run.task.layers[-1].weight)

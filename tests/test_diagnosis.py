@@ -213,7 +213,7 @@ def test_predictions_follow_the_ring():
         2.5e9,
         1e10,
     ]
-    with pytest.raises(UsageError, match="speed in bits"):
+    with pytest.raises(UsageError, match="not a link speed"):
         bits_per_second("100MB")
 
 

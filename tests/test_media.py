@@ -14,6 +14,8 @@ from harness import events, hvdtrain, toy, traced, train
 from matplotlib.figure import Figure
 from pictured import HOSTILE
 from PIL import Image
+from strangers import waits_in_step
+from test_joint_loss import JOINT
 
 from hvdtrain import UsageError
 from hvdtrain.media import copied, encoded
@@ -123,6 +125,26 @@ def test_what_is_logged_does_not_depend_on_the_ranks(unbroken, tmp_path, ranks):
     assert logged(train(tmp_path, *NOTED, ranks=ranks)) == logged(unbroken)
 
 
+def test_a_joint_loss_and_a_later_phase_log_alike_on_any_ranks(tmp_path):
+    settings = [*JOINT, "model._target_=pictured.Twins", "log.media_every_steps=4"]
+    settings += ["phases.pairs.params=[net,mix,log_scale]"]
+    settings += ["phases.probe={loss:probe_loss,params:[probe],every:2}"]
+    one = train(tmp_path / "one", *settings)
+    assert steps_of(one, "train/embedded") == steps_of(one, "train/met") == [1, 4]
+    assert steps_of(one, "train/probed") == [2, 4]
+    assert steps_of(one, "val/embedded") == steps_of(one, "val/met") == [4]
+    assert logged(train(tmp_path / "three", *settings, ranks=3)) == logged(one)
+
+
+@pytest.mark.slow
+def test_a_hook_logs_a_sharded_weight_whole(tmp_path):
+    settings = [*SHOWING, "hooks.weights._target_=pictured.Weights", "train.max_steps=1"]
+    run = train(tmp_path, *settings, "train.shard=weights", ranks=2)
+    (line,) = (line for line in logged(run) if line["name"] == "weights")
+    stored = np.array(Image.open(io.BytesIO(base64.b64decode(line["png"]))))
+    assert np.array_equal(stored, pixels(run.weights["layers.5.weight"]))
+
+
 def test_resuming_and_going_back_leave_nothing_doubled_or_stale(unbroken, tmp_path):
     def without_jobs_own(run):
         return [line for line in logged(run) if line["name"] not in ("start", "end")]
@@ -184,6 +206,10 @@ def test_a_mirror_restores_them_with_the_jobs_records(unbroken, tmp_path):
     assert [file.parent.name for file in records] == ["job-0001", "job-0002"]
 
 
-def test_images_come_from_the_gpu(gpu, tmp_path):
-    run = train(tmp_path, *SHOWING, "model._target_=pictured.OnlyImages", "loader.workers=0")
+def test_only_a_step_whose_image_is_kept_waits_for_the_gpu_again(standin_gpus, tmp_path):
+    standin_gpus(1)
+    settings = [*SHOWING, "model._target_=pictured.OnlyImages", "loader.workers=0"]
+    run = train(tmp_path, *settings, "hooks.waits._target_=strangers.Waits")
+    assert waits_in_step(tmp_path, 2) == waits_in_step(tmp_path, 7) == ["control.py"]
+    assert "media.py" in waits_in_step(tmp_path, 6)
     assert steps_of(run, "train/inputs") == [1, 3, 6] and steps_of(run, "val/inputs") == [4, 8]

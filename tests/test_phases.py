@@ -258,7 +258,7 @@ def test_phase_with_nothing_to_train_is_refused(tmp_path):
 def test_hook_may_not_thaw_what_no_phase_trains(tmp_path):
     settings = [*TEN_STEPS, "model._target_=phased.Distilled", "phases.a.params=[student,probe]"]
     settings += ["hooks.switch={_target_:phased.Switch,part:teacher,until:2}"]
-    hvdtrain(*settings, f"run.dir={tmp_path}").refused("has thawed teacher.0.weight", "no phase")
+    hvdtrain(*settings, f"run.dir={tmp_path}").refused("has unfrozen teacher.0.weight", "no phase")
 
 
 def test_failure_names_its_phase(tmp_path):

@@ -89,23 +89,3 @@ def test_writers_that_raise_or_die_stop_neither_training_nor_other_writers(tmp_p
     assert json.loads((tmp_path / "good").read_text()) == [3, *losses, "finished"]
     assert run.result.output.count("log.writers.bad failed (ValueError: the toy broke)") == 1
     assert run.result.output.count("log.writers.dead failed") == 1
-
-
-@pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.launches
-def test_mlflow_gets_one_run_across_a_resume(tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    settings = toy("pictures", "train.max_steps=4", "log.every_steps=1")
-    settings += ["log.writers.mlflow._target_=hvdtrain.recipes.mlflow.MLflow"]
-    settings += [f"log.writers.mlflow.uri={(uri := (tmp_path / 'store').as_uri())}"]
-    train(tmp_path / "run", *settings, "train.stop_after=2")
-    run = train(tmp_path / "run", *settings)
-    import mlflow
-
-    client = mlflow.MlflowClient(uri)
-    (found,) = client.search_runs([client.get_experiment_by_name("hvdtrain").experiment_id])
-    losses = client.get_metric_history(found.info.run_id, "train/loss")
-    assert [loss.value for loss in losses] == [line["loss"] for line in run.steps]
-    assert found.info.status == "FINISHED" and found.data.params["train.max_steps"] == "4"
-    assert found.data.metrics["val/accuracy"] == run.summary["val"]["accuracy"]

@@ -72,10 +72,8 @@ def test_a_full_disk_loses_its_own_steps_and_no_later_one(tmp_path, room):
 
 @pytest.mark.launches
 def test_mlflow_skinny_with_no_uri_is_refused_before_step_1(tmp_path, monkeypatch):
-    (tmp_path / "sqlalchemy.py").write_text("raise ImportError('it is not installed')")
-    monkeypatch.syspath_prepend(tmp_path)  # which the writer's process inherits
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
-    writer = "log.writers.mlflow._target_=hvdtrain.recipes.mlflow.MLflow"
+    writer = "log.writers.mlflow._target_=pictured.skinny_mlflow"
     result = hvdtrain(*toy("pictures", writer, "train.max_steps=2", f"run.dir={tmp_path}"))
     result.refused("log.writers.mlflow cannot start", "log.mlflow=http", "pip install sqlalchemy")
     assert (Run(tmp_path).steps, Run(tmp_path).summary["status"]) == ([], "failed")

@@ -266,7 +266,7 @@ class Assembly:
         steps, per_step = config.train.max_steps or self._length.steps, progress.position.per_step
         with world.fail_together():
             phases = fit_phases(task, config, data.plan, per_step, steps)
-        sizes = ", ".join(f"{s.where} {s.length:,}" for s in (data.train, *data.val.values()))
+        sizes = ", ".join(f"{s.length:,} in {s.where}" for s in (data.train, *data.val.values()))
         log.info(
             f"Examples: {sizes}\n{describe_task(task, config.train)}\n{describe_phases(phases)}"
         )

@@ -16,7 +16,9 @@ def main(argv: list[str]) -> int:
     parser = Parser("eval", "Score a trained model on data.val. The scores are printed as JSON.")
     add_model_arguments(parser)
     parser.add_config()
-    parser.add_argument("--output", "-o", metavar="DIR", help="write the model's reports there")
+    parser.add_argument(
+        "--output", "-o", metavar="DIR", help="a folder for the files from Task.reports, if any"
+    )
     args = parser.read(argv)
     with loaded_model(args, with_val=True) as model:
         world = model.job.world

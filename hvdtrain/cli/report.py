@@ -11,13 +11,15 @@ from hvdtrain.monitor.report.page import MOST_RUNS, render
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser("report", "Write a page with curves, time per rank, restarts and the config.")
+    parser = Parser(
+        "report", "Write one HTML file with curves, logged images and text, timings and the config."
+    )
     parser.add_argument("runs", nargs="+", metavar="RUN", help=f"up to {MOST_RUNS} run folders")
     parser.add_argument(
         "--output",
         "-o",
         metavar="FILE",
-        help="default: RUN/report.html, or for several ./report.html",
+        help="the file to write (default: RUN/report.html, or ./report.html for several runs)",
     )
     args = parser.read(argv)
     paths = list(dict.fromkeys(os.path.abspath(os.path.expanduser(run)) for run in args.runs))

@@ -17,9 +17,9 @@ _WATCH_SECONDS = 2
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser("status", "Show a run's state, progress, best checkpoint and verdict.")
+    parser = Parser("status", "Show a run's state, progress and scores, and what limits its speed.")
     parser.add_argument(
-        "run", metavar="RUN", help="a run folder, as PATH or HOST:PATH; or a mirror"
+        "run", metavar="RUN", help="a run folder, as PATH or HOST:PATH, or its checkpoint.mirror"
     )
     parser.add_argument("--watch", action="store_true", help="keep showing it until the job ends")
     parser.add_argument("--json", action="store_true", help="print a line of JSON")
@@ -31,7 +31,10 @@ def main(argv: list[str]) -> int:
         while True:
             facts = run_status(host, path, args.ssh_port)
             if not (facts["id"] or facts["live"]):
-                raise UsageError(f"{args.run} is not a run folder. Give it as the job printed it.")
+                raise UsageError(
+                    f'{args.run} is not a run folder. Use the path that the job printed after "Run '
+                    'folder:".'
+                )
             status = _status(facts)
             text = to_json(status) if args.json else _describe(args.run, status, facts)
             if text != shown:
@@ -92,12 +95,13 @@ def _describe(name: str, status: dict[str, Any], facts: dict[str, Any]) -> str:
         lines["Error"] = status["error"]["report"].replace("\n", "\n" + " " * 11)
     elif state == "dead":
         lines["Error"] = (
-            f"No job holds the folder, and none said why; the last news is {since} old."
+            "The job has exited without reporting an error, as when it is killed or its host is "
+            f"lost. Its last update was {since} ago."
         )
     elif facts["live"] and facts.get("mirror"):
-        lines["Note"] = f"A mirror cannot tell if the job still runs; its last news is {since} old."
+        lines["Note"] = f"A mirror cannot tell if the job still runs. It was updated {since} ago."
     elif state == "running" and status["seconds_since_news"] > 60:
-        lines["Note"] = f"No step for {since}: it is evaluating, saving or stuck."
+        lines["Note"] = f"No step has ended for {since}. The job is evaluating, saving or stuck."
     if state in ("failed", "dead") and facts.get("launched"):
         lines["Resume"] = "hvdtrain launch is restarting it, unless that has been killed too"
     elif state in ("paused", "failed", "dead"):

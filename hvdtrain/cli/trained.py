@@ -46,19 +46,32 @@ class LoadedModel:
         with self.job.world.fail_together():
             refuse(target_problems(self.config, ("data.val",)))
             if not self.config.val_nodes():
-                raise UsageError("There is no data.val to use. Name one: data.val._target_=...")
+                raise UsageError(
+                    "The config has no data.val to use. Name a dataset: data.val._target_=..."
+                )
         return open_val(self.job.world, self.config, self.metadata)
 
 
 def add_model_arguments(parser: Parser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder, a checkpoint or an export")
     parser.add_argument(
-        "--checkpoint", default="last", metavar="WHICH", help="last (the default), best, or a step"
+        "--checkpoint",
+        default="last",
+        metavar="WHICH",
+        help="last (the default), best, or a step number",
     )
     parser.add_argument(
-        "--average", type=int, default=1, metavar="N", help="average N checkpoints, up to that one"
+        "--average",
+        type=int,
+        default=1,
+        metavar="N",
+        help="average the weights of the N checkpoints that end with the chosen one",
     )
-    parser.add_argument("--no-ema", action="store_true", help="ignore the run's moving average")
+    parser.add_argument(
+        "--no-ema",
+        action="store_true",
+        help="use the trained weights, not their moving average (train.ema_decay)",
+    )
 
 
 def read_chosen(args: argparse.Namespace) -> Trained:
@@ -110,6 +123,6 @@ def loaded_model(args: argparse.Namespace, with_val: bool = False) -> Iterator[L
 def _no_reference() -> None:
     raise SharedError(
         "This model is scored against the weights that it started from, which an export lacks. "
-        "Name its run folder.",
+        "Give the command its run folder instead of the export.",
         exit_status=2,
     )

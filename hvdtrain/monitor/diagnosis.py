@@ -59,7 +59,7 @@ class Diagnoser:
             what, key = ("Evaluation", "eval") if aside[0] > aside[1] else ("Saving", "checkpoint")
             found.text += (
                 f" {what} takes {max(aside) / timings.seconds:.0%} of the job; "
-                f"{key}.every_steps makes it rarer."
+                f"raise {key}.every_steps to do it less often."
             )
         return found
 
@@ -79,17 +79,18 @@ class Diagnoser:
         wanted = wanted if on_disk else min(wanted, workers + idle)
         advice = [f"loader.workers={wanted}"] if wanted > workers else []
         if on_disk:
-            cause = f"reading it is {1 - decoding / max(reading, 1e-9):.0%} waiting, as for a disk"
+            idling = 1 - decoding / max(reading, 1e-9)
+            cause = f"{idling:.0%} of the loading time is spent waiting, probably for a disk"
             remedy = "Copy the data to a local SSD, or read shards with batch.shard_window."
         else:
-            cause = f"decoding takes {1000 * decoding / timings.steps:,.0f} ms of a core a step"
+            cause = f"loading a step's data takes {1000 * decoding / timings.steps:,.0f} ms of CPU"
             remedy = "Store the data so that it needs less decoding, or give each rank more cores."
         if advice:
             spare = "" if on_disk else f"; each rank has {plural(idle, 'idle core')}"
             remedy = f"Try {advice[0]}{spare}."
         text = (
             f"Input-bound: {self._name(ranks)} wait{'s' * (len(ranks) == 1)} for data "
-            f"{waited / timings.training_seconds:.0%} of each step, and {cause}. {remedy}"
+            f"{waited / timings.training_seconds:.0%} of the time, and {cause}. {remedy}"
         )
         return Diagnosis("input", ranks, text, advice)
 
@@ -103,17 +104,22 @@ class Diagnoser:
         if ratio < _SLOWER and self.per_step % size:
             advice = [f"batch.per_step={math.ceil(self.per_step / size) * size}"]
             evidence = f"get more of the step's {self.per_step} microbatches"
-            remedy = f"Try {advice[0]}, which divides evenly but is a larger step."
+            remedy = f"Try {advice[0]}, which divides evenly but enlarges the global batch."
         else:
-            evidence = f"take {ratio:.1f} times as long over a microbatch"
-            remedy = "Look for another job or throttling there, or leave it out."
+            evidence = f"take {ratio:.1f} times as long per microbatch"
+            remedy = "Check that hardware for another job or for throttling, or run without it."
             may_deal = self.config.batch.deal != "speed" and self.config.train.shard != "weights"
             if may_deal and self.per_step >= 2 * size:
                 advice = ["batch.deal=speed"]
-                remedy += f" Or try {advice[0]}, which keeps the result."
+                remedy += (
+                    f" Or try {advice[0]}, which gives slow ranks less work and the same result."
+                )
             elif may_deal:
                 advice = ["batch.deal=speed", f"batch.per_step={4 * size}"]
-                remedy += f" Or try {' '.join(advice)}, which is a larger step."
+                remedy += (
+                    f" Or try {' '.join(advice)}, which gives slow ranks less work but enlarges "
+                    "the global batch."
+                )
         verb, rest = evidence.split(" ", 1)
         text = (
             f"Straggler: {self._name(ranks)} {verb}{'s' * (len(ranks) == 1)} {rest}, and the "
@@ -128,8 +134,8 @@ class Diagnoser:
         rate = 8 * sent / timings.training_seconds / 1e9
         text = (
             f"Network-bound: all ranks wait for {what} {share:.0%} of each step. "
-            f"Each sends {byte_size(sent / timings.steps)} a step, {rate:.2g} Gbit/s on average. "
-            f"Try {advice}, {remedy}. hvdtrain doctor finds a slow link."
+            f"Each sends {byte_size(sent / timings.steps)} per step, {rate:.2g} Gbit/s on average. "
+            f"Try {advice}, {remedy}. To look for a slow link, run hvdtrain doctor."
         )
         return Diagnosis("network", list(range(len(self.placements))), text, [advice])
 
@@ -137,45 +143,53 @@ class Diagnoser:
         sync, train = self.config.sync, self.config.train
         hosts = len({placement["host"] for placement in self.placements})
         larger = f"batch.per_step={self.per_step * 4}"
+        enlarges = "which enlarges the global batch and so changes the result"
         or_local = " or sync=local" * (not self.needs_equal_weights)
         if train.shard == "weights" and train.shard_within == "job":
             if 1 < hosts < len(self.placements):
-                return "train.shard_within=host", "if that fits: no weights then leave a host"
-            return "train.shard=optimizer", "if that fits, or a larger batch.size"
+                return (
+                    "train.shard_within=host",
+                    "if memory allows, to keep weights off the network",
+                )
+            return "train.shard=optimizer", "if memory allows, or a larger batch.size"
         if train.shard != "none" and not train.exact:
-            return larger, "a larger step, which changes the result"
+            return larger, enlarges
         if sync.method == "local":
-            return f"sync.local_steps={sync.local_steps * 2}", "to average less often"
+            return f"sync.local_steps={sync.local_steps * 2}", "to average the weights less often"
         if sync.method == "powersgd" and step - timings.steps * 3 / 4 < sync.warmup_steps:
-            after = f"or wait: steps up to {sync.warmup_steps:,} send whole gradients"
+            after = f"or wait: steps up to {sync.warmup_steps:,} send uncompressed gradients"
             return f"sync.warmup_steps={sync.warmup_steps // 4}", after
         if timings[Column.BYTES].mean() / timings.steps < 1e6:
-            return larger, "a larger step, since steps this short are all latency"
+            return larger, f"{enlarges}. Compression cannot help, since the time is all latency"
         if train.exact:
             return "train.exact=false", f"which halves the bytes, or {larger}"
         if sync.method == "powersgd" and sync.approximation_rank > 1:
             lower = f"sync.approximation_rank={sync.approximation_rank // 2}"
-            return lower, f"which halves the factors but may take more steps, or {larger}"
+            return lower, f"which halves the bytes but may need more steps, or {larger}"
         if sync.method == "ring" and hosts > 1 and share < _BEYOND_HALVING:
             return "sync=fp16", f"which halves the bytes, or sync=powersgd, {larger}{or_local}"
         if sync.method != "powersgd" and hosts > 1:
-            first = "which sends low-rank factors and changes the result"
+            first = "which compresses the gradients and changes the result"
             return "sync=powersgd", f"{first}, or {larger}{or_local}"
         if self.needs_equal_weights:
-            return larger, "a larger step, which changes the result"
+            return larger, enlarges
         return "sync=local", f"or {larger}; both change the result"
 
     def _no_single_cause(self, shares: dict[str, np.ndarray]) -> Diagnosis:
         mean = {name: float(values.mean()) for name, values in shares.items()}
         if mean["waiting"] >= _TAKING_TURNS:
             text = (
-                f"Stragglers: ranks take turns to be last, and wait {mean['waiting']:.0%} of each "
-                "step. Give each rank a core of its own, and the data set `sizes` if they vary."
+                f"Stragglers: ranks wait for each other {mean['waiting']:.0%} of each step, and "
+                "the slowest is not always the same one. Give each rank a CPU core of its own. If "
+                "examples vary in length, give the dataset `sizes`, to even out the microbatches."
             )
             return Diagnosis("straggler", [], text)
         text = (
-            f"Compute-bound (healthy): {mean['compute'] + mean['optimizer']:.0%} of each step is "
-            f"the model and its optimizer, {mean['data']:.0%} data, and "
-            f"{mean['communication'] + mean['waiting']:.0%} waiting for other ranks."
+            f"Compute-bound (healthy): {mean['compute'] + mean['optimizer']:.0%} of each step goes "
+            f"to the model and its optimizer, {mean['data']:.0%} to waiting for data"
         )
-        return Diagnosis("compute", [], text)
+        if len(self.placements) > 1:
+            text += (
+                f", and {mean['communication'] + mean['waiting']:.0%} to waiting for other ranks"
+            )
+        return Diagnosis("compute", [], f"{text}.")

@@ -23,7 +23,9 @@ _CORE_SHARE = 0.2
 def bits_per_second(text: str) -> float:
     match = re.fullmatch(r"(\d+\.?\d*) ?([MmGg])(b|bit|bps|bit/s|b/s|bE)?", text.strip())
     if not match or not float(match[1]):
-        raise UsageError(f"--link {text} is not a speed in bits. Write 200Mbit, 1Gbit or 25Gbit.")
+        raise UsageError(
+            f"--link {text} is not a link speed. Write it as in 200Mbit, 1Gbit or 25Gbit."
+        )
     return float(match[1]) * (1e9 if match[2] in "Gg" else 1e6)
 
 

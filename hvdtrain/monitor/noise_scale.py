@@ -21,24 +21,24 @@ class Estimate:
     at_least: bool
 
     def advice(self, step: float, data: float = math.inf) -> str:
-        """Steps to a given loss go as 1 + scale / step. `data` is the training set's size."""
+        """Steps to a given loss go as 1 + scale / step. Both `step` and `data` count examples."""
         if self.examples >= data or 2 * step > data:
             return (
-                f"A step has {step:,.0f} of the {data:,} training examples. They are too few for "
-                "the gradient noise scale to say whether a larger step pays."
+                f"The global batch is {step:,.0f} of the {data:,} training examples. They are too "
+                "few to estimate whether a larger batch would train in fewer steps."
             )
         saved = 1 - (1 + self.examples / (2 * step)) / (1 + self.examples / step)
         if saved >= 0.35:
-            worth = "a larger step still pays"
+            worth = "a larger batch still pays"
         elif self.at_least:
-            worth = "it is too early to tell whether a larger step pays"
+            worth = "it is too early to tell whether a larger batch pays"
         else:
-            worth = f"a larger step pays {'in part' if saved >= 0.2 else 'little'}"
+            worth = f"a larger batch pays {'in part' if saved >= 0.2 else 'little'}"
         rounded, about = float(f"{self.examples:.2g}"), "at least" if self.at_least else "about"
         return (
-            f"The gradient noise scale is {about} {rounded:,.10g} examples, and a step has "
-            f"{step:,.0f}: {worth}. Twice the step would take {about} {saved:.0%} fewer steps "
-            "(50% at best)."
+            f"The gradient noise scale is {about} {rounded:,.10g} examples and the global batch "
+            f"is {step:,.0f}, so {worth}. Doubling it would reach the same loss in {about} "
+            f"{saved:.0%} fewer steps (50% at best)."
         )
 
 

@@ -25,8 +25,8 @@ def check_timeline(settings: ProfileConfig, world: World) -> None:
         )
     if settings.timeline and not world.has_timeline:
         raise UsageError(
-            "profile.timeline must be set when Horovod starts, which it did for an earlier run of "
-            "this process. Train this one first or by itself, or set profile.timeline=false."
+            "profile.timeline can be switched on only when Horovod starts, and an earlier run in "
+            "this process has started it. Start this run by itself, or set profile.timeline=false."
         )
 
 

@@ -231,7 +231,7 @@ class FolderRecorder(Recorder):
         self._record.wait(_RECORD_SECONDS)
         if summary["unreadable"]:
             count = plural(len(summary["unreadable"]), "unreadable example")
-            log.warning(f"{count} skipped; {names.SUMMARY} lists them.")
+            log.warning(f"This run has skipped {count}; {names.SUMMARY} lists them.")
         scores = f" val: {format_scores(summary['val'])}" if summary["val"] else ""
         log.info(
             f"{summary['status'].capitalize()} at step {summary['step']:,} "

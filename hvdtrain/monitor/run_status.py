@@ -77,7 +77,9 @@ def _carry_out(order: str, folder: RunFolder, live: bool) -> None:
             stop.unlink(missing_ok=True)
             launched.touch() if order == "arrive" else launched.unlink(missing_ok=True)
     except OSError as error:
-        raise UsageError(f"{folder} cannot be written ({error}). Send the job SIGUSR1.") from error
+        raise UsageError(
+            f"{folder} cannot be written ({error}). To pause the job, send it SIGUSR1."
+        ) from error
 
 
 def _last_logged_step(folder: RunFolder) -> int:

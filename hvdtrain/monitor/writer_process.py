@@ -66,7 +66,10 @@ class WriterProcess:
         self._calls.put(("close", status))
         self._thread.join(seconds)
         if self._thread.is_alive():
-            log.warning(f"{self.name} has not finished after {seconds:g} s, and is ended.")
+            log.warning(
+                f"{self.name} has not finished after {seconds:g} s, so it is killed, and may lack "
+                "the last metrics. They are in the run folder."
+            )
         self._process.join(0 if self._thread.is_alive() else 2)
         self._process.kill()
 

@@ -22,8 +22,8 @@ class MLflow(Writer):
         self._experiment = experiment
         try:
             self._client = self._library.MlflowClient(uri)
-        except self._library.MlflowException as error:
-            if error.error_code != "INVALID_PARAMETER_VALUE":
+        except (ImportError, self._library.MlflowException) as error:
+            if getattr(error, "error_code", None) not in (None, "INVALID_PARAMETER_VALUE"):
                 raise  # a database that is down may come back
             raise UsageError(
                 "MLflow cannot use that tracking URI. Give it a server's, as in "

@@ -177,7 +177,10 @@ class Evaluator:
                     left -= 1
             if left:
                 share = 1 - left / len(self._mine(name))
-                log.info(f"There was time to try {share:.0%} of {source.where} before step 1.")
+                log.info(
+                    f"Checked that the first {share:.0%} of {source.where} can be read. The rest "
+                    "is first read at an evaluation."
+                )
         activity.examples = ""
 
     def _methods(self, task: Task) -> tuple[dict[str, str], str]:

@@ -28,7 +28,10 @@ def as_numbers(logged: Logged, count: Any) -> list[tuple[str, float, float]]:
             (name, float(total), float(count if n is None else n)) for name, total, n in logged
         ]
     except (TypeError, ValueError, RuntimeError) as error:
-        raise UsageError(f"Task.log takes one number, summed over the batch: {error}") from error
+        raise UsageError(
+            f"Task.log takes one number, summed over the batch ({error}). For text or an image, "
+            "use Task.log_text or Task.log_image."
+        ) from error
     if taken := [name for name, _, _ in numbers if name in _RESERVED]:
         raise UsageError(f"Task.log cannot use the name {taken[0]}, a built-in metric. Rename it.")
     return numbers

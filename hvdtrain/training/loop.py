@@ -138,7 +138,7 @@ class Loop:
         if not outcome:
             self.evaluator.reset_metrics()
             asked = map(any, zip(*self.world.allgather(self.request_poller.poll()), strict=True))
-            log.info("The evaluation is cut short. A resume starts with it.")
+            log.info("The evaluation is cut short to pause the run. A resume will repeat it first.")
             return self.triggers.why_paused(self.progress, PauseOrSaveRequests(*asked))
         val, reports = outcome
         try:
@@ -149,7 +149,7 @@ class Loop:
         if not math.isfinite(score) and None not in self.progress.scores.values():
             log.warning(
                 f"eval.metric ({metric}) is {score}, so this step cannot be the best, and "
-                "eval.patience counts it as no better. Look for a division by 0 in the scores."
+                "counts against eval.patience. Look for a division by 0 in the scores."
             )
         self.progress.note_score(val, score)
         for scheduler in filter(None, (e.optimizer.scheduler for e in self.train_step.phases)):

@@ -168,8 +168,8 @@ class TrainStep:
             each.optimizer.check_untouched(who)
         if self.main.name and (names := in_no_phase([each.selection for each in self.phases])):
             raise UsageError(
-                f"{who} has thawed {some(names, 4)}, which no phase trains. Add them to the "
-                "params of one, which may name frozen parameters too."
+                f"{who} has unfrozen {some(names, 4)}, which no phase trains. Add them to "
+                "phases.NAME.params, which may name frozen parameters too."
             )
 
     def _due(self, number: int) -> list[TrainPhase]:

@@ -231,7 +231,7 @@ def test_a_new_set_gets_its_reference_from_the_starting_weights(tmp_path, recipe
     )
     scores = json.loads(hvdtrain("eval", run.path, other).stdout)
     assert scores == pytest.approx(run.summary["val"], rel=1e-4) and scores["loss"] < 0.6
-    hvdtrain("eval", exported(run)).refused("Name its run folder")
+    hvdtrain("eval", exported(run)).refused("run folder instead of the export")
     tiny.save(tmp_path / "base", hidden_size=32, intermediate_size=64, initializer_range=0.1)
     assert json.loads(hvdtrain("eval", run.path).stdout) == run.summary["val"]
     hvdtrain("eval", run.path, other).refused("data.val must be run through the weights")

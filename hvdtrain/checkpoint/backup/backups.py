@@ -38,7 +38,7 @@ class Backup:
     def refusal(self, what: str, error: PlaceError) -> JobError:
         message = f"{self.title} {what}: {error}."
         if error.lasting:
-            return UsageError(f"{message} Mend that, or change {self.key}.")
+            return UsageError(f"{message} Fix that, or change {self.key}.")
         return JobError(f"{message} {MAY_PASS}")
 
 
@@ -148,7 +148,7 @@ class Backups:
         if run_id and backup.holdings.identity.id not in (None, run_id):
             raise UsageError(
                 f"{backup.title} holds another run than {self._folder} does. Give each run a "
-                "checkpoint.mirror of its own; or, to go on with the mirror's, an empty run.dir."
+                "checkpoint.mirror of its own. To resume the mirror's run, use an empty run.dir."
             )
         return run_id or backup.holdings.identity.id
 
@@ -157,7 +157,7 @@ class Backups:
         if mirror.resolve().is_relative_to(folder.resolve()):
             raise UsageError(
                 f"checkpoint.mirror={mirror} is within the run folder, and would be lost with it. "
-                "Name a place on another disk."
+                "Name a folder on another disk, or a URL."
             )
         nearest = next(path for path in (mirror, *mirror.parents) if os.path.exists(path))
         if nearest.stat().st_dev == folder.stat().st_dev:
@@ -177,7 +177,7 @@ class Backups:
             if len(disks) == len(set(self._world.hosts)) - 1 > 0:
                 self._notes.append(
                     f"The checkpoints are only on {first}'s disk, and would be lost with it. "
-                    f"checkpoint.copies=2 keeps a copy on {disks[0].host}."
+                    f"Set checkpoint.copies=2 to keep a copy on {disks[0].host}."
                 )
             return [], []
         keepers: list[int] = []
@@ -193,7 +193,7 @@ class Backups:
             self._notes.append(
                 f"checkpoint.copies={rules.copies}, but this job's hosts have only "
                 f"{plural(len(keepers) + 1, 'disk')} for the run folder. "
-                "checkpoint.mirror keeps a copy elsewhere."
+                "To keep a copy elsewhere, set checkpoint.mirror."
             )
         return [disk for disk in disks if disk in holders or disk.rank in keepers], keepers
 

@@ -158,7 +158,7 @@ class Mirror:
 
     def _check_format(self, has_jobs: bool) -> None:
         if self._storage.exists(IDENTITY):
-            raise UsageError("it is a run folder, and a mirror needs a place of its own")
+            raise UsageError("it is a run folder, and a mirror needs a folder of its own")
         with contextlib.suppress(FileNotFoundError):
             marker = self._storage.read(MARKER) if has_jobs else b""
             if marker and json.loads(marker)["format"] > VERSION:

@@ -31,13 +31,13 @@ def reading_mirror(url: str) -> Iterator[tuple["Mirror", Holdings]]:
     try:
         mirror = Mirror(url)
         if not (holdings := mirror.look()).identity.id:
-            raise UsageError(f"{url} is no run's mirror. Give it as checkpoint.mirror had it.")
+            raise UsageError(f"{url} holds no mirror of a run. Use the run's checkpoint.mirror.")
         yield mirror, holdings
     except Exception as error:
         if holdings and isinstance(error, JobError):
             raise
         failure = as_place_error(error)
         remedy, status = (
-            ("Check the URL and your rights.", 2) if failure.lasting else ("Try again.", 1)
+            ("Check the URL and your permissions.", 2) if failure.lasting else ("Try again.", 1)
         )
         raise JobError(f"{url} cannot be read: {failure}. {remedy}", status) from None

@@ -96,7 +96,8 @@ class Uploader:
             cause = self._reason or cause
             self._warn(
                 f"{self.title} is falling behind ({cause}). {self._lag(saved)}, and has lacked "
-                f"the next save for {duration(lag)}. Training goes on, and it skips to the newest."
+                f"the next checkpoint for {duration(lag)}. Training goes on, and the newest "
+                "checkpoint is uploaded first."
             )
 
     def flush(self, newest_only: bool, seconds: float = math.inf) -> None:
@@ -112,7 +113,7 @@ class Uploader:
             if now - start > 3 and not is_said:
                 is_said = True
                 log.info(
-                    f"{self.title} is still taking the last checkpoint; the local one is safe."
+                    f"{self.title} is still receiving the last checkpoint; the local one is safe."
                 )
             if self._failures:
                 self._woken.set()
@@ -226,7 +227,7 @@ class Uploader:
 
     def _lag(self, newest: int) -> str:
         has = f"step {self.steps[-1]:,}" if self.steps else "no checkpoint that this job knows of"
-        return f"It has {has}" + f", where the run is saved at step {newest:,}" * bool(newest)
+        return f"It has {has}" + f", but the run is saved at step {newest:,}" * bool(newest)
 
     def _warn(self, message: str) -> None:
         if (now := time.monotonic()) - self._warned > _REMINDER_SECONDS:

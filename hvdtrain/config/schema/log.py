@@ -45,7 +45,9 @@ class LogConfig(Section):
 
 @dataclass
 class ProfileConfig(Section):
-    steps: list[int] = key([], "The first and the last step to trace, as in [10,12]", ge=1)
+    steps: list[int] = key(
+        [], "The first and the last step for torch.profiler to trace, as in [10,12]", ge=1
+    )
     ranks: list[int] = key([0], "The ranks to trace", ge=0)
     timeline: bool = key(False, "Record Horovod's timeline of those steps too, which slows the job")
 

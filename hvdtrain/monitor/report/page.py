@@ -20,7 +20,7 @@ _MOST_CHARTS, _MOST_EVENTS = 12, 40
 # Bytes of logged text and images, for all of a page's runs.
 _MEDIA_BYTES = 8_000_000
 _MOST_COMMITS = 8
-_TITLES = {"lr": "learning rate", "grad_norm": "gradient norm"}
+_TITLES = {"lr": "learning rate", "grad_norm": "gradient norm", "noise_scale": "noise scale"}
 
 
 def render(runs: list[History]) -> str:
@@ -97,7 +97,8 @@ def _overview(run: History) -> dict[str, str]:
             speed
             and (
                 f"{speed['examples_per_second']:,g} examples/s; each rank sends "
-                f"{byte_size(speed['bytes_sent'])} a step, and holds {byte_size(speed['memory'])}"
+                f"{byte_size(speed['bytes_sent'])} per step, and uses up to "
+                f"{byte_size(speed['memory'])} of memory"
             )
         )
         or "",
