@@ -5,6 +5,7 @@ import io
 import json
 import re
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -160,6 +161,29 @@ def test_resuming_and_going_back_leave_nothing_doubled_or_stale(unbroken, tmp_pa
     assert events(run, "val/grey/image") == [4, 8]
     assert steps_of(train(tmp_path, *settings), "end") == [3, 8]  # a job with no step left
     assert steps_of(train(tmp_path, *settings, "run.resume_from=0"), "start") == [0]
+
+
+def test_an_evaluation_that_is_repeated_after_a_crash_replaces_what_it_logged(tmp_path):
+    def crash(hook, run, scores):
+        raise UsageError("the toy broke")
+
+    settings = [*NOTED, "checkpoint.every_steps=4", f"run.dir={tmp_path}"]
+    with mock.patch("pictured.Notes.on_evaluation", crash):
+        hvdtrain(*settings).refused("the toy broke")
+    text = (file := tmp_path / "media.jsonl").read_text()
+    assert '"val/ids"' in text
+    file.write_text(text.replace('"val/ids"', '"stale"'))
+    run = train(tmp_path, *settings)
+    assert steps_of(run, "val/ids") == events(run, "val/ids/text") == [4, 8]
+    assert steps_of(run, HOSTILE) == [*range(1, 9)] and not steps_of(run, "stale")
+
+
+def test_returning_to_an_abandoned_checkpoint_drops_what_the_other_branch_logged(tmp_path):
+    settings = [*NOTED, "checkpoint.every_steps=2", "checkpoint.keep_last=8"]
+    train(tmp_path, *settings, "train.stop_after=6")
+    train(tmp_path, *settings, "run.resume_from=2", "train.stop_after=4")
+    run = train(tmp_path, *settings, "run.resume_from=6")
+    assert steps_of(run, HOSTILE) == events(run, f"{HOSTILE}/text") == [1, 2, 7, 8]
 
 
 def test_tensorboard_reads_them_as_images_and_as_text(unbroken):
