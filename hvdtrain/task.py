@@ -111,6 +111,9 @@ class Task(torch.nn.Module):
         return []
 
 
+# Traced, each new text or interval would be compiled anew. torch.compiler.disable would import the
+# compiler with this module.
+@torch._disable_dynamo
 def _log_media(task: Task, kind: str, name: str, value: Any) -> None:
     if (listener := task.__dict__.get("_media_listener")) is not None:
         unwanted, logged = listener

@@ -18,9 +18,10 @@ from PIL import Image
 from strangers import waits_in_step
 from test_joint_loss import JOINT
 
-from hvdtrain import UsageError
+from hvdtrain import Task, UsageError
 from hvdtrain.media import copied, encoded
 from hvdtrain.monitor.report.samples import read_samples
+from hvdtrain.training.task_media import MediaCollector
 
 SHOWING = toy("pictures", "model._target_=pictured.Showing", "batch.size=4", "batch.per_step=6")
 SHOWING += ["train.max_steps=8", "log.media_every_steps=3", "eval.every_steps=4"]
@@ -94,6 +95,24 @@ def test_a_batch_is_a_grid_of_bounded_size_and_a_figure_is_drawn():
 def test_what_is_ambiguous_is_refused(kind, name, value, phrase):
     with pytest.raises(UsageError, match=re.escape(phrase)):
         copied(kind, name, value)
+
+
+@pytest.mark.slow
+def test_a_compiled_loss_logs_without_being_compiled_again():
+    class Noting(Task):
+        def loss(self, batch):
+            self.log_image("x", batch)
+            self.log_text("sum", str(batch.tolist()))
+            return (batch + 1).sum()
+
+    graphs, task = [], Noting()
+    loss = torch.compile(task.loss, backend=lambda graph, _: graphs.append(graph) or graph)
+    for number in range(4):
+        collector = MediaCollector([("image", "x")] * (number % 2))
+        with collector.listening(task, 0):
+            loss(torch.full((2, 2), 0.1 * number))
+        assert len(collector.found) == 2 - number % 2
+    assert len(graphs) == 1
 
 
 def test_a_bad_image_in_statistics_is_refused_before_step_1(tmp_path):
