@@ -138,7 +138,7 @@ class Loop:
         if not outcome:
             self.evaluator.reset_metrics()
             asked = map(any, zip(*self.world.allgather(self.request_poller.poll()), strict=True))
-            log.info("The evaluation is cut short. A resume starts with it.")
+            log.info("The evaluation is cut short to pause the run. A resume will repeat it first.")
             return self.triggers.why_paused(self.progress, PauseOrSaveRequests(*asked))
         val, reports = outcome
         try:
@@ -149,12 +149,13 @@ class Loop:
         if not math.isfinite(score) and None not in self.progress.scores.values():
             log.warning(
                 f"eval.metric ({metric}) is {score}, so this step cannot be the best, and "
-                "eval.patience counts it as no better. Look for a division by 0 in the scores."
+                "counts against eval.patience. Look for a division by 0 in the scores."
             )
         self.progress.note_score(val, score)
         for scheduler in filter(None, (e.optimizer.scheduler for e in self.train_step.phases)):
             scheduler.note_score(score, is_first=len(self.progress.scores) == 1)
         self.recorder.evaluation(self.progress.step, val, self.best(), reports)
+        self.recorder.media(self.progress.step, self.evaluator.media)
         self.hooks.call("on_evaluation", dict(val))
         self.evaluator.reset_metrics()
         return None
@@ -206,7 +207,12 @@ class Loop:
                 "unreadable": progress.unreadable,
             }
             self.recorder.finish(summary, timings[:, 0], timings[:, 1], clock.gradients_ready())
-            checkpointer.backups.flush(newest_only=summary["reason"] in list(Interruption))
+            is_urgent = summary["reason"] in list(Interruption)
+            checkpointer.backups.flush(newest_only=is_urgent)
         summary["world_size"] = self.world.size
-        self.hooks.call("on_end", dict(summary))
+        has_logged = self.hooks.call("on_end", dict(summary))
+        with phase("finishing the logs", long_running=True), self.world.fail_together():
+            self.recorder.close_writers()
+            if has_logged:
+                checkpointer.backups.flush(newest_only=is_urgent)
         return summary
