@@ -78,7 +78,7 @@ class Loader:
         self._sources, self._how, self._asked = sources, how, _Asked()
         self._data_loader: DataLoader[Any] | None = None
         self._stream: Any = None
-        self._digest: bytes | None = None
+        self._digests: dict[str, bytes | None] = {}
 
     def load(
         self,
@@ -112,12 +112,13 @@ class Loader:
                 ]
                 yield loaded
 
-    def follow_changes(self) -> None:
-        """Before a pass: end the workers unless their copies of the datasets are still true."""
-        if self._how.workers:
-            before, self._digest = self._digest, _digest(self._readers)
-            if not before or before != self._digest:
-                self.close()
+    def follow_changes(self, name: str) -> None:
+        """Before a pass: end the workers unless their copy of that dataset is still true."""
+        before = self._digests.get(name) if self._data_loader is not None else None
+        if self._how.workers and not (before and before == _digest(self._sources[name])):
+            self.close()
+            # New workers copy every dataset as it is now.
+            self._digests = {each: _digest(source) for each, source in self._sources.items()}
 
     def close(self) -> None:
         """End the workers. A later pass would start new ones."""

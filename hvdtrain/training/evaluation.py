@@ -221,7 +221,7 @@ class Evaluator:
 
     def _load(self, name: str, numbers: range) -> Any:
         microbatches = (self.plans[name][number] for number in numbers)
-        self._loader.follow_changes()
+        self._loader.follow_changes(name)
         return self._loader.load(name, microbatches)
 
     def _each_piece(

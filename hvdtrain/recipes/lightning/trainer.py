@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 NO_LOGGER = (
     "What goes to self.logger is dropped. Use self.log for numbers, and a hvdtrain.Hook, which "
-    "has run.folder, for pictures and text."
+    "has run.log_image and run.log_text, for images and text."
 )
 # A module has these from `configure_optimizers` on, in a job that trains.
 OF_A_RUN = (
