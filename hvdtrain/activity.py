@@ -26,6 +26,8 @@ class Activity:
     gpu_busy: bool = False
     # Someone has asked this rank or another to stop. The watchdog spreads it.
     stop_requested: bool = False
+    # The rank is at the prompt of our debugger.
+    in_debugger: bool = False
     # For a failure's report: these name the examples in hand, and this step's that went to the
     # GPU, which may fail on them later.
     examples: str = ""

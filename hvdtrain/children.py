@@ -4,17 +4,24 @@ Launchers and terminals signal whole process groups, and stopping is the rank's 
 """
 
 import contextlib
+import fcntl
+import itertools
 import multiprocessing
 import os
+import pdb
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.context import ForkServerContext
 
+from hvdtrain.rank_label import label_output, labelled_rank
+
 _STOPS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
-RANK_PID = "HVDTRAIN_RANK_PID"
+RANK_PID, _RANK = "HVDTRAIN_RANK_PID", "HVDTRAIN_RANK"
+_skips = itertools.count()
 
 
 @contextlib.contextmanager
@@ -41,7 +48,7 @@ def fork_server() -> ForkServerContext:
     """Forking a process that has started MPI or CUDA is unsafe; this server has started neither."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["hvdtrain.data.fork_server"])
-    os.environ[RANK_PID] = str(os.getpid())
+    os.environ.update({RANK_PID: str(os.getpid()), _RANK: str(labelled_rank())})
     with starting_helpers():
         forkserver.ensure_running()
     return context
@@ -68,6 +75,33 @@ def follow_rank() -> None:
     signal.signal(signal.SIGTERM, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
     threading.Thread(target=_exit_with_rank, daemon=True).start()
+    label_output(int(os.environ.get(_RANK, 0)))
+    # A remote debugger that PYTHONBREAKPOINT names needs no terminal, and is left alone.
+    pdb.set_trace = _skip_breakpoint
+
+
+def _skip_breakpoint(**_: object) -> None:
+    caller = sys._getframe(1)
+    if next(_skips) == 0 and _is_first_to_skip():
+        print(
+            f"Warning: The breakpoint at {caller.f_code.co_filename}:{caller.f_lineno} is skipped, "
+            "because it is in a worker process, which has no terminal. To stop in a dataset, set "
+            "loader.workers=0.",
+            file=sys.stderr,
+            flush=True,
+        )
+
+
+def _is_first_to_skip() -> bool:
+    """One of a rank's workers speaks for all: the one that gets a lock, which it then keeps."""
+    rank = multiprocessing.parent_process()
+    try:
+        fcntl.flock(
+            os.open(f"/proc/{rank and rank.pid}", os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB
+        )
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 def _exit_with_rank() -> None:

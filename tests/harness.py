@@ -67,9 +67,12 @@ class Result:
 
 
 class Job:
-    """A command in the background. Its processes are known by a mark in their environment."""
+    """A command in the background. Its processes are known by a mark in their environment.
 
-    def __init__(self, command, cwd=TESTS, env=None, stdin=b"", kept=False):
+    With `terminal`, its input is a terminal of its own, at which the test can `type`.
+    """
+
+    def __init__(self, command, cwd=TESTS, env=None, stdin=b"", kept=False, terminal=False):
         assert kept or not quick, "Mark this test with pytest.mark.launches."
         self.mark = secrets.token_hex(8)
         path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
@@ -79,12 +82,18 @@ class Job:
         self._files = [tempfile.TemporaryFile() for _ in range(3)]  # noqa: SIM115
         self._files[0].write(stdin)
         self._files[0].seek(0)
+        if terminal:
+            self._files[0].close()
+            keyboard, self._files[0] = (open(end, "r+b", 0) for end in os.openpty())  # noqa: SIM115
+            self._files.append(keyboard)
+            # A session's leader takes the first terminal that it opens as its own.
+            command = ["sh", "-c", 'exec "$@" <"$0"', os.ttyname(self._files[0].fileno()), *command]
         self.started = time.monotonic()
         self.process = subprocess.Popen(
             list(map(str, command)),
             cwd=cwd,
             env=env,
-            **dict(zip(("stdin", "stdout", "stderr"), self._files, strict=True)),
+            **dict(zip(("stdin", "stdout", "stderr"), self._files[:3], strict=True)),
             start_new_session=True,
         )
 
@@ -98,6 +107,9 @@ class Job:
         self.process.wait()
         for file in self._files:
             file.close()
+
+    def type(self, text):
+        self._files[3].write(text.encode())
 
     def _read(self, number):
         file = self._files[number].fileno()

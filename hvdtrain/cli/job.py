@@ -1,5 +1,6 @@
 """The life of one rank's process: join the world, watch it, and leave with one report."""
 
+import bdb
 import contextlib
 import faulthandler
 import functools
@@ -17,6 +18,8 @@ from hvdtrain.activity import activity
 from hvdtrain.config.schema import ClusterConfig
 from hvdtrain.distributed import network, signals
 from hvdtrain.distributed.advice import gpu_fault, with_advice
+from hvdtrain.distributed.debugging.breakpoints import Breakpoints, intercepted
+from hvdtrain.distributed.debugging.prompt import DebuggerQuit
 from hvdtrain.distributed.inventory import number_gpus_as_nvidia_smi
 from hvdtrain.distributed.launcher import Launcher, detect
 from hvdtrain.distributed.watchdog.deadline import deadline
@@ -27,10 +30,12 @@ from hvdtrain.errors import InstallError, JobError, ReportedError, UsageError
 from hvdtrain.garbage_collection import never_collected
 from hvdtrain.launch import failure_notice
 from hvdtrain.monitor.console import Console, showing
+from hvdtrain.rank_label import labelled_output, unlabelled, write_whole_lines
 
 log = logging.getLogger(__name__)
 
 _kept: list[World] = []
+_QUIT = (DebuggerQuit, bdb.BdbQuit)
 
 
 @dataclass
@@ -45,9 +50,11 @@ class Job:
     # The command line's words for this run, if it came from one.
     arguments: list[str] | None = None
     watchdog: Watchdog = field(init=False)
+    breakpoints: Breakpoints = field(init=False)
 
     def set_limits(self, cluster: ClusterConfig) -> None:
         self.watchdog.limits = _limits(cluster)
+        self.breakpoints.choose(cluster.debug_rank)
 
     def report(self, failure: Failure) -> None:
         if watchdog := getattr(self, "watchdog", None):  # it may report before its start is over
@@ -56,13 +63,22 @@ class Job:
         if self.console:
             log.error(failure.report)
         else:
-            sys.stderr.write(f"Error: {failure.report}\n")
+            unlabelled(sys.stderr).write(f"Error: {failure.report}\n")
             sys.stderr.flush()
         if watchdog:
             watchdog.note_shown(failure)
         self.record_failure(failure)
         if self.console:
             self.console.flush()
+
+
+@contextlib.contextmanager
+def as_a_rank() -> Iterator[None]:
+    """Run users' code in this block, from its import on: it may print, or reach a breakpoint."""
+    if detect().size > 1:
+        write_whole_lines()
+    with labelled_output(detect().rank), intercepted():
+        yield
 
 
 @contextlib.contextmanager
@@ -84,8 +100,12 @@ def joined(cluster: ClusterConfig, quiet_stdout: bool = False, stay: bool = Fals
         world = _kept.pop() if _kept else _join(launcher, cluster.start_timeout)
         job = Job(world, console, seen)
         job.watchdog = start_watchdog(world, _limits(cluster), job.report, lambda: seen.terminated)
+        stack.enter_context(as_a_rank())
+        job.breakpoints = stack.enter_context(Breakpoints(world, job.watchdog, quiet_stdout))
+        seen.is_held = job.breakpoints.is_held
         stack.callback(_leave, world, job.watchdog, stay)
         with job.cleanup, reporting(job):
+            job.breakpoints.choose(cluster.debug_rank)
             world.connect()
             yield job
 
@@ -106,6 +126,8 @@ def reporting(job: Job) -> Iterator[None]:
         raise ReportedError(failure.report, failure.exit_status) from None
     except BaseException as error:  # a panic in a Rust library is no Exception
         status = error.exit_status if isinstance(error, JobError) else 1
+        if isinstance(error, _QUIT):
+            status = UsageError.exit_status  # which `launch` does not restart
         if job.world.size == 1:
             failure = watchdog.describe(_explain(error), status)
             job.report(failure)
@@ -180,4 +202,6 @@ def _leave(world: World, watchdog: Watchdog, stay: bool) -> None:
 def _explain(error: BaseException) -> str:
     if isinstance(error, JobError):
         return str(error)
+    if isinstance(error, _QUIT):
+        return "The job was ended from the debugger. Steps since the last checkpoint are not saved."
     return with_advice(error)

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from hvdtrain.checkpoint.run_folder import new_run_dir
 from hvdtrain.cli import assembly
 from hvdtrain.cli.arguments import load_config
-from hvdtrain.cli.job import joined
+from hvdtrain.cli.job import as_a_rank, joined
 from hvdtrain.config.schema import ClusterConfig
 from hvdtrain.config.sources import Sources
 from hvdtrain.config.trees import escape
@@ -19,6 +19,7 @@ from hvdtrain.distributed.launcher import detect
 from hvdtrain.errors import JobError, ReportedError, UsageError
 
 
+@as_a_rank()
 def train(
     config: Mapping[str, Any] | None = None,
     overrides: Sequence[str] = (),

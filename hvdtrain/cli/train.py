@@ -4,7 +4,7 @@ import argparse
 
 from hvdtrain.cli import COMMANDS
 from hvdtrain.cli.arguments import Parser, load_config, sources_of
-from hvdtrain.cli.job import import_for_optimizers, import_torch, joined
+from hvdtrain.cli.job import as_a_rank, import_for_optimizers, import_torch, joined
 from hvdtrain.config.overrides import expand_sweep
 from hvdtrain.config.reference import key_lines
 from hvdtrain.config.schema import ClusterConfig, Config
@@ -14,6 +14,7 @@ from hvdtrain.distributed.launcher import detect
 from hvdtrain.errors import InstallError
 
 
+@as_a_rank()
 def main(argv: list[str]) -> int:
     signals.catch_early()
     parser = _parser()

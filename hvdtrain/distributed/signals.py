@@ -6,7 +6,7 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from hvdtrain.activity import activity
@@ -18,6 +18,8 @@ _ENDING = (signal.SIGTERM, signal.SIGINT)
 class Signals:
     pause: bool = False
     terminated: bool = False
+    # Ctrl-C belongs to a debugger while that holds this process.
+    is_held: Callable[[], bool] = lambda: False
 
 
 _early: list[int] = []
@@ -58,6 +60,8 @@ def listening() -> Iterator[Signals]:
 def _note(reader: socket.socket, seen: Signals) -> None:
     with reader:
         while data := reader.recv(1):
+            if data[0] == signal.SIGINT and seen.is_held():
+                continue
             if data[0] in _ENDING:
                 # Before the first step there is nothing to save.
                 if seen.terminated or not activity.step:

@@ -27,6 +27,9 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
 def tune_horovod() -> None:
     # Fusion groups tensors by timing, so sums would be ordered differently from run to run.
     os.environ.setdefault("HOROVOD_FUSION_THRESHOLD", "0")
+    # The watchdog finds stalls, and knows of debuggers. Horovod would warn over the prompt.
+    if not any(name.startswith("HOROVOD_STALL_") for name in os.environ):
+        os.environ["HOROVOD_STALL_CHECK_DISABLE"] = "1"
 
 
 def allow_timeline() -> None:

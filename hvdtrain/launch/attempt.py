@@ -8,16 +8,20 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import IO, Any, TextIO
 
 import psutil
 
+from hvdtrain.distributed.debugging import keyboard
 from hvdtrain.launch import failure_notice
 from hvdtrain.launch.failure_notice import FailureNotice
+from hvdtrain.rank_label import LABEL
 
-# mpirun writes [1,0]<stdout>: and Gloo's launcher [0]<stdout>:
+# A horovodrun that an earlier release built writes [1,0]<stdout>: or, with Gloo, [0]<stdout>:
 _TAG = re.compile(r"\[(?:\d+,)?(?P<rank>\d+)\]<std(?:out|err)>: ?")
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+_PROMPT_ENDS = (") ", "> ", "... ")
 
 
 def untagged(output: str) -> str:
@@ -37,17 +41,18 @@ class Attempts:
         self.asked: list[int] = []
         self.failure: FailureNotice | None = None
         self._child: subprocess.Popen[bytes] | None = None
+        self._wants_input = threading.Event()
+        threading.Thread(target=self._pass_input_on, daemon=True).start()
         for number in _STOPS:
             if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:
                 signal.signal(number, self._on_signal)
 
     def run(self, command: list[str], env: dict[str, str]) -> int:
         self.failure, env = None, {**env, failure_notice.WANTED: "1"}
+        env[keyboard.LAUNCH_TERMINAL] = str(int(os.isatty(0)))
         # A session of its own, so that Ctrl-C reaches this process and not mpirun.
-        pipes: dict[str, Any] = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
-        child = subprocess.Popen(
-            command, env=env, stdin=subprocess.DEVNULL, start_new_session=True, **pipes
-        )
+        pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        child = subprocess.Popen(command, env=env, bufsize=0, start_new_session=True, **pipes)
         self._child = child
         relays = [
             threading.Thread(target=self._relay, args=pair, daemon=True)
@@ -70,16 +75,31 @@ class Attempts:
             time.sleep(0.1)
 
     def _relay(self, source: IO[bytes], target: TextIO) -> None:
-        for raw in source:
+        for raw in _lines(source):
             line = raw.decode(errors="surrogateescape")
+            if line.endswith(keyboard.REQUEST):
+                self._wants_input.set()
+                if not untagged(line := line.removesuffix(keyboard.REQUEST)):
+                    continue
             tag = _TAG.match(line)
             text, notice = failure_notice.split_off(untagged(line))
             if notice:
                 self.failure, line = notice, text and f"{tag[0] if tag else ''}{text}\n"
-            if tag and tag["rank"] == "0":
+            if tag and (tag["rank"] == "0" or LABEL.match(line, tag.end())):
                 line = line.removeprefix(tag[0])
             with contextlib.suppress(OSError):
                 os.write(target.fileno(), line.encode(errors="surrogateescape"))
+
+    def _pass_input_on(self) -> None:
+        """Read only for a debugger: a job in the background would be suspended for reading."""
+        while self._wants_input.wait():
+            self._wants_input.clear()
+            data = b""
+            with contextlib.suppress(OSError):
+                data = os.read(0, 4096) if sys.__stdin__ else b""
+            if (child := self._child) and child.stdin:
+                with contextlib.suppress(OSError, ValueError):
+                    child.stdin.write(data) if data else child.stdin.close()
 
     def _on_signal(self, number: int, _frame: object) -> None:
         again = number != signal.SIGUSR1 and bool(set(self.asked) - {signal.SIGUSR1})
@@ -95,6 +115,19 @@ class Attempts:
         else:
             say("Finishing this step and saving. Signal again to stop at once.")
             self._child.send_signal(signal.SIGUSR1)
+
+
+def _lines(source: IO[bytes]) -> Iterator[bytes]:
+    """Yield whole lines, and an unfinished one that ends like a prompt."""
+    pending = b""
+    while data := source.read(65536):
+        *lines, pending = (pending + data).split(b"\n")
+        yield from (line + b"\n" for line in lines)
+        if untagged(pending.decode(errors="replace")).endswith(_PROMPT_ENDS):
+            yield pending
+            pending = b""
+    if pending:
+        yield pending
 
 
 def end_session(session: int) -> None:

@@ -11,6 +11,7 @@ import sys
 from dataclasses import asdict, dataclass
 
 from hvdtrain.distributed.watchdog.heartbeat import Failure
+from hvdtrain.rank_label import unlabelled
 
 # `launch` sets this variable, and keeps the line off the screen.
 WANTED = "HVDTRAIN_FAILURE_NOTICE"
@@ -44,7 +45,7 @@ HOST_UNREACHABLE = FailureNotice("unreachable", 0, "", 2, "")
 def send(notice: FailureNotice) -> None:
     if WANTED in os.environ:
         with contextlib.suppress(OSError):
-            sys.stderr.write(f"{_PREFIX}{json.dumps(asdict(notice))}\n")
+            unlabelled(sys.stderr).write(f"{_PREFIX}{json.dumps(asdict(notice))}\n")
             sys.stderr.flush()
 
 

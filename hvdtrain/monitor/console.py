@@ -11,6 +11,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from hvdtrain.activity import activity
+
 _PREFIXES = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}
 _PLAIN_LINE_SECONDS, _FLUSH_SECONDS = 10, 2
 
@@ -45,9 +47,10 @@ class Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         text = _PREFIXES.get(record.levelno, "") + record.getMessage()
         stream = sys.stderr if self._to_stderr or record.levelno >= logging.WARNING else sys.stdout
-        # One write, or mpirun may tag the pieces apart. A closed pipe must not end the run.
+        # One write, or other output may come in between. A closed pipe must not end the run.
         if getattr(record, "on_screen", True):
-            bar = tqdm.external_write_mode() if self.wants_bar else contextlib.nullcontext()
+            has_bar = self.wants_bar and not activity.in_debugger
+            bar = tqdm.external_write_mode() if has_bar else contextlib.nullcontext()
             with contextlib.suppress(OSError), bar:
                 stream.write(f"{text}\n")
                 stream.flush()
@@ -101,7 +104,8 @@ class ProgressDisplay:
         self._losses = dict.fromkeys([f"{name}/loss" for name in phases] or ["loss"])
         self._shows_lr = not phases
         self._describe_rate, self._size, self._rate = describe_rate, 0.0, ""
-        self._bar = tqdm(initial=first_step, unit="step", leave=False) if bar else None
+        # With miniters=1, tqdm's own thread never redraws the bar, as it would over a debugger.
+        self._bar = tqdm(initial=first_step, unit="step", leave=False, miniters=1) if bar else None
         self._mark = (time.monotonic(), first_step)
         self._next_line = 0.0
         self.steps_per_second = 0.0

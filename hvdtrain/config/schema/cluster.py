@@ -46,6 +46,7 @@ class ClusterConfig(Section):
         21600.0, "The same for building, preparing data, scoring and saving", ge=2, le=_NEVER
     )
     start_timeout: float = key(600.0, "Seconds to wait for all ranks to start", ge=2, le=_NEVER)
+    debug_rank: int = key(0, "The rank that stops at `breakpoint()`; the others skip it", ge=0)
 
     def slots(self) -> dict[str, int]:
         """Return `hosts` as slots by host name. It may be a list, a mapping, or text as for -H."""

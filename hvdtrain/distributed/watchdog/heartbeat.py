@@ -13,7 +13,7 @@ DEATH_ADVICE = (
 
 @dataclass
 class Heartbeat:
-    """A rank's state. `idle` is the seconds since its last progress."""
+    """A rank's state. `idle` is the seconds since its last progress. `held`: in a debugger."""
 
     step: int = 0
     phase: str = "start-up"
@@ -25,6 +25,7 @@ class Heartbeat:
     gpu_busy: bool = False
     nccl_warnings: list[str] = field(default_factory=list)
     stop_requested: bool = False
+    held: bool = False
 
     @property
     def place(self) -> str:
@@ -50,6 +51,10 @@ class Failure:
 class Limits:
     hang: float
     long_work: float
+
+    def silence(self, held: bool) -> float:
+        """How long a rank may be unheard. A command in a debugger may hold the GIL for long."""
+        return max(self.hang, self.long_work) if held else self.hang
 
 
 def failed(
@@ -87,11 +92,17 @@ def verdict(
     heartbeats: list[Heartbeat], unheard: list[float], hosts: list[str], limits: Limits
 ) -> Failure | None:
     """Return why the job cannot go on, given each rank's last heartbeat and its age."""
+    unheard = [
+        0.0 if heartbeat.held and seconds <= limits.silence(held=True) else seconds
+        for heartbeat, seconds in zip(heartbeats, unheard, strict=True)
+    ]
     if max(unheard) > limits.hang:
         # Ranks of a lost host were last heard a moment apart.
         ranks = [r for r, seconds in enumerate(unheard) if seconds > max(limits.hang - 2, 1.5)]
         ranks = ranks or [unheard.index(max(unheard))]
         return silent(ranks, hosts, heartbeats[ranks[0]], max(unheard))
+    if any(heartbeat.held for heartbeat in heartbeats):
+        return None
     stuck = [
         rank
         for rank, heartbeat in enumerate(heartbeats)

@@ -50,7 +50,13 @@ class Watchdog:
         self._wake, woken = socket.socketpair()
         self._selector.register(woken, selectors.EVENT_READ, lambda _: None)
         self._progress_count, self._idle, self._leaving = -1, 0.0, False
+        # Whether a debugger holds this rank, and whether one holds any rank of the job.
+        self._held, self._job_held, self._announcing = False, False, threading.Lock()
+        self.is_held: Callable[[], bool] = lambda: False
+        self.on_debugger_message: Callable[[int, dict[str, Any]], None] = lambda *_: None
         self._thread = threading.Thread(target=self._run, name="watchdog", daemon=True)
+        # debugpy and PyCharm suspend all threads at a breakpoint, except those marked like this.
+        vars(self._thread).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
         self._arm()
 
     def fail(self, detail: str, exit_status: int) -> NoReturn:
@@ -67,6 +73,20 @@ class Watchdog:
 
     def note_shown(self, failure: Failure) -> None:
         """The report is on the screen, and is yet to be recorded."""
+
+    def announce(self) -> None:
+        """Tell the GIL guard and the other ranks how this one is. Any thread may call this."""
+        with self._announcing:
+            self._held = self.is_held()
+            self._arm()
+            self._send_heartbeat()
+
+    def tell_debugger(self, rank: int, message: dict[str, Any]) -> None:
+        """Call `on_debugger_message` on `rank`. This rank or that one must be rank 0."""
+        if rank == self._rank:
+            self.on_debugger_message(rank, message)
+        elif line := self._line_to(rank):
+            line.send({"debugger": message})
 
     def _known_heartbeats(self) -> dict[int, Heartbeat]:
         return {self._rank: self._heartbeat()}
@@ -94,18 +114,25 @@ class Watchdog:
                 # Capped, so that suspending the whole job is not taken for a hang.
                 elapsed, last = min(now - last, 4 * PERIOD), now
                 count = activity.progress_count
-                self._idle = self._idle + elapsed if count == self._progress_count else 0.0
+                is_idle = count == self._progress_count and not (self._held or self._job_held)
+                self._idle = self._idle + elapsed if is_idle else 0.0
                 self._progress_count = count
-                self._arm()
                 self._errands.refresh(with_stack=bool(self._idle))
+                self.announce()
                 self._tick(elapsed)
 
     def _arm(self) -> None:
-        alone, hang = len(self._hosts) == 1, self.limits.hang
+        alone, hang = len(self._hosts) == 1, self.limits.silence(self._held)
         # With other ranks, the stack must be out before rank 0 ends the job.
         self._guard.feed(hang + 5 if alone else max(hang - 1.5, 3 * PERIOD))
 
     def _tick(self, elapsed: float) -> None:
+        raise NotImplementedError
+
+    def _send_heartbeat(self) -> None:
+        raise NotImplementedError
+
+    def _line_to(self, rank: int) -> protocol.Line | None:
         raise NotImplementedError
 
     def _heartbeat(self) -> Heartbeat:
@@ -116,6 +143,7 @@ class Watchdog:
         now.gpu_busy, now.nccl_warnings = activity.gpu_busy, self._errands.nccl_warnings
         now.examples, now.stop_requested = clipped(activity.examples), activity.stop_requested
         now.stack = clipped(self._errands.stack()) if now.idle else ""
+        now.held = self._held
         return now
 
     def _end(self, failure: Failure) -> NoReturn:
@@ -187,6 +215,9 @@ class Hub(Watchdog):
                 self._exit(message["exit"])
             if "failure" in message:
                 self._end(Failure(**message["failure"]))
+            if "debugger" in message:
+                self.on_debugger_message(self._ranks[line], message["debugger"])
+                continue
             self._heartbeats[self._ranks[line]] = Heartbeat(**message)
             self._unheard[self._ranks[line]] = 0.0
 
@@ -197,13 +228,20 @@ class Hub(Watchdog):
             del self._strangers[line]
         return line in self._ranks
 
-    def _tick(self, elapsed: float) -> None:
-        self._unheard = [0.0, *(seconds + elapsed for seconds in self._unheard[1:])]
+    def _line_to(self, rank: int) -> protocol.Line | None:
+        return next((line for line, r in list(self._ranks.items()) if r == rank), None)
+
+    def _send_heartbeat(self) -> None:
         self._heartbeats[0] = self._heartbeat()
         if stop := any(heartbeat.stop_requested for heartbeat in self._heartbeats):
             activity.stop_requested = True
-        for line in self._ranks:
-            line.send({"step": activity.step, "phase": activity.phase, "stop_requested": stop})
+        self._job_held = any(heartbeat.held for heartbeat in self._heartbeats)
+        news = {"step": activity.step, "phase": activity.phase, "stop_requested": stop}
+        for line in list(self._ranks):
+            line.send(news | {"held": self._held, "job_held": self._job_held})
+
+    def _tick(self, elapsed: float) -> None:
+        self._unheard = [0.0, *(seconds + elapsed for seconds in self._unheard[1:])]
         self._strangers = {line: age + elapsed for line, age in self._strangers.items()}
         for line in [line for line, age in self._strangers.items() if age > _STRANGER_SECONDS]:
             self._drop(line)
@@ -259,15 +297,25 @@ class Spoke(Watchdog):
             if "shown" in message:
                 self._shown = message["shown"]
                 continue
+            if "debugger" in message:
+                self.on_debugger_message(0, message["debugger"])
+                continue
+            self._job_held = message.pop("job_held")
             self._first, self._unheard = Heartbeat(**message), 0.0
             if self._first.stop_requested:
                 activity.stop_requested = True
 
-    def _tick(self, elapsed: float) -> None:
+    def _line_to(self, rank: int) -> protocol.Line:
+        return self._line
+
+    def _send_heartbeat(self) -> None:
         self._line.send(asdict(self._heartbeat()))
+
+    def _tick(self, elapsed: float) -> None:
         self._unheard += elapsed
+        limit = self.limits.silence(self._first.held)
         # Later than rank 0 would speak of this rank: if a link is cut, it can record the report.
-        if self._unheard > self.limits.hang + 2 + (_REPORT_SECONDS if self._shown else 0):
+        if self._unheard > limit + 2 + (_REPORT_SECONDS if self._shown else 0):
             self._lose_rank_0(self._silence())
 
     def _silence(self) -> Failure:

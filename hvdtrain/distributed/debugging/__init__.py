@@ -1,0 +1,1 @@
+"""`breakpoint()` in users' code: one rank stops, and reads the terminal that started the job."""
