@@ -165,7 +165,7 @@ def test_notices_are_short_and_equal_for_the_same_cause_on_any_rank(capfd, monke
     ("output", "shown", "found"),
     [
         (b"[1,0]<stderr>: NOTICE[1,0]<stderr>: Error: caf\xe9\n", b"Error: caf\xe9\n", True),
-        (b"[10]<stderr>:NOTICE[10]<stderr>:Error: x\n", b"[10]<stderr>:Error: x\n", True),
+        (b"[10]<stderr>:NOTICE[10]<stderr>:Error: x\n", b"[rank 10] Error: x\n", True),
         (b"[1,0]<stderr>: 50%[1,0]<stderr>: NOTICE", b"50%\n", True),
         (
             b"Error: Traceback\nhvdtrain-failure 3\n",

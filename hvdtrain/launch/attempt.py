@@ -85,8 +85,10 @@ class Attempts:
             text, notice = failure_notice.split_off(untagged(line))
             if notice:
                 self.failure, line = notice, text and f"{tag[0] if tag else ''}{text}\n"
-            if tag and (tag["rank"] == "0" or LABEL.match(line, tag.end())):
+            if tag and line:
                 line = line.removeprefix(tag[0])
+                if tag["rank"] != "0" and not LABEL.match(line):
+                    line = f"[rank {tag['rank']}] {line}"
             with contextlib.suppress(OSError):
                 os.write(target.fileno(), line.encode(errors="surrogateescape"))
 

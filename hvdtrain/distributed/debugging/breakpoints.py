@@ -212,7 +212,14 @@ class Breakpoints:
             _later(0, lambda: self._watchdog.tell_debugger(rank, self._answer()))
         elif (line := message["passed"]) not in self._passed:
             self._passed[line] = rank
-            _later(_SAME_TIME_SECONDS, lambda: self._mention_passed(line))
+            self._mention_later(line)
+
+    def _mention_later(self, line: str) -> None:
+        def unless_at_a_prompt() -> None:
+            if _active is self:
+                (self._mention_later if self._watchdog.job_held else self._mention_passed)(line)
+
+        _later(_SAME_TIME_SECONDS, unless_at_a_prompt)
 
     def _mention_passed(self, line: str) -> None:
         # Where the chosen rank has stopped too, its greeting has named the key.

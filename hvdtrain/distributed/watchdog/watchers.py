@@ -51,7 +51,7 @@ class Watchdog:
         self._selector.register(woken, selectors.EVENT_READ, lambda _: None)
         self._progress_count, self._idle, self._leaving = -1, 0.0, False
         # Whether a debugger holds this rank, and whether one holds any rank of the job.
-        self._held, self._job_held, self._announcing = False, False, threading.Lock()
+        self._held, self.job_held, self._announcing = False, False, threading.Lock()
         self.is_held: Callable[[], bool] = lambda: False
         self.on_debugger_message: Callable[[int, dict[str, Any]], None] = lambda *_: None
         self._thread = threading.Thread(target=self._run, name="watchdog", daemon=True)
@@ -114,7 +114,7 @@ class Watchdog:
                 # Capped, so that suspending the whole job is not taken for a hang.
                 elapsed, last = min(now - last, 4 * PERIOD), now
                 count = activity.progress_count
-                is_idle = count == self._progress_count and not (self._held or self._job_held)
+                is_idle = count == self._progress_count and not (self._held or self.job_held)
                 self._idle = self._idle + elapsed if is_idle else 0.0
                 self._progress_count = count
                 self._errands.refresh(with_stack=bool(self._idle))
@@ -235,10 +235,10 @@ class Hub(Watchdog):
         self._heartbeats[0] = self._heartbeat()
         if stop := any(heartbeat.stop_requested for heartbeat in self._heartbeats):
             activity.stop_requested = True
-        self._job_held = any(heartbeat.held for heartbeat in self._heartbeats)
+        self.job_held = any(heartbeat.held for heartbeat in self._heartbeats)
         news = {"step": activity.step, "phase": activity.phase, "stop_requested": stop}
         for line in list(self._ranks):
-            line.send(news | {"held": self._held, "job_held": self._job_held})
+            line.send(news | {"held": self._held, "job_held": self.job_held})
 
     def _tick(self, elapsed: float) -> None:
         self._unheard = [0.0, *(seconds + elapsed for seconds in self._unheard[1:])]
@@ -300,7 +300,7 @@ class Spoke(Watchdog):
             if "debugger" in message:
                 self.on_debugger_message(0, message["debugger"])
                 continue
-            self._job_held = message.pop("job_held")
+            self.job_held = message.pop("job_held")
             self._first, self._unheard = Heartbeat(**message), 0.0
             if self._first.stop_requested:
                 activity.stop_requested = True
