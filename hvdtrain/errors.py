@@ -33,18 +33,19 @@ class FetchError(JobError):
 
 LESS_MEMORY = (
     "Set batch.split=auto, or a larger number: it runs each microbatch in pieces, and keeps the "
-    "plan and the learning rate. Or try train.precision=bf16. If the model itself is too large, "
-    "set train.shard=optimizer or weights; hvdtrain plan shows what each needs."
+    "global batch and the learning rate. Or try train.precision=bf16. If the model itself is too "
+    "large, set train.shard=optimizer or weights; hvdtrain plan shows the memory that each needs."
 )
 NO_COLLECTIVES = (
-    "A task sees one microbatch at a time, and the engine does all the summing. Return sums from "
-    "loss, self.log and statistics; for a loss over all ranks' examples, as with in-batch "
-    "negatives, give the task embed(batch) and joint_loss(embedded) in place of loss."
+    "A task sees one microbatch at a time, and hvdtrain does all communication between ranks. "
+    "Give sums to loss, self.log and statistics, and it adds them up. For a loss over all ranks' "
+    "examples, as with in-batch negatives, give the task embed(batch) and joint_loss(embedded) in "
+    "place of loss."
 )
 
 
 # A report that ends with this is the cluster's fault, so a repeat of it is restarted too.
-MAY_PASS = "That may pass: run the job again, as hvdtrain launch does by itself."
+MAY_PASS = "This may be temporary. Run the job again; hvdtrain launch does so by itself."
 
 _TRANSIENT = {
     *(errno.ESTALE, errno.EIO, errno.EAGAIN, errno.EBUSY, errno.EREMOTEIO, errno.ENOTCONN),

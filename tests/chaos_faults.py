@@ -181,7 +181,7 @@ def stale_once(campaign):
 def stale_for_good(campaign):
     _, rank, name = training(campaign)
     order(campaign, f"stale.{rank}")
-    return Outcome(f"(?s){name} failed.*Stale file handle.*may pass", 40)
+    return Outcome(f"(?s){name} failed.*Stale file handle.*may be temporary", 40)
 
 
 def nan_weights(campaign):

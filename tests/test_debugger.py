@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 
 import pytest
-from harness import Job, Run, command, execute, hvdtrain, launch, toy, train
+from harness import LAUNCHERS, Job, Run, command, execute, hvdtrain, launch, toy, train
 
 from hvdtrain.distributed.debugging import keyboard
 from hvdtrain.distributed.watchdog.heartbeat import Heartbeat, Limits, verdict
@@ -111,6 +111,16 @@ def test_the_library_eval_and_check_stop_too(tmp_path):
     assert "('hook', 0)" in result.stdout and "('eval', False)" in result.stderr
     assert result.output.count("Stopped at a breakpoint") == 3
     assert result.output.count("skips all breakpoints") == 2
+
+
+@pytest.mark.launches
+@pytest.mark.parametrize("launcher", ["mpi", "gloo"])
+def test_our_horovodrun_adds_no_tags_and_still_writes_each_ranks_file(tmp_path, launcher):
+    start = [*LAUNCHERS[launcher], 2, "--output-filename", tmp_path / "out"]
+    result = execute([*start, "sh", "-c", "echo hello; cat"], stdin=b"typed\n")
+    assert sorted(result.stdout.splitlines()) == ["hello", "hello", "typed"], result.output
+    written = [file.read_text() for file in sorted(tmp_path.rglob("*out")) if file.is_file()]
+    assert written == ["hello\ntyped\n", "hello\n"]
 
 
 def test_a_debug_rank_that_the_job_lacks_is_refused(tmp_path):

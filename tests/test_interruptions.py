@@ -129,7 +129,9 @@ def test_a_stale_file_handle_is_tried_again_and_changes_no_result(tmp_path, stal
     assert (tmp_path / "count").read_text() == "0" and not shaken.summary["unreadable"]
     assert shaken.sha == train(tmp_path / "b", *stale(0, wrapped)).sha
     result = hvdtrain(*stale(999, wrapped), f"run.dir={tmp_path}/c")
-    result.refused("picture-50.png", "Stale file handle", "in 4 tries", "may pass", status=1)
+    result.refused(
+        "picture-50.png", "Stale file handle", "in 4 tries", "may be temporary", status=1
+    )
 
 
 def test_an_outage_costs_a_microbatch_one_set_of_waits(monkeypatch):

@@ -265,7 +265,7 @@ def test_wrong_keys_a_missing_bucket_and_an_outage_are_told_apart(bucket, s3_ser
     attempt(AWS_ACCESS_KEY_ID="", AWS_SECRET_ACCESS_KEY="").refused("~/.aws/credentials")
     attempt("s3://no-such-bucket/run").refused("bucket does not exist")
     s3_server.set_mode("down")
-    attempt().refused("cannot be restored", "may pass", status=1)
+    attempt().refused("cannot be restored", "may be temporary", status=1)
     hvdtrain("status", bucket).refused("cannot be read", status=1)
     assert not (tmp_path / "run").exists()
 

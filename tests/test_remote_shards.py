@@ -206,7 +206,7 @@ def test_a_long_outage_ends_the_job_and_costs_no_examples(tmp_path, monkeypatch)
     monkeypatch.setattr(LocalFileSystem, "get_file", failing)
     monkeypatch.setattr(remote, "PATIENCE_SECONDS", 0)
     result = hvdtrain(*settings, "loader.max_unreadable=99", f"run.dir={tmp_path}/run")
-    result.refused("could not be fetched", "no route", "That may pass", status=1)
+    result.refused("could not be fetched", "no route", "This may be temporary", status=1)
 
 
 def test_a_glob_over_http_finds_the_files_and_their_sizes(tmp_path):

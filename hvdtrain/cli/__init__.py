@@ -13,18 +13,18 @@ from hvdtrain.errors import JobError, ReportedError, UsageError
 
 COMMANDS = {
     "setup": "build and install Horovod for this environment",
-    "doctor": "check a cluster's hosts and links",
-    "bundle": "write what a host with no package index needs to install hvdtrain",
-    "selftest": "try each promise on the GPUs at hand",
+    "doctor": "check a cluster's hosts and network links",
+    "bundle": "write an offline installer for a host that cannot reach a package index",
+    "selftest": "run short real jobs that test training, failures and resuming on this hardware",
     "check": "test your task and data for mistakes that train without an error",
     "launch": "start a job on a cluster, and restart it when it fails",
-    "stop": "make a job save and pause",
-    "status": "say how a run is doing",
+    "stop": "make a running job save a checkpoint and exit",
+    "status": "show a run's progress and state",
     "report": "write one HTML page about one run or several",
     "plan": "show what a config would train, and predict its time on more ranks",
-    "eval": "score a run or an export",
-    "predict": "use a run or an export on new data",
-    "export": "write a trained model as a folder that stands alone",
+    "eval": "evaluate a trained model, from a run folder or an export",
+    "predict": "run a trained model on new data",
+    "export": "write a trained model to a folder that does not need its run",
 }
 
 

@@ -20,7 +20,7 @@ _SECONDS = 180
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser("doctor", "Check each host and link of a cluster. Exits with 2 on a failure.")
+    parser = Parser("doctor", "Check a cluster's hosts and network. Exits with 2 if a check fails.")
     parser.add_config()
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     parser.add_argument(allreduce.AS_RANK, action="store_true", help=argparse.SUPPRESS)
@@ -31,12 +31,15 @@ def main(argv: list[str]) -> int:
             allreduce.measure(job.world, config)
         return 0
     if config.cluster.scheduler != "none" and not config.cluster.hosts:
-        raise UsageError("Slurm picks the hosts. Name some that you hold: cluster.hosts=[a:8,b:8]")
+        raise UsageError(
+            "Under Slurm, doctor does not know which hosts to check. Allocate some, and name them: "
+            "cluster.hosts=[a:8,b:8]"
+        )
     slots = command.slots_to_use(config.cluster)
     findings = list(examine(config, slots))
     if any(f.status == "failed" and f.check not in ("link", "data") for f in findings):
         findings.append(
-            Finding("all", "allreduce", "warning", "not tried until the rest is mended")
+            Finding("all", "allreduce", "warning", "not tried until the failed checks pass")
         )
     else:
         findings += _allreduce(config, slots, argv)

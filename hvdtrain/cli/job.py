@@ -188,7 +188,7 @@ def _limits(cluster: ClusterConfig) -> Limits:
 
 def _leave(world: World, watchdog: Watchdog, stay: bool) -> None:
     # Nobody exits before rank 0 has spoken, since the launcher would then kill it.
-    activity.switch("leaving", activity.timer, long_running=True)
+    activity.switch("shutting down", activity.timer, long_running=True)
     world.allgather(None)
     watchdog.expect_goodbyes()
     world.allgather(None)

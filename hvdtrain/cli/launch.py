@@ -24,10 +24,18 @@ _OWN_FLAGS = ("--dry-run", "--detach", slurm.INSIDE)
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser("launch", "Build the horovodrun command from the config, and run it.")
+    parser = Parser(
+        "launch",
+        "Start a job on the config's cluster, with horovodrun or through Slurm. If it fails,\n"
+        "restart it from its last checkpoint.",
+    )
     parser.add_config()
-    parser.add_argument("--dry-run", action="store_true", help="only print the command or script")
-    parser.add_argument("--detach", action="store_true", help="go on after this shell has gone")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="only print the horovodrun command or Slurm script"
+    )
+    parser.add_argument(
+        "--detach", action="store_true", help="run in the background, and outlive this shell"
+    )
     parser.add_argument(slurm.INSIDE, action="store_true", help=argparse.SUPPRESS)
     args = parser.read(argv)
     if detect().size > 1:

@@ -84,6 +84,7 @@ def _plain(value: Any, where: str) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     raise UsageError(
-        f"{where} is a {type(value).__name__}, which a run could not build again on a resume. Give "
-        "a class or function of a module's top level as _target_, with its arguments beside it."
+        f"{where} is a {type(value).__name__}, which cannot be saved in the run's config for a "
+        "resume. In place of an object, give a class or function of a module's top level as "
+        "_target_, with its arguments beside it."
     )

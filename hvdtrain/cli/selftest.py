@@ -20,11 +20,12 @@ from hvdtrain.text import suggestion
 def main(argv: list[str]) -> int:
     parser = Parser(
         "selftest",
-        "Try each promise with real jobs, on this host's GPUs or on cluster=NAME. It needs no\n"
-        "data and no network. Exits with 1 if a promise is broken.",
+        "Run short real jobs on this host's GPUs, or on cluster=NAME. They test learning, equal\n"
+        "results on any number of ranks, failures, resuming and speed. It downloads nothing.\n"
+        "Exits with 1 if a check fails.",
     )
     parser.add_config()
-    parser.add_argument("--only", metavar="CHECK,...", help="run these checks alone")
+    parser.add_argument("--only", metavar="CHECK,...", help="run only these checks")
     parser.add_argument("--json", action="store_true", help="print JSON, and progress on stderr")
     args = parser.read(argv)
     if detect().size > 1:

@@ -23,7 +23,9 @@ def main(argv: list[str]) -> int:
         raise UsageError("A job cannot be stopped through its mirror. Name its run folder.")
     facts = run_status(host, path, args.ssh_port, "stop")
     if not (facts["id"] or facts["live"] or facts["launched"]):
-        raise UsageError(f"{args.run} is not a run folder. Give it as the job printed it.")
+        raise UsageError(
+            f"{args.run} is not a run folder. Give the path from the job's 'Run folder:' line."
+        )
     if not (facts["live"] or facts["launched"]):
         print(f"No job is running in {args.run}.")
         return 0
@@ -43,7 +45,9 @@ def main(argv: list[str]) -> int:
     saved = f"step {summary['checkpoint']:,}" if summary.get("checkpoint") else "none"
     if not was_live:
         outcome = (
-            "It has not answered, but will stop when it looks" if facts["launched"] else "Stopped"
+            "hvdtrain launch has not answered yet, but will stop before its next restart"
+            if facts["launched"]
+            else "Stopped"
         )
         print(f"{outcome}. The last checkpoint is {saved}.")
     elif summary.get("status") in ENDED_WELL:

@@ -73,7 +73,10 @@ def _parser() -> Parser:
     parser.add_argument("--cfg", "-c", choices=["job"], help="print the config and exit")
     parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument(
-        "--multirun", "-m", action="store_true", help="one run for each value in KEY=A,B, in turn"
+        "--multirun",
+        "-m",
+        action="store_true",
+        help="sweep: train one run for each value in KEY=A,B, one after another",
     )
     return parser
 

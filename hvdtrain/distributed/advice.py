@@ -7,7 +7,10 @@ from hvdtrain.activity import PLANNING, activity
 from hvdtrain.errors import LESS_MEMORY, MAY_PASS, NO_COLLECTIVES, is_out_of_memory, is_transient
 from hvdtrain.text import clipped
 
-_FEWER_EXAMPLES = "The order of the examples takes it. Let each example hold several records."
+_FEWER_EXAMPLES = (
+    "The epoch's order of examples is too large to hold. Make the dataset shorter, by letting "
+    "each example hold several records."
+)
 _BY_PHRASE = {
     "'lengths' argument should be a 1D CPU": (
         "A batch's tensors are moved to the GPU, but these lengths must stay on the CPU. Name "
@@ -28,13 +31,13 @@ _BY_PHRASE = {
     ),
     **dict.fromkeys(
         ("mixed torch.Tensor and DTensor", "data is not allocated yet", "storage of size 0"),
-        "Under train.shard=weights, a unit's weights are whole only within its forward and the "
-        "backward pass of what that returns. Name other layers in train.shard_units, or set "
-        "train.shard=optimizer.",
+        "Under train.shard=weights, a sharded layer's weights are gathered only during its own "
+        "forward and backward pass, and this code uses them outside it. In train.shard_units, "
+        "name modules whose forward contains that use, or set train.shard=optimizer.",
     ),
     "FSDP does not support deepcopy": (
-        "Under train.shard=weights, copy a state_dict instead, or for an average set "
-        "train.ema_decay. Or set train.shard=optimizer."
+        "A model cannot be deep-copied under train.shard=weights. Copy its state_dict, or for a "
+        "moving average set train.ema_decay. Or set train.shard=optimizer."
     ),
     "Default process group has not been initialized": NO_COLLECTIVES,
     "Horovod has not been initialized": NO_COLLECTIVES,
@@ -43,10 +46,12 @@ _BY_PHRASE = {
         "@torch.compiler.disable on that method, or set train.compile=false."
     ),
     "Expected more than 1 value per channel": (
-        "BatchNorm needs two examples in every microbatch, and in each piece of one. Raise "
-        "batch.size, lower batch.split, or use GroupNorm."
+        "BatchNorm needs two examples in every forward pass, and batch.split divides each "
+        "microbatch among several. Raise batch.size, lower batch.split, or use GroupNorm."
     ),
-    "nll_loss2d_forward": "cross_entropy is deterministic on logits of the shape (rows, classes).",
+    "nll_loss2d_forward": (
+        "Reshape the logits to (rows, classes), for which cross_entropy is deterministic."
+    ),
 }
 
 
@@ -77,7 +82,7 @@ def with_advice(error: BaseException) -> str:
         lines += [f"Its latest examples were {examples}."] * bool(examples)
         lines += [
             "If a kernel caused that, look for a label, token or index out of range. CUDA reports "
-            "late: for the true line, run again with cluster.env.CUDA_LAUNCH_BLOCKING=1."
+            "late: to find the line, run again with cluster.env.CUDA_LAUNCH_BLOCKING=1."
         ]
         return f"{text}\n{' '.join(lines)}"
     if is_transient(error):

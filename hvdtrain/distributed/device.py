@@ -36,7 +36,7 @@ def set_up_devices(world: World, config: Config) -> JobPlacement:
             tuning.return_freed_memory()
         if placement.gpu and world.size > 1 and not world.has_nccl:
             raise UsageError(
-                "Horovod was built without NCCL, so gradients would crawl through host memory. "
+                "Horovod was built without NCCL, so gradients would be copied through host memory. "
                 "Run: hvdtrain setup --nccl"
             )
     if world.size > 1:
@@ -87,4 +87,7 @@ def _start_gpu(placement: Placement) -> None:
             f"{torch.__version__}: {str(error).splitlines()[0]}. {remedy}"
         ) from error
     if result != 64**3:
-        raise UsageError(f"GPU {placement.index} computes wrongly. Leave it out with cluster.gpus.")
+        raise UsageError(
+            f"GPU {placement.index} gave a wrong result for a test matrix product. Leave it out "
+            "with cluster.gpus."
+        )

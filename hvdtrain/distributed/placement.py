@@ -73,8 +73,8 @@ def place(ranks: list[Inventory], config: Config) -> JobPlacement:
     job_placement = JobPlacement(placements, _idle_gpus(ranks, placements, config))
     if job_placement.shares_gpus:
         job_placement.warnings.append(
-            "Ranks share a GPU (cluster.ranks_per_gpu). That suits a trial: they take turns on it, "
-            "so the job is slower than one rank alone."
+            "Ranks share a GPU (cluster.ranks_per_gpu). Use that only for testing: they take turns "
+            "on it, so the job is slower than one rank alone."
         )
     job_placement.warnings += _slow_devices(ranks, placements, config) + _starved_hosts(
         ranks, placements
@@ -154,7 +154,7 @@ def _assign_gpus(ranks: list[Inventory], config: Config) -> dict[int, int]:
         where = f" -H {slots}" if len(set(hosts)) > 1 else ""
         needed = max(2, *(math.ceil(hosts.count(host) / max(1, gpus[host])) for host in crowded))
         remedy = (
-            f"Start it with horovodrun -np {len(fit)}{where}, or for a trial set "
+            f"Start it with horovodrun -np {len(fit)}{where}, or, only for testing, set "
             f"cluster.ranks_per_gpu={needed} or cluster.device=cpu."
         )
         raise UsageError("\n".join([*lines, remedy]))

@@ -62,7 +62,7 @@ class ShardGroup:
             return dist.all_gather_single(whole, part, group=self._within, async_op=async_op)
 
     def reducescatter(self, whole: Tensor) -> Tensor:
-        """Sum in place, and return this rank's share. The rest of `whole` is spoilt."""
+        """Sum in place, and return this rank's share. The rest of `whole` is overwritten."""
         part = whole.view(self.size, -1)[self.place]
         if self._on_horovod:
             self.world.wait(self.world.reducescatter_async(whole, f"gradients.{whole.dtype}"))

@@ -1,11 +1,11 @@
 """This host's GPUs, and whether the installed torch can drive them."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import pynvml
-
+from hvdtrain.distributed.inventory import nvml
 from hvdtrain.install.target import Torch
 
 # CUDA 13, and PyTorch's CUDA 12.8 builds, left older GPUs behind.
@@ -22,24 +22,16 @@ class DriverGpu:
 
 def find_gpus() -> list[DriverGpu]:
     """Ask the driver, since torch sees no GPU in just the cases that need advice."""
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return []
-    try:
-        gpus, driver_cuda = [], pynvml.nvmlSystemGetCudaDriverVersion() // 1000
-        for index in range(pynvml.nvmlDeviceGetCount()):
-            try:
-                device = pynvml.nvmlDeviceGetHandleByIndex(index)
-                major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(device)
-                gpus.append(
-                    DriverGpu(pynvml.nvmlDeviceGetName(device), (major, minor), driver_cuda)
-                )
-            except pynvml.NVMLError:
-                continue  # A scheduler may deny this job some of the host's GPUs.
-        return gpus
-    finally:
-        pynvml.nvmlShutdown()
+    gpus = []
+    with nvml() as driver:
+        for index in range(driver.nvmlDeviceGetCount() if driver else 0):
+            # A scheduler may deny this job some of the host's GPUs.
+            with contextlib.suppress(driver.NVMLError):
+                device = driver.nvmlDeviceGetHandleByIndex(index)
+                major, minor = driver.nvmlDeviceGetCudaComputeCapability(device)
+                cuda = driver.nvmlSystemGetCudaDriverVersion() // 1000
+                gpus.append(DriverGpu(driver.nvmlDeviceGetName(device), (major, minor), cuda))
+    return gpus
 
 
 def has_kernels(torch: Torch, gpu: DriverGpu) -> bool:
@@ -72,7 +64,7 @@ def _kernel_advice(torch: Torch, gpu: DriverGpu) -> str:
         f"(compute capability {gpu.capability[0]}.{gpu.capability[1]})."
     )
     if gpu.capability < OLDEST_IN_CUDA_12_6_BUILD:
-        return f"{problem} No current build of PyTorch has."
+        return f"{problem} No current build of PyTorch supports it."
     if gpu.capability < OLDEST_IN_CURRENT_BUILDS:
         wanted = "PyTorch's CUDA 12.6 build (cu126) and a CUDA 12 toolkit"
     else:

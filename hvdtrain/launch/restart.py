@@ -82,7 +82,7 @@ class Supervisor:
                 if not self._wait(wait):
                     slots = self._usable_hosts()
                 if self.was_stopped:
-                    say("hvdtrain stop has asked for an end, so the job is not restarted.")
+                    say("hvdtrain stop was called, so the job is not restarted.")
                     return 0
                 if self.attempts.asked or not self.may_restart():
                     return status
@@ -134,7 +134,8 @@ class Supervisor:
         for problem in problems.values():
             say(problem.message)
         if len(slots) < min(self.config.launch.min_hosts, len(self.slots)):
-            say(f"Only {plural(len(slots), 'host')} can work, fewer than launch.min_hosts.")
+            least = self.config.launch.min_hosts
+            say(f"Only {plural(len(slots), 'host')} can work, fewer than launch.min_hosts={least}.")
             return {}
         host, found = next(iter(slots)), self._look_around([*dict.fromkeys([*slots, "localhost"])])
         current, rules = found.get(host, {}), self.config.checkpoint
@@ -142,7 +143,7 @@ class Supervisor:
         if host != self._first_host and not (current.get("id") or rules.copies > 1 or rules.mirror):
             say(
                 f"The run folder is on {self._first_host}, and {host} cannot see it. Going on "
-                f"without {self._first_host} would start afresh, so the job waits for it. "
+                f"without {self._first_host} would start from step 0, so the job waits for it. "
                 "With checkpoint.copies=2 it would not have to."
             )
             return {}
@@ -156,7 +157,7 @@ class Supervisor:
         return slots
 
     def _arguments_for(self, slots: dict[str, int]) -> list[str]:
-        """On fewer hosts, hold the step at the size that all of them gave it."""
+        """On fewer hosts, keep the global batch that all of them had."""
         if slots == self.slots:
             return self.arguments
         batch = self.config.batch

@@ -24,7 +24,7 @@ def batch_script(cluster: ClusterConfig, folder: Path, arguments: list[str]) -> 
     if slurm.minutes and slurm.warn_seconds >= slurm.minutes * 60:
         raise UsageError(
             f"cluster.slurm.warn_seconds={slurm.warn_seconds} leaves no time to train in "
-            f"cluster.slurm.minutes={slurm.minutes}. Lower the first, or raise the second."
+            f"cluster.slurm.minutes={slurm.minutes}. Lower warn_seconds, or raise minutes."
         )
     settings = {
         "job-name": "hvdtrain",

@@ -236,7 +236,12 @@ class Checks:
     def _named(self, job: JobResult, cause: str) -> Found:
         rank = self._ranks - 1
         if job.status is None or job.since_fault is None:
-            raise Broken(job.error if job.status != 0 else "the job missed its fault", job)
+            raise Broken(
+                job.error
+                if job.status != 0
+                else "the job ended before the test could make a rank fail",
+                job,
+            )
         report = re.search(rf"(?s)Error: Rank {rank} \(.*", job.stderr)
         if job.status == 0 or not (report and (found := re.search(cause, report[0]))):
             raise Broken(f"rank {rank} and the cause are not named: {job.error}", job)

@@ -105,5 +105,5 @@ def test_launch_does_not_start_afresh_when_a_host_returns_with_an_empty_disk(clu
         job.until("Error: Rank")
         cluster.mend("server2")
         result = job.wait()
-    assert result.status == 1 and "would start afresh" in result.output, result.output
+    assert result.status == 1 and "would start from step 0" in result.output, result.output
     assert result.output.count("(new)") == 1

@@ -56,7 +56,7 @@ def test_launch_never_starts_afresh_when_the_folder_is_lost_with_its_host(cluste
         job.until("step 8  val")
         cluster.cut("server2")
         result = job.wait()
-    assert result.status == 1 and "would start afresh" in result.output, result.output
+    assert result.status == 1 and "would start from step 0" in result.output, result.output
     assert not cluster.path("server3", folder).exists()
 
 

@@ -15,35 +15,54 @@ _NEVER = 10**9
 
 @dataclass
 class SlurmConfig(Section):
-    nodes: int = key(1, "Nodes to ask for", ge=1)
-    ranks_per_node: int = key(1, "Ranks on each; each gets a GPU unless `device` is cpu", ge=1)
+    nodes: int = key(1, "Nodes to ask Slurm for", ge=1)
+    ranks_per_node: int = key(
+        1, "Ranks on each node. Each gets a GPU, unless `cluster.device` is cpu", ge=1
+    )
     cpus_per_rank: int | None = key(
         None, f"Cores to ask for, per rank. Default: {SLURM_CPUS_PER_GPU} with a GPU", ge=1
     )
     memory_gb_per_rank: float | None = key(
         None, "Host memory to ask for, per rank. Default: the site's", gt=0
     )
-    minutes: int | None = key(None, "The time limit of one allocation", ge=1)
-    warn_seconds: int = key(300, "Save and requeue this long before the limit", ge=1)
+    minutes: int | None = key(None, "The time limit of one allocation, in minutes", ge=1)
+    warn_seconds: int = key(300, "Save and requeue this many seconds before the time limit", ge=1)
     partition: str | None = key(None, "The partition to ask for")
     options: list[str] = key([], "Further sbatch options, such as --account=lab")
 
 
 @dataclass
 class ClusterConfig(Section):
-    hosts: Any = key(None, "Hosts and slots, as in [server2:8,server3:8]. Default: as launched")
+    hosts: Any = key(
+        None,
+        "Each host with its number of ranks, as in [server2:8,server3:8]. Default: as launched",
+    )
     gpus: Any = key(None, "Which visible GPUs to use: a list, or a list for each host name")
-    ranks_per_gpu: int = key(1, "Most ranks that may share a GPU, for trials", ge=1)
-    device: str = key("auto", "What to train on", choices=("auto", "cuda", "cpu"))
-    threads: int | None = key(None, "Threads per rank. Default: its share of the cores", ge=1)
+    ranks_per_gpu: int = key(
+        1, "How many ranks may share one GPU; above 1 is only for testing", ge=1
+    )
+    device: str = key(
+        "auto",
+        "What to train on; auto takes GPUs if there are any",
+        choices=("auto", "cuda", "cpu"),
+    )
+    threads: int | None = key(None, "CPU threads per rank. Default: its share of the cores", ge=1)
     interface: str | None = key(None, "The network interface. Default: horovodrun's choice")
     ssh_port: int | None = key(None, "The hosts' ssh port", ge=1, le=65535)
     env: dict[str, Any] = key({}, "Environment variables for every rank")
-    scheduler: str = key("none", "What `launch` submits to", choices=("none", "slurm"))
+    scheduler: str = key(
+        "none", "The scheduler that `hvdtrain launch` submits to", choices=("none", "slurm")
+    )
     slurm: SlurmConfig = field(default_factory=SlurmConfig)
-    hang_timeout: float = key(300.0, "Seconds without progress that end the job", ge=2, le=_NEVER)
+    hang_timeout: float = key(
+        300.0, "End the job if a rank makes no progress for this many seconds", ge=2, le=_NEVER
+    )
     long_work_timeout: float = key(
-        21600.0, "The same for building, preparing data, scoring and saving", ge=2, le=_NEVER
+        21600.0,
+        "The limit in place of `hang_timeout` while building the model, preparing data, computing "
+        "scores or saving",
+        ge=2,
+        le=_NEVER,
     )
     start_timeout: float = key(600.0, "Seconds to wait for all ranks to start", ge=2, le=_NEVER)
     debug_rank: int = key(0, "The rank that stops at `breakpoint()`; the others skip it", ge=0)
@@ -58,7 +77,9 @@ class ClusterConfig(Section):
         found = [re.fullmatch(r"(\w[\w.-]*):([1-9]\d*)", str(item).strip()) for item in items]
         slots = {match[1]: int(match[2]) for match in found if match}
         if len(slots) != len(items):
-            raise ValueError("must name each host once, with its slots: [server2:8,server3:8]")
+            raise ValueError(
+                "must name each host once, with its number of ranks: [server2:8,server3:8]"
+            )
         return slots
 
     def variables(self) -> dict[str, str]:
@@ -93,7 +114,7 @@ class ClusterConfig(Section):
 
 @dataclass
 class LaunchConfig(Section):
-    max_restarts: int = key(5, "How often `launch` restarts a failed job", ge=0)
+    max_restarts: int = key(5, "The most times that `hvdtrain launch` restarts a failed job", ge=0)
     backoff: float = key(10.0, "Seconds before the first restart; doubles, up to 600", ge=0)
     min_hosts: int = key(1, "The fewest hosts that a restart may use", ge=1)
 

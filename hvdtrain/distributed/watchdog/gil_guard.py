@@ -30,8 +30,8 @@ while True:
             os.kill(rank, 9)
 """
 _LAST_WORDS = (
-    "Error: Rank 0 is stuck in native code that holds the GIL; its stack is above. If that is "
-    "honest work, raise cluster.hang_timeout."
+    "Error: Rank 0 is stuck in native code that holds the GIL; its stack is above. If it is "
+    "only slow, raise cluster.hang_timeout."
 )
 
 

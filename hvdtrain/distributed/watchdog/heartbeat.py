@@ -115,9 +115,9 @@ def verdict(
         others = ", and holds the others up" if len(stuck) < len(heartbeats) else ""
         headline = (
             f"{_name(stuck[:1], hosts)} is stuck {heartbeat.place}{others}: no progress for "
-            f"{heartbeat.idle:.0f} s. If that is honest work, raise cluster.{key}."
+            f"{heartbeat.idle:.0f} s. If it is only slow, raise cluster.{key}."
         )
-        also = [f"So too: {name_ranks(stuck[1:], hosts)}."] if stuck[1:] else []
+        also = [f"Also stuck: {name_ranks(stuck[1:], hosts)}."] if stuck[1:] else []
         lines = [headline, *also, f"Its stack:\n{heartbeat.stack}"]
         return _failure("stuck", stuck[0], hosts, heartbeat, heartbeat.stack[-200:], lines)
     if all(heartbeat.waiting and heartbeat.idle > limits.hang for heartbeat in heartbeats):
@@ -135,7 +135,7 @@ def verdict(
         rank = min(places.values(), key=len)[0]
         lines = [
             f"Every rank has waited for the others for {limits.hang:g} s (cluster.hang_timeout), "
-            "so a link or a GPU has stalled. Run hvdtrain doctor.",
+            "so a network link or a GPU has stalled. Run hvdtrain doctor.",
             *(f"  {name_ranks(ranks, hosts)}: {place}" for place, ranks in places.items()),
             f"The stack of rank {rank}:\n{heartbeats[rank].stack}",
         ]

@@ -40,7 +40,7 @@ def write_bundle(folder: Path, host: Host, extras: Sequence[str]) -> Choice:
         choice = _fill(staging, host, extras)
         staging.replace(folder.resolve())
     except OSError as error:
-        raise UsageError(f"{folder} cannot be written: {error}. Choose another place.") from error
+        raise UsageError(f"{folder} cannot be written: {error}. Choose another folder.") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
     return choice
