@@ -45,6 +45,7 @@ _passed_early: set[str] = set()
 def set_trace(*, header: str | None = None, **options: Any) -> None:
     """Stands in for `pdb.set_trace`. A user's module may keep it beyond the job's end."""
     frame, launcher = sys._getframe(1), detect()
+    debugger: pdb.Pdb | None
     if _active:
         debugger = _active.reach(frame)
     elif launcher.size == 1:

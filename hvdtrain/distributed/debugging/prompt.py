@@ -1,6 +1,5 @@
 """pdb, as a rank runs it; and how to tell that some other debugger has stopped this process."""
 
-import bdb
 import contextlib
 import io
 import pdb
@@ -78,8 +77,7 @@ def talking(stdin: Any, stdout: TextIO) -> Iterator[None]:
 def is_at_a_prompt() -> bool:
     """Is a thread in pdb, ipdb, pudb or another debugger that is built on bdb?"""
     return any(
-        frame.f_code.co_name == "interaction" and isinstance(frame.f_locals.get("self"), bdb.Bdb)
-        for frame in _frames()
+        frame.f_code.co_name == "interaction" and "bdb" in frame.f_globals for frame in _frames()
     )
 
 
