@@ -13,7 +13,7 @@ DEATH_ADVICE = (
 
 @dataclass
 class Heartbeat:
-    """A rank's state. `idle` is the seconds since its last progress."""
+    """A rank's state. `idle` is the seconds since its last progress. `held`: in a debugger."""
 
     step: int = 0
     phase: str = "start-up"
@@ -25,6 +25,7 @@ class Heartbeat:
     gpu_busy: bool = False
     nccl_warnings: list[str] = field(default_factory=list)
     stop_requested: bool = False
+    held: bool = False
 
     @property
     def place(self) -> str:
@@ -50,6 +51,10 @@ class Failure:
 class Limits:
     hang: float
     long_work: float
+
+    def silence(self, held: bool) -> float:
+        """How long a rank may be unheard. A command in a debugger may hold the GIL for long."""
+        return max(self.hang, self.long_work) if held else self.hang
 
 
 def failed(
@@ -87,11 +92,17 @@ def verdict(
     heartbeats: list[Heartbeat], unheard: list[float], hosts: list[str], limits: Limits
 ) -> Failure | None:
     """Return why the job cannot go on, given each rank's last heartbeat and its age."""
+    unheard = [
+        0.0 if heartbeat.held and seconds <= limits.silence(held=True) else seconds
+        for heartbeat, seconds in zip(heartbeats, unheard, strict=True)
+    ]
     if max(unheard) > limits.hang:
         # Ranks of a lost host were last heard a moment apart.
         ranks = [r for r, seconds in enumerate(unheard) if seconds > max(limits.hang - 2, 1.5)]
         ranks = ranks or [unheard.index(max(unheard))]
         return silent(ranks, hosts, heartbeats[ranks[0]], max(unheard))
+    if any(heartbeat.held for heartbeat in heartbeats):
+        return None
     stuck = [
         rank
         for rank, heartbeat in enumerate(heartbeats)
@@ -104,9 +115,9 @@ def verdict(
         others = ", and holds the others up" if len(stuck) < len(heartbeats) else ""
         headline = (
             f"{_name(stuck[:1], hosts)} is stuck {heartbeat.place}{others}: no progress for "
-            f"{heartbeat.idle:.0f} s. If that is honest work, raise cluster.{key}."
+            f"{heartbeat.idle:.0f} s. If it is only slow, raise cluster.{key}."
         )
-        also = [f"So too: {name_ranks(stuck[1:], hosts)}."] if stuck[1:] else []
+        also = [f"Also stuck: {name_ranks(stuck[1:], hosts)}."] if stuck[1:] else []
         lines = [headline, *also, f"Its stack:\n{heartbeat.stack}"]
         return _failure("stuck", stuck[0], hosts, heartbeat, heartbeat.stack[-200:], lines)
     if all(heartbeat.waiting and heartbeat.idle > limits.hang for heartbeat in heartbeats):
@@ -124,7 +135,7 @@ def verdict(
         rank = min(places.values(), key=len)[0]
         lines = [
             f"Every rank has waited for the others for {limits.hang:g} s (cluster.hang_timeout), "
-            "so a link or a GPU has stalled. Run hvdtrain doctor.",
+            "so a network link or a GPU has stalled. Run hvdtrain doctor.",
             *(f"  {name_ranks(ranks, hosts)}: {place}" for place, ranks in places.items()),
             f"The stack of rank {rank}:\n{heartbeats[rank].stack}",
         ]
