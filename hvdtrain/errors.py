@@ -18,7 +18,7 @@ class ReportedError(JobError):
 
 
 class UsageError(JobError):
-    """A wrong config, data set or cluster: running it again cannot help."""
+    """A wrong config, dataset or cluster: running it again cannot help."""
 
     exit_status = 2
 

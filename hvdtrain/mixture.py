@@ -1,4 +1,4 @@
-"""Several data sets, trained on in a fixed ratio."""
+"""Several datasets, trained on in a fixed ratio."""
 
 import math
 from collections.abc import Mapping

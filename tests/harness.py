@@ -297,7 +297,7 @@ def events(run, tag):
 
 
 def toy(name, *overrides):
-    """Return the arguments that choose a model and data set of toys.py."""
+    """Return the arguments that choose a model and dataset of toys.py."""
     return ["--config-dir", TESTS / "conf", f"model={name}", f"data={name}", *overrides]
 
 

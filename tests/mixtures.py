@@ -1,4 +1,4 @@
-"""Small data sets and a task for the tests of mixtures."""
+"""Small datasets and a task for the tests of mixtures."""
 
 import numpy as np
 import torch

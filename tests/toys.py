@@ -1,4 +1,4 @@
-"""Small models and data sets, written as a user would write them."""
+"""Small models and datasets, written as a user would write them."""
 
 import ctypes
 import json

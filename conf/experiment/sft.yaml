@@ -7,7 +7,7 @@ defaults:
 
 batch:
   max_tokens: 2048 # tokens in a microbatch
-  total: 16384 # tokens in the global batch; lower both for a small data set
+  total: 16384 # tokens in the global batch; lower both for a small dataset
 optim:
   lr: 2.0e-5
   scaling: none

@@ -1,4 +1,4 @@
-"""A model of your own, for the default data set: 8x8 digits, already normalised."""
+"""A model of your own, for the default dataset: 8x8 digits, already normalised."""
 
 from torch import Tensor, nn
 

@@ -1,4 +1,4 @@
-"""Refuse a data set whose plan cannot fit in the host's memory."""
+"""Refuse a dataset whose plan cannot fit in the host's memory."""
 
 from hvdtrain.config.schema import DEFAULT_BATCH_SIZE, Config
 from hvdtrain.data.source import Source

@@ -42,7 +42,7 @@ class Source:
                 f"{where} ({type(dataset).__name__}) cannot be indexed, so its examples cannot be "
                 "planned or resumed. Give it __len__ and __getitem__ in place of __iter__: list "
                 "each record's file and offset once, in prepare(), and seek to it in __getitem__. "
-                "For a Hugging Face data set, set streaming=false."
+                "For a Hugging Face dataset, set streaming=false."
             )
 
     @property

@@ -1,4 +1,4 @@
-"""The fixed subset of a data set that `train.max_examples` or `eval.max_examples` asks for.
+"""The fixed subset of a dataset that `train.max_examples` or `eval.max_examples` asks for.
 
 It depends on neither the seed, the epoch nor the ranks, and choosing it takes no permutation of the
 whole set.

@@ -83,7 +83,7 @@ class Supervised(Wrapper):
             return list(batch[:-1]), batch[-1]
         if need_target:
             raise UsageError(
-                "model=supervised got a batch with no target. Make the data set's examples (input, "
+                "model=supervised got a batch with no target. Make the dataset's examples (input, "
                 "target) tuples, or dicts."
             )
         return list(batch) if isinstance(batch, list | tuple) else [batch], None

@@ -21,7 +21,7 @@ def continue_plan(plan: EpochPlan, resumed: ResumeInfo | None) -> dict[str, int]
     """Let a plan go on from a checkpoint's `MixtureProgress`. Returns each source's draws."""
     if not (resumed and _is_mixture(plan)):
         return {}
-    # A run that had one data set until now starts each source at its beginning.
+    # A run that had one dataset until now starts each source at its beginning.
     new = {"block": resumed.progress.epoch, "before": {}, "drawn": {}}
     saved: dict[str, Any] = resumed.saved.take("mixture") or new
     plan.continue_from(saved["block"], saved["before"])

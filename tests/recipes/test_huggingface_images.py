@@ -1,4 +1,4 @@
-"""A transformers image model on the image data sets sees what its own processor would give it."""
+"""A transformers image model on the image datasets sees what its own processor would give it."""
 
 import json
 import logging

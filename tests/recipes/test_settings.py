@@ -1,4 +1,4 @@
-"""A model or data set with several settings names the one that is wrong, and what is allowed."""
+"""A model or dataset with several settings names the one that is wrong, and what is allowed."""
 
 import functools
 
@@ -129,7 +129,7 @@ def test_no_as_text_does_not_allow_shell_commands():
 def test_image_data_names_its_wrong_setting(tmp_path, key, value, wanted):
     (tmp_path / "cat").mkdir()
     message = refusal(functools.partial(image.ImageFolder, str(tmp_path)), key, value)
-    assert message == f"The data set's {key} is {value!r}, but must be {wanted}."
+    assert message == f"The dataset's {key} is {value!r}, but must be {wanted}."
 
 
 def test_parallel_text_names_its_wrong_setting():

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("cache")
 
 @pytest.fixture
 def shard(tmp_path, monkeypatch):
-    """Return a function that makes a data set of members, whose warnings reach caplog."""
+    """Return a function that makes a dataset of members, whose warnings reach caplog."""
     monkeypatch.setattr(logging.getLogger("hvdtrain"), "propagate", True)
 
     def make(members, **keys):

@@ -1,4 +1,4 @@
-"""`train.max_examples` and `eval.max_examples` with the language models' data sets."""
+"""`train.max_examples` and `eval.max_examples` with the language models' datasets."""
 
 import math
 

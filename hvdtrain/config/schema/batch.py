@@ -53,7 +53,7 @@ class BatchConfig(Section):
         "finds the fewest that fit",
     )
     shuffle: bool = key(
-        True, "Shuffle the examples in each epoch; `false` takes them in the data set's order"
+        True, "Shuffle the examples in each epoch; `false` takes them in the dataset's order"
     )
     by_length: bool | None = key(
         None,
@@ -61,7 +61,7 @@ class BatchConfig(Section):
         "`joint_loss`",
     )
     weighted: bool | None = key(
-        None, "`true` samples examples in proportion to the data set's `weights` attribute"
+        None, "`true` samples examples in proportion to the dataset's `weights` attribute"
     )
     deal: str = key(
         "even",
@@ -70,7 +70,7 @@ class BatchConfig(Section):
     )
     shard_window: int | None = key(
         None,
-        "For a data set in shard files: shuffle within this many shards at a time, so that few are "
+        "For a dataset in shard files: shuffle within this many shards at a time, so that few are "
         "open or cached. Default: all",
         ge=1,
     )

@@ -28,8 +28,7 @@ class Config(Section):
     )
     data: dict[str, Any] = key(
         {},
-        "The data sets `train` and `val`, each a `_target_` (a dotted class name) and its "
-        "arguments",
+        "The datasets `train` and `val`, each a `_target_` (a dotted class name) and its arguments",
     )
     hooks: dict[str, Any] = key(
         {}, "Callbacks by name, each a `_target_` (a `Hook` class) and its arguments"

@@ -1,4 +1,4 @@
-"""Expand a data set's path into its files, here or at a URL."""
+"""Expand a dataset's path into its files, here or at a URL."""
 
 import glob
 import logging

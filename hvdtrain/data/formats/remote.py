@@ -70,7 +70,7 @@ def note_progress() -> None:
 
 def list_remote(url: str) -> tuple[list[RemoteFile], bool]:
     """Return a file, or the files of a folder or glob in order; and whether it is one file."""
-    if problem := url_problem("A data set's path", url):
+    if problem := url_problem("A dataset's path", url):
         raise UsageError(problem)
 
     def listed(system: Any, path: str) -> tuple[list[RemoteFile], bool]:

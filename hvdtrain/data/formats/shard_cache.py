@@ -18,7 +18,7 @@ _limit = [LoaderConfig().cache_gb * 1e9]
 
 
 def set_limit(gigabytes: float) -> None:
-    """Set the limit for the data sets that are built from now on."""
+    """Set the limit for the datasets that are built from now on."""
     _limit[0] = gigabytes * 1e9
 
 

@@ -41,7 +41,7 @@ def read_lines(
 
     Without `encoding` it is UTF-8, and no message advises a key that the caller lacks.
     """
-    remedy = ", or give its data set encoding=cp1252" if encoding else ""
+    remedy = ", or give its dataset encoding=cp1252" if encoding else ""
     number = 0
     try:
         with _open_bytes(Path(path).expanduser()) as raw:

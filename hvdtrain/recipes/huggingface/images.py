@@ -1,4 +1,4 @@
-"""Feed the image data sets to a `transformers` model as its own processor would."""
+"""Feed the image datasets to a `transformers` model as its own processor would."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -66,7 +66,7 @@ class _Format:
 class ImageInputs(nn.Module):
     """Turns batches of (images, labels) into a model's arguments.
 
-    The data set crops and augments. Its normalisation is undone, and the processor's size and
+    The dataset crops and augments. Its normalisation is undone, and the processor's size and
     normalisation take its place, unless the config has chosen a `transform`, `mean` or `std`.
     """
 
@@ -112,7 +112,7 @@ class ImageInputs(nn.Module):
             wanted = _Format.of(_load_processor(name, self._options), self._channels)
         except UsageError as error:
             cause = str(error).partition("\n")[0]
-            log.warning(f"Images go to the model as the data set normalises them. {cause}")
+            log.warning(f"Images go to the model as the dataset normalises them. {cause}")
             return None
         mean, std = (
             "[" + ",".join(f"{abs(value):.3g}" for value in level) + "]"
@@ -128,7 +128,7 @@ class ImageInputs(nn.Module):
             return None
         height, width = wanted.shape
         log.info(
-            f"Images: the data set's crops, at {height}x{width} pixels with mean {mean} and "
+            f"Images: the dataset's crops, at {height}x{width} pixels with mean {mean} and "
             f"std {std}, as {name}'s processor says"
         )
         if size > SMALL and size not in wanted.shape:

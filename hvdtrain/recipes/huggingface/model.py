@@ -112,9 +112,7 @@ class HuggingFace(Wrapper):
         if image_size and model.main_input_name == "pixel_values":
             self._images = ImageInputs(model, name, hub, image_size, channels, preprocessing)
         elif transform is not None:
-            raise UsageError(
-                "model.transform is for an image model on an image data set. Unset it."
-            )
+            raise UsageError("model.transform is for an image model on an image dataset. Unset it.")
         self._generate = Generator(model, generation or {}, self._positions)
         if generation and not model.can_generate():
             log.warning(
@@ -222,7 +220,7 @@ class HuggingFace(Wrapper):
         if not isinstance(batch, Mapping):
             raise UsageError(
                 f"A transformers model needs dict batches, not a {type(batch).__name__}. For the "
-                "image data sets, set model.kind=image_classification. For data=chat or "
+                "image datasets, set model.kind=image_classification. For data=chat or "
                 "data=tokens, set model=language_model."
             )
         return batch

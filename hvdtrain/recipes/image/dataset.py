@@ -39,9 +39,9 @@ class ImageDataset:
         preprocessing: Preprocessing,
     ) -> None:
         if image_size is not None:
-            check_count("The data set's image_size", image_size)
-        check_switch("The data set's augment", augment)
-        check_switch("The data set's flip", flip)
+            check_count("The dataset's image_size", image_size)
+        check_switch("The dataset's augment", augment)
+        check_switch("The dataset's flip", flip)
         self._asked = (image_size, channels)
         self._augmentation, self._preprocessing = (augment, flip), preprocessing
 

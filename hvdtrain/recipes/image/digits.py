@@ -28,7 +28,7 @@ class Digits:
         transform: Transform = None,
         preprocessing: Mapping[str, Any] | None = None,
     ) -> None:
-        check_choice("The data set's split", split, ("train", "val"))
+        check_choice("The dataset's split", split, ("train", "val"))
         # Read from its file: importing scikit-learn takes a second and 100 MB on every rank.
         package = importlib.util.find_spec("sklearn")
         if not (package and package.origin):

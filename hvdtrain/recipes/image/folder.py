@@ -49,7 +49,7 @@ class ImageFolder(ImageDataset):
         if not self._folders:
             raise UsageError(f"{path} has no class folders. Put the images in {path}/CLASS/.")
         is_list = not isinstance(classes, str | int)
-        require(is_list, "The data set's classes", classes, "a list of folders, such as [cat,dog]")
+        require(is_list, "The dataset's classes", classes, "a list of folders, such as [cat,dog]")
         self._classes = self._folders if classes is None else list(map(str, classes))
         if unknown := [name for name in self._folders if name not in self._classes]:
             raise UsageError(

@@ -26,7 +26,7 @@ Box = tuple[float, float, float, float]
 
 
 def natural_shape(image: Image.Image) -> tuple[int, int]:
-    """Return the size and channels that suit a data set with this image."""
+    """Return the size and channels that suit a dataset with this image."""
     if max(image.size) > SMALL:
         return 224, 3
     return max(image.size), 1 if is_grey(image) else 3
@@ -50,7 +50,7 @@ class Pixels:
         std: Levels = None,
         transform: Transform = None,
     ) -> None:
-        require(channels in (1, 3), "The data set's channels", channels, "1 (grey) or 3 (RGB)")
+        require(channels in (1, 3), "The dataset's channels", channels, "1 (grey) or 3 (RGB)")
         self.size, self.channels, self.augment, self.flip = size, channels, augment, flip
         self._crops_at_random = augment and size > SMALL
         self._settings = Preprocessing(mean, std, transform, as_bytes)

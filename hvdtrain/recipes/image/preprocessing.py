@@ -31,7 +31,7 @@ class Preprocessing:
     as_bytes: bool = False
 
     def __post_init__(self) -> None:
-        check_switch("The data set's as_bytes", self.as_bytes)
+        check_switch("The dataset's as_bytes", self.as_bytes)
 
     def following(self, training: Mapping[str, Any] | None, keys: str) -> "Preprocessing":
         """Fill what is unset from `training`, a `record`. `keys` is where a transform is set."""

@@ -1,4 +1,4 @@
-"""What the data sets of chats, preferences and plain tokens share."""
+"""What the datasets of chats, preferences and plain tokens share."""
 
 from typing import Any
 

@@ -49,7 +49,7 @@ def data_files(files: list[File], suffixes: Sequence[str]) -> list[File]:
 
 
 def _of_saved_dataset(state: File, files: list[File]) -> list[File]:
-    """Saving again leaves the files of the earlier data set in the folder."""
+    """Saving again leaves the files of the earlier dataset in the folder."""
     content = state.read_bytes() if isinstance(state, Path) else state.read(0, state.size)
     try:
         listed = [each["filename"] for each in json.loads(content)["_data_files"]]

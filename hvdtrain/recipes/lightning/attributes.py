@@ -140,7 +140,7 @@ class SavedAttributes:
 
 @contextlib.contextmanager
 def watching_data(owners: list[Any]) -> Iterator[list[str]]:
-    """The list gets what the block has set in the data sets that these hold."""
+    """The list gets what the block has set in the datasets that these hold."""
     held = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
     datasets, changed = [each for each in held if isinstance(each, Dataset)], list[str]()
     for each in datasets:

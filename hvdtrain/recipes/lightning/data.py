@@ -1,4 +1,4 @@
-"""The data sets behind a LightningDataModule's loaders, or behind a module's own."""
+"""The datasets behind a LightningDataModule's loaders, or behind a module's own."""
 
 import bisect
 import itertools
@@ -48,7 +48,7 @@ class Loaders:
             self.owner.prepare_data()
 
     def ready(self, alone: bool = False) -> Any:
-        """Return the owner after its `setup`. It is `alone` if no data set has been opened."""
+        """Return the owner after its `setup`. It is `alone` if no dataset has been opened."""
         if not self._is_set_up:
             self._is_set_up = True
             if alone:
@@ -77,7 +77,7 @@ class Loaders:
             if loader.batch_size is None or _indices(loader) is None:
                 kind = type(sampler if loader.batch_size else loader.batch_sampler).__name__
                 yield (
-                    f"{where}'s {kind} is not used: an epoch takes each example of the data set "
+                    f"{where}'s {kind} is not used: an epoch takes each example of the dataset "
                     "once, in batches of batch.size. For a part of it, give the loader a Subset."
                 )
                 continue
@@ -164,7 +164,7 @@ class LightningData:
         self._loaders = Loaders.shared(module, seed, _STAGES[split])
 
     def __getstate__(self) -> dict[str, Any]:
-        """A loader worker gets the data sets as `setup` has left them, and not their owner."""
+        """A loader worker gets the datasets as `setup` has left them, and not their owner."""
         return {"_parts": self._parts, "_ends": self._ends}
 
     def __len__(self) -> int:
@@ -212,8 +212,8 @@ class LightningData:
             )
         if is_training and len(loaders) > 1:
             raise UsageError(
-                f"{where} returns {len(loaders)} loaders, but a microbatch comes from one data "
-                "set. Return one loader whose examples combine theirs, or use a Mixture: see "
+                f"{where} returns {len(loaders)} loaders, but a microbatch comes from one "
+                "dataset. Return one loader whose examples combine theirs, or use a Mixture: see "
                 "docs/mixing.md."
             )
         return [_part(loader, where, is_training) for loader in loaders]
@@ -231,7 +231,7 @@ def _is_datamodule(owner: Any) -> bool:
     if not base_class(owner, "DataHooks"):
         raise UsageError(
             f"data.module is a {type(owner).__name__}, not a LightningDataModule. For a plain "
-            "data set, name it in data.train._target_ in place of data=lightning."
+            "dataset, name it in data.train._target_ in place of data=lightning."
         )
     return not base_class(owner, "LightningModule")
 
@@ -248,7 +248,7 @@ def _part(loader: Any, where: str, is_training: bool) -> _Part:
         )
     if loader.batch_sampler is None:
         raise UsageError(
-            f"{where} has batch_size=None, but hvdtrain makes the batches. Let the data set "
+            f"{where} has batch_size=None, but hvdtrain makes the batches. Let the dataset "
             "return one example, and give the loader a batch_size."
         )
     indices = _indices(loader) if loader.batch_size else None

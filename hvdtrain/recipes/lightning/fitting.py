@@ -218,7 +218,7 @@ class Fitting(Hook):
             self._call_at_edge("on_train_epoch_start")
 
     def _call_at_edge(self, method: str) -> None:
-        """Between epochs, a module may set things in its data sets."""
+        """Between epochs, a module may set things in its datasets."""
         trainer = self._trainer
         if not overrides(self._module, method):
             return
@@ -228,7 +228,7 @@ class Fitting(Hook):
         if changed:
             trainer.findings.warn(
                 f"{method} changes {some(dict.fromkeys(changed))}, but examples are read ahead or "
-                "from a copy, so the change takes effect late or never. Give the data set a "
+                "from a copy, so the change takes effect late or never. Give the dataset a "
                 "set_epoch(epoch), and name it in data.train._target_ in place of data=lightning."
             )
 

@@ -95,7 +95,7 @@ class Lightning(Wrapper, Adapter):
             if trainer.call("on_train_batch_start", batch, index) == -1:
                 trainer.findings.refuse(
                     "on_train_batch_start returns -1, but an epoch cannot end early. Shorten the "
-                    "data set, or set train.max_steps."
+                    "dataset, or set train.max_steps."
                 )
             output = trainer.call("training_step", batch, index)
         loss, size = self._loss_in(output), self._size(batch, capture.entries, "training_step")
@@ -184,7 +184,7 @@ class Lightning(Wrapper, Adapter):
         else:
             prepare_in_turn(module)
         if data and has_hooks:
-            reseed(data["seed"])  # for the same random split as the data sets have
+            reseed(data["seed"])  # for the same random split as the datasets have
         module.setup(stage="fit")
         self._trainer.call("configure_model")
 

@@ -93,7 +93,7 @@ def lengths(origins: Iterable[Origin], notes: Path) -> list[float | str]:
             return f"{origin} does not exist"
         except OSError as error:
             if is_transient(error):
-                raise  # or a fault of the moment would change the data set
+                raise  # or a fault of the moment would change the dataset
             return f"{origin}: {error}" if isinstance(origin, str) else str(error)
 
     optional("soundfile", "speech")

@@ -1,4 +1,4 @@
-"""What all speech data sets share. A reader only lists its utterances and reads one."""
+"""What all speech datasets share. A reader only lists its utterances and reads one."""
 
 import os
 from abc import ABC, abstractmethod

@@ -44,7 +44,7 @@ class Listener(nn.Module):
 
 
 class ListenAttendSpell(Recognizer):
-    """Its count is target tokens. `units` is for the data sets, which make `vocabulary` of it.
+    """Its count is target tokens. `units` is for the datasets, which make `vocabulary` of it.
 
     `init` is lingvo, or small: torch's own, with which narrow models learn sooner.
     """

@@ -49,7 +49,7 @@ class _AlongTime(nn.Conv1d):
 
 
 class TdnnLstm(Recognizer):
-    """Its count is utterances. `units` is for the data sets, which make `vocabulary` of it."""
+    """Its count is utterances. `units` is for the datasets, which make `vocabulary` of it."""
 
     vocabulary: Phones
 
