@@ -36,9 +36,9 @@ class Estimate:
             worth = f"a larger batch pays {'in part' if saved >= 0.2 else 'little'}"
         rounded, about = float(f"{self.examples:.2g}"), "at least" if self.at_least else "about"
         return (
-            f"The gradient noise scale is {about} {rounded:,.10g} examples and the global batch "
-            f"is {step:,.0f}, so {worth}. Doubling it would reach the same loss in {about} "
-            f"{saved:.0%} fewer steps (50% at best)."
+            f"The gradient noise scale is {about} {rounded:,.10g} examples and an average step "
+            f"has {step:,.0f}, so {worth}. Doubling the global batch would reach the same loss "
+            f"in {about} {saved:.0%} fewer steps (50% at best)."
         )
 
 
