@@ -76,7 +76,11 @@ def follow_rank() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
     threading.Thread(target=_exit_with_rank, daemon=True).start()
     label_output(int(os.environ.get(_RANK, 0)))
-    # A remote debugger that PYTHONBREAKPOINT names needs no terminal, and is left alone.
+    skip_breakpoints()
+
+
+def skip_breakpoints() -> None:
+    """A remote debugger that PYTHONBREAKPOINT names needs no terminal, and is left alone."""
     pdb.set_trace = _skip_breakpoint
 
 

@@ -67,13 +67,13 @@ def _as_batch(image: Any, call: str) -> Tensor:
             "or NHWC."
         )
     first, last = len(shape) > 2 and shape[-3] in _CHANNELS, shape[-1] in _CHANNELS
-    if len(shape) > 2 and first == last:
-        remedy = (
-            "Both ends could be. Give it a PIL image."
-            if first
-            else "There must be 1, 3 or 4. For a batch of grey images, give it images[:, None]."
+    if len(shape) > 2 and not (first or last):
+        raise UsageError(
+            f"{call} cannot tell which axis of {shape} is the channels. There must be 1, 3 or 4. "
+            "For a batch of grey images, give it images[:, None]."
         )
-        raise UsageError(f"{call} cannot tell which axis of {shape} is the channels. {remedy}")
+    # A short input can make both ends fit, late in a run. Then each library's custom decides.
+    first = first and (isinstance(image, Tensor) or not last)
     image = image[:_MOST_IN_GRID] if len(shape) == 4 else image
     tensor = image.detach().clone() if isinstance(image, Tensor) else torch.from_numpy(image.copy())
     tensor = tensor[..., None] if len(shape) == 2 else tensor.movedim(-3, -1) if first else tensor

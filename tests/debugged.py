@@ -1,6 +1,8 @@
 """Tasks and datasets with breakpoints in them."""
 
 import ctypes
+import pdb
+import subprocess
 import sys
 import time
 from pdb import set_trace
@@ -46,13 +48,26 @@ class OnRankOne(toys.ConvNet):
 
 class StoppingPictures(toys.Pictures):
     def __getitem__(self, index):
-        breakpoint()
+        set_trace()
         return super().__getitem__(index)
 
 
 class StoppingHook(hvdtrain.Hook):
     def on_start(self, run):
         breakpoint()
+
+
+class PostMortem(hvdtrain.Hook):
+    def __init__(self, rank):
+        self.rank = rank
+
+    def on_start(self, run):
+        if self.rank == toys.RANK:
+            print("read:", [sys.stdin.read(), subprocess.check_output("cat", text=True)])
+            try:
+                raise ValueError
+            except ValueError:
+                pdb.post_mortem()
 
 
 if __name__ == "__main__":

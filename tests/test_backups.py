@@ -146,6 +146,20 @@ def test_a_slow_mirror_skips_to_the_newest_and_still_gets_those_kept_for_good(tm
     assert sent == [3, 2, 9, 7, 15, 14, 21, 24, 27, 28]
 
 
+def test_a_large_file_of_images_follows_the_checkpoint_and_is_not_sent_for_each(tmp_path):
+    trainer, sent = Trainer(tmp_path / "run", f"{tmp_path}/mirror", 1), []
+    place, media = trainer.uploader._place, tmp_path / "run/media.jsonl"
+    place.add_records = lambda files: sent.extend(trainer.uploader.steps * (media.name in files))
+    for step, megabytes in enumerate([20, 22, 24, 26, 27], 1):
+        media.write_bytes(bytes(megabytes << 20))
+        trainer.save(step)
+        trainer.upload()
+    assert sent == [1, 4]
+    trainer.uploader.flush(newest_only=False)
+    trainer.upload()
+    assert sent == [1, 4, 5]
+
+
 @settings(max_examples=30)
 @given(st.integers(0, 30))
 def test_a_crash_while_a_checkpoint_is_replaced_leaves_the_old_one_or_the_new(point):

@@ -85,6 +85,34 @@ def test_launch_passes_commands_on_and_does_not_restart_after_quit(tmp_path):
 
 
 @pytest.mark.launches
+@pytest.mark.parametrize("rank", [0, 1])
+def test_under_launch_any_prompt_gets_the_terminal_and_other_code_no_input(tmp_path, rank):
+    words = [*SMALL, f"run.dir={tmp_path}", "cluster.hosts=[localhost:2]"]
+    words += ["hooks.it._target_=debugged.PostMortem", f"hooks.it.rank={rank}"]
+    with Job(command("launch", *words, f"cluster.debug_rank={rank}"), terminal=True) as job:
+        job.until("read: ['', '']")
+        job.type("p 100 + toys.RANK\ncontinue\n")
+        result = job.wait()
+    assert result.status == 0 and f"10{rank}\n" in result.output, result.output
+
+
+@pytest.mark.launches
+def test_quit_ends_a_whole_sweep(tmp_path):
+    result = execute(command("-m", *STOPPING, f"run.dir={tmp_path}", "seed=1,2"), stdin=b"quit\n")
+    result.refused("ended from the debugger")
+    assert "Job 2" not in result.output
+
+
+@pytest.mark.launches
+def test_a_breakpoint_in_an_import_does_not_stop_a_batch_job(tmp_path):
+    (tmp_path / "early.py").write_text("from toys import ConvNet\nbreakpoint()\n")
+    words = [*SMALL, "model._target_=early.ConvNet", f"run.dir={tmp_path}/run"]
+    path = f"{tmp_path}{os.pathsep}{os.environ.get('PYTHONPATH', '')}"
+    result = execute(command(*words), env={"PYTHONPATH": path})
+    assert result.status == 0 and "early.py:2 is skipped" in result.output, result.output
+
+
+@pytest.mark.launches
 def test_a_forgotten_breakpoint_does_not_stop_a_batch_job(tmp_path, undisturbed):
     words = [*SMALL, "model._target_=debugged.Forgotten", f"run.dir={tmp_path}"]
     result = launch(*words, "cluster.debug_rank=1", ranks=2)

@@ -21,6 +21,11 @@ def text_of(name):
 
 
 @each_page
+def test_no_placeholder_is_left(page):
+    assert not re.findall(r"(?m)^[A-Z]+$", text_of(page))
+
+
+@each_page
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text_of(page)):
         target = page.parent / (file or page.name)

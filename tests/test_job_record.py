@@ -7,11 +7,21 @@ import subprocess
 import sys
 
 import pytest
-from harness import hvdtrain, toy, train
+from harness import Run, hvdtrain, toy, train
 
 from hvdtrain.monitor import git
 
 SHORT = toy("pictures", "train.max_steps=2", "data.val=null")
+
+EDITING = """
+import hvdtrain, time
+class Edit(hvdtrain.Hook):
+    def on_end(self, run, summary):
+        while not any('"changed"' in f.read_text() for f in run.folder.glob("jobs/*/git.json")):
+            time.sleep(0.05)
+        with open(__file__, "a") as file:
+            file.write("#")
+"""
 
 
 def run_git(folder, *words):
@@ -63,6 +73,16 @@ def test_each_job_keeps_its_own_record_and_the_report_names_the_commits(project,
     assert hvdtrain("report", run.path).status == 0
     said = f"from job 1: {first[:12]} on trunk\nfrom job 2: {first[:12]} on trunk, with uncommitted"
     assert said in (run.path / "report.html").read_text()
+
+
+def test_a_sweep_records_the_code_that_it_imported(project, tmp_path):
+    with open(project / "versioned.py", "a") as file:
+        file.write(EDITING)
+    commit(project)
+    words = [*SHORT, "hooks.edit._target_=versioned.Edit", f"run.dir={tmp_path}/runs"]
+    assert hvdtrain("-m", *words, "model._target_=versioned.Net", "seed=1,2").status == 0
+    assert run_git(project, "status", "--short") == "M versioned.py"
+    assert record(Run(tmp_path / "runs/1"), 1)["changed"] is False
 
 
 def test_the_patch_applies_and_names_what_it_leaves_out(project, tmp_path):

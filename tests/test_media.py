@@ -65,6 +65,11 @@ def test_every_form_of_an_image_gives_the_same_pixels(image):
     assert np.array_equal(pixels(image), RGB)
 
 
+def test_where_both_ends_could_be_channels_a_tensors_come_first_and_an_arrays_last():
+    assert pixels(torch.zeros(1, 8, 4)).shape == (8, 4)
+    assert pixels(np.zeros((1, 8, 4))).shape == (1, 8, 4)
+
+
 def test_floats_outside_0_to_1_are_stretched_and_a_nan_is_black():
     row = torch.tensor([[-1, 0, 1, torch.nan]], dtype=torch.bfloat16)
     assert pixels(row).tolist() == [[0, 128, 255, 0]]
@@ -82,7 +87,6 @@ def test_a_batch_is_a_grid_of_bounded_size_and_a_figure_is_drawn():
 @pytest.mark.parametrize(
     ("kind", "name", "value", "phrase"),
     [
-        ("image", "x", torch.zeros(3, 8, 3), "Both ends"),
         ("image", "x", torch.zeros(16, 8, 8), "images[:, None]"),
         ("image", "x", torch.zeros(8, 8).long(), "int64 values"),
         ("image", "x", torch.zeros(0, 3, 8, 8), "the shape (0, 3, 8, 8)"),

@@ -30,6 +30,7 @@ from hvdtrain.distributed import compilers, preflight
 from hvdtrain.distributed.watchdog.heartbeat import Failure
 from hvdtrain.hook import Run
 from hvdtrain.monitor import first_screen
+from hvdtrain.monitor.job_record import JobRecord, code_folders
 from hvdtrain.monitor.profiling import Profiler, check_timeline
 from hvdtrain.monitor.recorder import FolderRecorder, Recorder, Start
 from hvdtrain.task import Task
@@ -95,8 +96,10 @@ class Assembly:
         assert config.run.dir
         self.job, self.world, self.config = job, job.world, config
         self.folder = RunFolder(config.run.dir)
-        console = job.console
-        self.recorder = FolderRecorder(self.folder, console, config) if console else Recorder()
+        self.recorder = Recorder()
+        if job.console:
+            code = job.code_at(code_folders(config), config.log.diff)
+            self.recorder = FolderRecorder(self.folder, job.console, config, JobRecord(code))
         self._media_interval = MediaInterval(config.log.media_every_steps)
         job.record_failure = self.recorder.fail
         gc.collect()  # cycles hold the model and optimizer of this process's last run

@@ -30,12 +30,13 @@ from hvdtrain.errors import InstallError, JobError, ReportedError, UsageError
 from hvdtrain.garbage_collection import never_collected
 from hvdtrain.launch import failure_notice
 from hvdtrain.monitor.console import Console, showing
+from hvdtrain.monitor.job_record import Code
 from hvdtrain.rank_label import labelled_output, unlabelled, write_whole_lines
 
 log = logging.getLogger(__name__)
 
 _kept: list[World] = []
-_QUIT = (DebuggerQuit, bdb.BdbQuit)
+QUIT = (DebuggerQuit, bdb.BdbQuit)
 
 
 @dataclass
@@ -49,6 +50,7 @@ class Job:
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     # The command line's words for this run, if it came from one.
     arguments: list[str] | None = None
+    code_at: Callable[[tuple[str, ...], bool], Code] = Code
     watchdog: Watchdog = field(init=False)
     breakpoints: Breakpoints = field(init=False)
 
@@ -126,7 +128,7 @@ def reporting(job: Job) -> Iterator[None]:
         raise ReportedError(failure.report, failure.exit_status) from None
     except BaseException as error:  # a panic in a Rust library is no Exception
         status = error.exit_status if isinstance(error, JobError) else 1
-        if isinstance(error, _QUIT):
+        if isinstance(error, QUIT):
             status = UsageError.exit_status  # which `launch` does not restart
         if job.world.size == 1:
             failure = watchdog.describe(_explain(error), status)
@@ -202,6 +204,6 @@ def _leave(world: World, watchdog: Watchdog, stay: bool) -> None:
 def _explain(error: BaseException) -> str:
     if isinstance(error, JobError):
         return str(error)
-    if isinstance(error, _QUIT):
+    if isinstance(error, QUIT):
         return "The job was ended from the debugger. Steps since the last checkpoint are not saved."
     return with_advice(error)

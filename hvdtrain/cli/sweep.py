@@ -1,15 +1,17 @@
 """`--multirun`: one run after another, whatever becomes of each, and a table of them all."""
 
+import functools
 import logging
 from typing import Any
 
 from hvdtrain.activity import activity
 from hvdtrain.checkpoint.run_folder import SUMMARY, RunFolder
 from hvdtrain.cli.assembly import train
-from hvdtrain.cli.job import Job, reporting
+from hvdtrain.cli.job import QUIT, Job, reporting
 from hvdtrain.config.schema import Config
 from hvdtrain.distributed.advice import gpu_fault
 from hvdtrain.errors import ReportedError
+from hvdtrain.monitor.job_record import Code, code_folders
 from hvdtrain.text import table
 
 log = logging.getLogger(__name__)
@@ -22,6 +24,11 @@ def run_sweep(
     _give_each_its_own_place([config for _, config in runs], default_dir)
     shared = set.intersection(*(set(overrides) for overrides, _ in runs))
     rows, statuses = [["Job", "Overrides", "Result", "Step", "Best", "Folder"]], []
+    # Every run's modules are imported already, so later edits are not what it trains.
+    job.code_at = functools.cache(Code)
+    if job.console:
+        for _, config in runs:
+            job.code_at(code_folders(config), config.log.diff)
     for number, (overrides, config) in enumerate(runs, 1):
         log.info(f"Job {number} of {len(runs)}: {' '.join(overrides)}")
         job.arguments = [*flags, *overrides]
@@ -53,7 +60,7 @@ def _attempt(job: Job, config: Config) -> tuple[int, dict[str, Any]]:
         with job.cleanup, reporting(job):
             return 0, train(job, config, in_sweep=True)
     except ReportedError as error:
-        if gpu_fault():
+        if gpu_fault() or isinstance(error.__cause__, QUIT):
             raise
         return error.exit_status, {**_last_news(job, config), "status": "failed"}
     finally:

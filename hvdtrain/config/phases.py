@@ -43,8 +43,8 @@ def parse_phases(config: Config, problems: list[str]) -> list[Phase]:
         where = f"phases.{name}"
         if not str(name).replace("-", "_").isidentifier() or name in _TAKEN:
             problems.append(
-                f"{where} needs another name. Use letters, digits, _ and -, and none of "
-                f"{', '.join(_TAKEN)}."
+                f"{where} needs another name. Start with a letter, go on with letters, digits, "
+                f"_ and -, and use none of {', '.join(_TAKEN)}."
             )
         elif not isinstance(node, dict):
             problems.append(f"{where} is {node!r}, but must have keys, as in {where}.loss=METHOD.")

@@ -1,4 +1,4 @@
-"""The fork server imports this, so its workers start with torch loaded and this hook in place."""
+"""The fork server imports this, so its workers start with torch loaded and these hooks in place."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ from typing import Any
 
 import psutil
 
-from hvdtrain.children import RANK_PID
+from hvdtrain.children import RANK_PID, skip_breakpoints
 
 
 def _unless_rank_has_gone(*error: Any) -> None:
@@ -21,5 +21,6 @@ def _unless_rank_has_gone(*error: Any) -> None:
 
 
 sys.excepthook = _unless_rank_has_gone
+skip_breakpoints()  # before a user's module can import pdb's own set_trace
 
 import hvdtrain.data.loader  # noqa: E402, F401 - after the hook, since this takes seconds

@@ -23,20 +23,18 @@ GIT, PATCH, PACKAGES = "git.json", "changes.patch", "packages.txt"
 _UNFINISHED = "git had not answered when the job ended"
 
 
-class JobRecord:
-    """It starts to look at once, since the user may edit the code while the job starts."""
+class Code:
+    """The repository and the packages. It looks at once, since the user may soon edit the code."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, folders: tuple[str, ...], with_patch: bool) -> None:
         self._git: dict[str, Any] = {"commit": None, "problem": _UNFINISHED}
         self._files: dict[str, str | bytes] = {}
-        self._looking = self._writing = _started(self._look, _code_folders(config), config.log.diff)
+        self._looking = _started(self._look, list(folders), with_patch)
 
-    def write(self, folder: Path, job: int, files: dict[str, str]) -> None:
-        """`files` are those that the run folder holds for its latest job alone."""
-        self._writing = _started(self._write, folder / names.JOBS / _name(job), files)
-
-    def wait(self, seconds: float) -> None:
-        self._writing.join(seconds)
+    def files(self, seconds: float | None) -> dict[str, str | bytes]:
+        """Return what is known within that time."""
+        self._looking.join(seconds)
+        return {**self._files, GIT: to_json(self._git, indent=2)}
 
     def _look(self, folders: list[str], with_patch: bool) -> None:
         with contextlib.suppress(OSError):
@@ -51,6 +49,20 @@ class JobRecord:
         except Exception as error:
             self._git = {**facts, "problem": str(error)}
 
+
+class JobRecord:
+    def __init__(self, code: Code) -> None:
+        self._code = code
+        self._writing: threading.Thread | None = None
+
+    def write(self, folder: Path, job: int, files: dict[str, str]) -> None:
+        """`files` are those that the run folder holds for its latest job alone."""
+        self._writing = _started(self._write, folder / names.JOBS / _name(job), files)
+
+    def wait(self, seconds: float) -> None:
+        if self._writing:
+            self._writing.join(seconds)
+
     def _write(self, folder: Path, files: dict[str, str]) -> None:
         written: dict[str, str | bytes] = {}
         try:
@@ -58,8 +70,7 @@ class JobRecord:
             folder.mkdir(exist_ok=True)
             # First what is known soon, in case git is slow and the job is short.
             for seconds in (1, None):
-                self._looking.join(seconds)
-                now = {**files, **self._files, GIT: to_json(self._git, indent=2)}
+                now = {**files, **self._code.files(seconds)}
                 for name, content in now.items() - written.items():
                     replace_file(folder / name, content)
                 written = now
@@ -86,13 +97,13 @@ def _started(function: Any, *arguments: Any) -> threading.Thread:
     return thread
 
 
-def _code_folders(config: Config) -> list[str]:
+def code_folders(config: Config) -> tuple[str, ...]:
     """Return the folders of the user's own `_target_`s, the model's first, and the working one."""
     leaves = flatten({"model": config.model} | config.to_dict())
     modules = [str(v).rpartition(".")[0] for k, v in leaves.items() if k.endswith("._target_")]
     files = [getattr(sys.modules[m], "__file__", None) for m in modules if _is_users(m)]
     folders = [os.path.dirname(os.path.realpath(file)) for file in files if file]
-    return list(dict.fromkeys([*folders, os.getcwd()]))
+    return tuple(dict.fromkeys([*folders, os.getcwd()]))
 
 
 def _is_users(module: str) -> bool:

@@ -102,9 +102,11 @@ class Recorder:
 
 
 class FolderRecorder(Recorder):
-    def __init__(self, folder: RunFolder, console: Console, config: Config) -> None:
+    def __init__(
+        self, folder: RunFolder, console: Console, config: Config, record: JobRecord
+    ) -> None:
         self._folder, self._console = folder, console
-        self._record, self._media_megabytes = JobRecord(config), config.log.media_megabytes
+        self._record, self._media_megabytes = record, config.log.media_megabytes
         self._media: MediaLines | None = None
         # What hooks log in on_start, while the job may still be refused.
         self._early_media: list[Media] = []

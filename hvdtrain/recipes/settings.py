@@ -35,6 +35,12 @@ def check_positive(key: str, value: Any) -> None:
     require(is_number(value) and value > 0, key, value, "a number above 0")
 
 
+def check_limit(key: str, value: Any) -> None:
+    """`inf` sets no limit."""
+    if value != math.inf:
+        check_positive(key, value)
+
+
 def check_fraction(key: str, value: Any) -> None:
     require(is_number(value) and 0 <= value <= 1, key, value, "a number from 0 to 1")
 

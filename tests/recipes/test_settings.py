@@ -1,6 +1,7 @@
 """A model or dataset with several settings names the one that is wrong, and what is allowed."""
 
 import functools
+import math
 
 import pytest
 import tiny_chats
@@ -8,6 +9,7 @@ from harness import hvdtrain
 
 from hvdtrain import UsageError
 from hvdtrain.recipes import image, language, speech, translation
+from hvdtrain.recipes.extras import optional
 from hvdtrain.recipes.speech.vocabulary import Units
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -110,6 +112,21 @@ def test_speech_data_names_its_wrong_setting(key, value, wanted):
     message = refusal(functools.partial(speech.KaldiFolder, "data", training=True), key, value)
     section = "model" if key.startswith("units") else "data.train"
     assert message == f"{section}.{key} is {value!r}, but must be {wanted}."
+
+
+def test_limits_can_be_lifted():
+    for limit in (0, math.inf):
+        speech.KaldiFolder("data", training=True, max_seconds=limit)
+    assert Units(max_length=math.inf).max_length == TDNN(beam=math.inf).beam == math.inf
+
+
+def test_a_broken_library_is_not_called_absent(tmp_path, monkeypatch):
+    (tmp_path / "broken.py").write_text("import its_missing_part")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UsageError, match=r"broken is installed, but .*its_missing_part"):
+        optional("broken", "speech")
+    with pytest.raises(UsageError, match="Run: pip install its-missing-part"):
+        optional("its_missing_part.below", "speech")
 
 
 def test_no_as_text_does_not_allow_shell_commands():

@@ -14,7 +14,7 @@ from hvdtrain.checkpoint.directory import CheckpointDirectory
 from hvdtrain.checkpoint.lineage import Holdings, Identity, current
 from hvdtrain.checkpoint.manifest import DamagedError, Files, Manifest, digest, opened
 from hvdtrain.checkpoint.retention import best_of, retained
-from hvdtrain.checkpoint.run_folder import SUMMARY, RunFolder
+from hvdtrain.checkpoint.run_folder import MEDIA, SUMMARY, TENSORBOARD, RunFolder
 from hvdtrain.config.schema import CheckpointConfig
 from hvdtrain.text import duration
 
@@ -26,6 +26,8 @@ _IDLE_SECONDS = 30
 _BEHIND_SECONDS, _REMINDER_SECONDS = 5, 600
 # At the job's end, how long an upload may show no progress: a sound one, and one that was failing.
 _LAST_WAIT_SECONDS, _LAST_RETRY_SECONDS = 90, 10
+# Files of logged images travel whole. From this size they wait until they have grown this much.
+_BULKY_BYTES, _BULKY_GROWTH = 16 << 20, 1.25
 
 
 class TakenError(PlaceError):
@@ -57,6 +59,7 @@ class Uploader:
         self._waiting: dict[int, float] = {}
         self._failures, self._reason, self._warned, self._was_failing = 0, "", -math.inf, False
         self._has_begun, self._is_closed, self._progressed = False, False, time.monotonic()
+        self._is_ending = False
         self._woken = threading.Event()
         self._thread = threading.Thread(target=self._run, name="uploader", daemon=True)
         place.on_progress = self._note_progress
@@ -103,6 +106,7 @@ class Uploader:
     def flush(self, newest_only: bool, seconds: float = math.inf) -> None:
         """Wait until the place has everything, or has failed again. A time limit makes it quiet."""
         self._newest_only, failures, start = newest_only, self._failures, time.monotonic()
+        self._is_ending = True
         self._asked = asked = self._asked + 1
         self._progressed, is_said = start, math.isfinite(seconds)
         self._woken.set()
@@ -178,7 +182,8 @@ class Uploader:
     def _send(self, step: int, listed: Manifest, held: Holdings) -> None:
         try:
             with opened(self._store.path(step)) as (manifest, files):
-                self._send_records(everything=True)  # now, so that they reach as far as it does
+                # Now, so that they reach as far as it does.
+                self._send_records(everything=True, with_bulky=False)
                 recent = [m for m in held.manifests if m.get("job") == self._identity.job]
                 new = {n: f for n, f in files.items() if not twin_of(manifest, n, recent)}
                 with contextlib.suppress(PlaceError, DamagedError):
@@ -190,11 +195,15 @@ class Uploader:
                 self._damaged.add(digest(listed))
                 log.warning(f"The checkpoint of step {step} is damaged on this host: {error}.")
 
-    def _send_records(self, everything: bool) -> None:
+    def _send_records(self, everything: bool, with_bulky: bool = True) -> None:
         changed: Files = {}
         stamps = {}
         for name, path in records_in(self._folder.path).items():
             stamps[name] = (status := path.stat()).st_size, status.st_mtime_ns
+            if name.partition("/")[0] in (MEDIA, TENSORBOARD) and status.st_size > _BULKY_BYTES:
+                has_grown = status.st_size > _BULKY_GROWTH * self._sent.get(name, (0,))[0]
+                if not (with_bulky and (has_grown or self._is_ending)):
+                    continue
             if stamps[name] != self._sent.get(name) and (everything or name == SUMMARY):
                 changed[name] = path
         if changed:

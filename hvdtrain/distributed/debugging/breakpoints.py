@@ -17,7 +17,11 @@ from types import FrameType
 from typing import Any
 
 from hvdtrain.activity import activity
-from hvdtrain.distributed.debugging.keyboard import Keyboard, shows_unfinished_lines
+from hvdtrain.distributed.debugging.keyboard import (
+    Keyboard,
+    commands_descriptor,
+    shows_unfinished_lines,
+)
 from hvdtrain.distributed.debugging.prompt import (
     Debugger,
     TypedLines,
@@ -48,15 +52,15 @@ def set_trace(*, header: str | None = None, **options: Any) -> None:
     debugger: pdb.Pdb | None
     if _active:
         debugger = _active.reach(frame)
-    elif launcher.size == 1:
+    elif launcher.kind == "none" and (os.isatty(0) or _is_notebook()):
         debugger = pdb.Pdb()
     else:
-        # The other ranks would take this one for lost, and nothing can tell them yet.
+        # Nobody may be there to answer, and other ranks would take this one for lost.
         if launcher.rank == 0 and (line := _line(frame)) not in _passed_early:
             _passed_early.add(line)
             print(
-                f"Warning: The breakpoint at {line} is skipped, because the ranks are not "
-                "connected yet. To stop while a module is imported, run in one process.",
+                f"Warning: The breakpoint at {line} is skipped, because no job is running yet. "
+                "To stop while a module is imported, run in one process, from a terminal.",
                 file=sys.stderr,
                 flush=True,
             )
@@ -70,6 +74,7 @@ def set_trace(*, header: str | None = None, **options: Any) -> None:
 @contextlib.contextmanager
 def intercepted() -> Iterator[None]:
     """Import users' modules in this block, or their `from pdb import set_trace` is pdb's own."""
+    commands_descriptor()
     before = pdb.set_trace
     if before.__module__ == "pdb":  # pytest and Jupyter have their own, which know their input
         pdb.set_trace = set_trace
@@ -122,6 +127,9 @@ class Breakpoints:
             sys.breakpointhook = lambda *_, **__: self.reach(sys._getframe(1))
         elif self._has_other_debugger() and detect().kind != "none":
             sys.stdin = self._typed
+        elif self._world.rank == self._chosen and (self._chosen or commands_descriptor()):
+            # This rank's own input is empty, and `pdb.post_mortem` or `Pdb()` would read that.
+            sys.stdin = TypedLines(lambda: self._read_line() if is_at_a_prompt() else "")
 
     def is_held(self) -> bool:
         """Is this process stopped in a debugger, ours or any other, that someone can answer?"""

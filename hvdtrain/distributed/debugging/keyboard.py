@@ -1,6 +1,7 @@
 """The job's standard input, which launchers give to rank 0 alone."""
 
 import contextlib
+import functools
 import os
 import select
 import sys
@@ -34,6 +35,21 @@ def shows_unfinished_lines() -> bool:
     return detect().kind == "none" or _HOROVODRUN_TERMINAL in os.environ
 
 
+@functools.cache
+def commands_descriptor() -> int:
+    """Return where commands are read.
+
+    `launch` answers only a request, so any other reader would wait for ever. There the input is
+    set aside, and users' code and the programs that it starts find an empty one.
+    """
+    if LAUNCH_TERMINAL not in os.environ or sys.__stdin__ is None:
+        return 0
+    aside = os.dup(0)
+    with open(os.devnull) as empty:
+        os.dup2(empty.fileno(), 0)
+    return aside
+
+
 class Keyboard:
     # What has been read beyond a line's end. It is kept for the process's next job.
     _pending = bytearray()
@@ -57,8 +73,9 @@ class Keyboard:
         try:
             if LAUNCH_TERMINAL in os.environ:
                 os.write(2, REQUEST.encode())
-            if select.select([0], [], [], None if self.is_terminal else self._seconds)[0]:
-                return os.read(0, 4096)
+            source = commands_descriptor()
+            if select.select([source], [], [], None if self.is_terminal else self._seconds)[0]:
+                return os.read(source, 4096)
         except OSError:
             return b""
         raise EOFError(f"no command came on standard input for {self._seconds:g} s")

@@ -27,6 +27,12 @@ class TypedLines(io.TextIOBase):
     def readline(self, size: int = -1, /) -> str:  # type: ignore[override]
         return self._read_line()
 
+    def read(self, size: int | None = -1, /) -> str:
+        return "".join(iter(self._read_line, ""))
+
+    def fileno(self) -> int:
+        return 0
+
 
 class Debugger(pdb.Pdb):
     """Each stay at the prompt is a `with holding()`. `is_abandoned`: no command can come."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from hvdtrain import UsageError
 from hvdtrain.config.urls import is_url
 from hvdtrain.files import cache_folder, short_hash
-from hvdtrain.recipes.settings import check_positive, check_switch, is_number, require
+from hvdtrain.recipes.settings import check_limit, check_switch, is_number, require
 from hvdtrain.recipes.speech import audio
 from hvdtrain.recipes.speech.augment import Noise, SpecAugment
 from hvdtrain.recipes.speech.batches import LONGEST_SECONDS, padded
@@ -72,8 +72,8 @@ class Speech(ABC):
         are_speeds = is_list and all(is_number(each) and 0.5 <= each <= 2 for each in speeds)
         wanted = "a list of numbers from 0.5 to 2, such as [0.9,1,1.1]"
         require(are_speeds, f"{where}.speeds", speeds, wanted)
-        if max_seconds is not None:
-            check_positive(f"{where}.max_seconds", max_seconds)
+        if max_seconds not in (None, 0):
+            check_limit(f"{where}.max_seconds", max_seconds)
         check_switch(f"{where}.cache_features", cache_features)
         check_switch("data.stored_features", stored_features)
         check_switch("data.skip_bad", skip_bad)

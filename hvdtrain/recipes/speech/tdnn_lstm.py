@@ -14,8 +14,8 @@ from hvdtrain.recipes.settings import (
     check_choice,
     check_count,
     check_fraction,
+    check_limit,
     check_number,
-    check_positive,
     require,
 )
 from hvdtrain.recipes.speech.decoder import Decoder
@@ -76,7 +76,7 @@ class TdnnLstm(Recognizer):
         check_choice("model.criterion", criterion, ("mmi", "ctc"))
         check_number("model.denominator_scale", denominator_scale, least=0)
         check_number("model.lm_weight", lm_weight, least=0)
-        check_positive("model.beam", beam)
+        check_limit("model.beam", beam)
         self.stride, phones = vocabulary["stride"], len(self.vocabulary.lexicon.phones)
         self.convolutions = nn.ModuleList(
             _AlongTime(inputs, width, 3, stride, padding=1)

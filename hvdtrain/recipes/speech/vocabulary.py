@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from hvdtrain import UsageError
 from hvdtrain.data.formats.text_files import read_lines
 from hvdtrain.recipes.extras import optional
-from hvdtrain.recipes.settings import check_choice, check_count, check_number, require
+from hvdtrain.recipes.settings import check_choice, check_count, check_limit, require
 from hvdtrain.recipes.speech import graphs, lexicon, lexicon_file
 
 UNKNOWN, START, END = range(3)
@@ -42,7 +42,7 @@ class Units:
     def __post_init__(self) -> None:
         check_choice("kind", self.kind, ("graphemes", "pieces", "lexicon"))
         check_count("size", self.size)
-        check_number("max_length", self.max_length, least=1)
+        check_limit("max_length", self.max_length)
         check_count("stride", self.stride)
         if self.kind == "graphemes":
             require(not self.path, "path", self.path, "null unless kind is pieces or lexicon")

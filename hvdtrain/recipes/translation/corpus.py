@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from hvdtrain import UsageError
 from hvdtrain.data.formats.records import read_plain
 from hvdtrain.files import cache_folder, replace_file, replacing, short_hash
-from hvdtrain.recipes.settings import check_count, check_positive, check_switch
+from hvdtrain.recipes.settings import check_count, check_limit, check_switch
 from hvdtrain.recipes.translation.pairs import Pairs
 from hvdtrain.recipes.translation.tokenizer import (
     UNK,
@@ -63,7 +63,7 @@ class ParallelText:
         if not (vocabulary or tokenizer):
             check_count("data.train.pieces", pieces)
         if training:
-            check_positive("data.train.max_length", max_length)
+            check_limit("data.train.max_length", max_length)
         check_switch("data.header", header)
         files = [path] if isinstance(path, str | Path) else path
         trained = [(tokenizer or {}).get(name) for name in ("sides", "places")]
