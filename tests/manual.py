@@ -103,10 +103,10 @@ def follow_tutorial_on_three_hosts(cluster, env=None):
     """Every host has a disk of its own, and the first is lost while the job runs."""
     reader = Reader(cluster.private, env, cluster)
     reader.follow(step for step in TUTORIAL_ON_ONE_HOST if isinstance(step, File))
-    *before, launch, status = steps("docs/tutorial.md", start=_HOSTS)
+    *before, launch, status, copy, export = steps("docs/tutorial.md", start=_HOSTS)
     reader.follow(before)
     with reader.start(launch) as job:
         job.until("step 110  val")
         cluster.cut("server2")
         launch.check(job.wait(400), any_numbers=True)
-    reader.follow([status])
+    reader.follow([status, copy, export])

@@ -70,6 +70,7 @@ def test_each_job_keeps_its_own_record_and_the_report_names_the_commits(project,
     assert record(run, 2, "config.yaml") == (run.path / "config.yaml").read_text()
     assert record(run, 1, "environment.json")["command"]
     assert f"\npytest=={pytest.__version__}\n" in record(run, 1, "packages.txt")
+    assert f"{first[:12]} on trunk, with uncommitted" in hvdtrain("status", run.path).stdout
     assert hvdtrain("report", run.path).status == 0
     said = f"from job 1: {first[:12]} on trunk\nfrom job 2: {first[:12]} on trunk, with uncommitted"
     assert said in (run.path / "report.html").read_text()

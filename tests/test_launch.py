@@ -184,3 +184,10 @@ def test_doctor_passes_this_host_and_names_missing_data():
     assert result.status == 2
     assert [name for name, each in findings.items() if each["status"] != "ok"] == ["data"]
     assert "/no/train" in findings["data"]["detail"] and findings["allreduce"]["value"] > 0
+
+
+@pytest.mark.launches
+def test_doctor_fails_a_global_batch_that_leaves_a_rank_idle():
+    result = launch("doctor", "cluster.hosts=[localhost:2]", "batch.size=8", "batch.total=8")
+    assert result.status == 2 and "1 of 2 ranks would never work" in result.stdout, result.output
+    assert "lower batch.size" in result.stdout

@@ -4,6 +4,7 @@ import pytest
 import torch
 from toys import ConvNet
 
+from hvdtrain import UsageError
 from hvdtrain.cli.arguments import load_config
 from hvdtrain.config.schema import SYNC_METHODS, ScheduleConfig
 from hvdtrain.config.sources import Sources
@@ -87,3 +88,15 @@ def test_values_that_would_wrap_round_in_whole_numbers_are_flagged(value, fits):
     out = torch.empty(2, dtype=torch.int64)
     assert bool(fixed_point.to_fixed(torch.tensor([1.5, value]), out, microbatches=4)) != fits
     assert out[0] == 3 * 2**35
+
+
+def test_one_override_turns_a_torch_scheduler_off(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text(
+        "schedule: {_target_: torch.optim.lr_scheduler.StepLR, step_size: 3, interval: epoch}"
+    )
+    sources, words = Sources([str(tmp_path)]), ["experiment=mine", "schedule.shape=constant"]
+    with pytest.raises(UsageError, match=r"only with schedule\._target_=null"):
+        load_config(sources, words)
+    config = load_config(sources, [*words, "schedule._target_=null"])
+    assert config.schedule == ScheduleConfig(shape="constant")

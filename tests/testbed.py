@@ -193,5 +193,13 @@ if __name__ == "__main__":
     with Cluster() as cluster:
         os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         folder = None if sys.argv[1:] else cluster.private
+        if folder:
+            print(
+                f"You are on {HEAD}, and can reach {', '.join(SERVERS)} by ssh.\n"
+                "Each has its own copy of this empty folder, so copy your project here. The folder "
+                "is deleted when you exit.\n"
+                "To pull a host's cable: ip link set server2 down",
+                flush=True,
+            )
         status = subprocess.call(cluster.command(sys.argv[1:] or ["bash"], cwd=folder))
     sys.exit(status)

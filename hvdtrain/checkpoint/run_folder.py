@@ -61,7 +61,10 @@ class RunFolder:
     def existing(cls, path: str | Path) -> "RunFolder":
         folder = cls(path)
         if folder.run_id is None:
-            raise UsageError(f"{folder} is not a run folder: it has no {IDENTITY}. Check the path.")
+            raise UsageError(
+                f"{folder} is not a run folder: it has no {IDENTITY}. Check the path. If the job "
+                "ran on other hosts, its last 'Run folder:' line says which of them has the run."
+            )
         return folder
 
     @property

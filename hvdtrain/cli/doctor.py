@@ -15,6 +15,7 @@ from hvdtrain.launch.doctor import allreduce
 from hvdtrain.launch.doctor.checks import examine
 from hvdtrain.launch.doctor.findings import SETUP, Finding
 from hvdtrain.text import plural
+from hvdtrain.training.utilization import idle_ranks
 
 _SECONDS = 180
 
@@ -43,6 +44,9 @@ def main(argv: list[str]) -> int:
         )
     else:
         findings += _allreduce(config, slots, argv)
+    ranks = sum(slots.values())
+    if problem := idle_ranks(config.batch.microbatches_per_step(ranks), ranks, config.batch):
+        findings.append(Finding("all", "batch", "failed", *problem))
     failed = sum(finding.status == "failed" for finding in findings)
     if args.json:
         print(json.dumps({"ok": not failed, "findings": list(map(asdict, findings))}, indent=2))

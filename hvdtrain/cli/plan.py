@@ -19,6 +19,7 @@ from hvdtrain.distributed.launcher import detect
 from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
 from hvdtrain.files import to_json
+from hvdtrain.launch.remote import local_path
 from hvdtrain.monitor.console import Console, showing
 from hvdtrain.monitor.forecast import Forecast, Load, bits_per_second
 from hvdtrain.task import Task
@@ -150,7 +151,7 @@ def _slots(config: Config) -> list[int]:
 
 
 def _measured(path: str) -> Facts:
-    folder = RunFolder.existing(path)
+    folder = RunFolder.existing(local_path(path))
     summary, placements = folder.read(SUMMARY), folder.read(ENVIRONMENT).get("ranks", [])
     if not (steady := summary.get("timing", {}).get("steady", {})).get("steps"):
         raise UsageError(

@@ -39,6 +39,9 @@ def main(argv: list[str]) -> int:
     args.overrides = [word for word in args.overrides if not _is_file(word)]
     with loaded_model(args) as model, tempfile.TemporaryDirectory(prefix="hvdtrain-") as scratch:
         world = model.job.world
+        with world.fail_together():
+            if getattr(model.task.predict, "__func__", None) is Task.predict:
+                model.task.predict(None)  # which says what to add
         if model.config.eval.max_examples:
             log.warning("eval.max_examples is ignored: predict gives a line for every example.")
             model.config.eval.max_examples = None

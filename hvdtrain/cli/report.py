@@ -6,6 +6,7 @@ from pathlib import Path
 from hvdtrain.cli.arguments import Parser
 from hvdtrain.errors import UsageError
 from hvdtrain.files import replace_file
+from hvdtrain.launch.remote import local_path
 from hvdtrain.monitor.report.history import read_history
 from hvdtrain.monitor.report.page import MOST_RUNS, render
 
@@ -22,7 +23,8 @@ def main(argv: list[str]) -> int:
         help="the file to write (default: RUN/report.html, or ./report.html for several runs)",
     )
     args = parser.read(argv)
-    paths = list(dict.fromkeys(os.path.abspath(os.path.expanduser(run)) for run in args.runs))
+    given = map(local_path, args.runs)
+    paths = list(dict.fromkeys(os.path.abspath(os.path.expanduser(run)) for run in given))
     if len(paths) > MOST_RUNS:
         raise UsageError(f"A report holds up to {MOST_RUNS} runs, not {len(paths)}. Name fewer.")
     above = os.path.commonpath([os.path.dirname(path) for path in paths])

@@ -9,6 +9,7 @@ from hvdtrain.cli.arguments import Parser
 from hvdtrain.errors import ENDED_WELL, UsageError
 from hvdtrain.files import to_json
 from hvdtrain.launch.remote import split_place
+from hvdtrain.monitor import git
 from hvdtrain.monitor.console import format_scores
 from hvdtrain.monitor.run_status import run_status, state_of
 from hvdtrain.text import duration, plural
@@ -87,6 +88,8 @@ def _describe(name: str, status: dict[str, Any], facts: dict[str, Any]) -> str:
             for place, step in backups.items()
         )
         lines["Backups"] = "; ".join(held)
+    if facts.get("git", {}).get("root"):
+        lines["Commit"] = git.in_words(facts["git"])
     for label, topic in (("Verdict", "diagnosis"), ("Noise", "noise_scale")):
         if status.get(topic):
             lines[label] = status[topic]["text"]

@@ -21,6 +21,7 @@ from hvdtrain.config.targets import target_problems
 from hvdtrain.data.source import Source
 from hvdtrain.distributed.world import SharedError
 from hvdtrain.errors import UsageError
+from hvdtrain.launch.remote import local_path
 from hvdtrain.task import Task
 from hvdtrain.training.evaluation import Evaluator
 from hvdtrain.training.frozen_base import FrozenBase
@@ -77,7 +78,7 @@ def add_model_arguments(parser: Parser) -> None:
 def read_chosen(args: argparse.Namespace) -> Trained:
     if args.average < 1:
         raise UsageError(f"--average is {args.average}, but must be at least 1.")
-    return read_trained(args.run, args.checkpoint, args.average, not args.no_ema)
+    return read_trained(local_path(args.run), args.checkpoint, args.average, not args.no_ema)
 
 
 @contextlib.contextmanager

@@ -92,7 +92,8 @@ def make_way_for_schedule(tree: dict[str, Any], coming: dict[str, Any]) -> None:
     schedule = _node(tree, "schedule")
     if coming.get("_target_", schedule.get("_target_")) != schedule.get("_target_"):
         # The keys of one kind of schedule mean nothing to another, or something else.
-        tree["schedule"] = {name: schedule[name] for name in SCHEDULER_KEYS if name in schedule}
+        kept = SCHEDULER_KEYS if coming["_target_"] else ("_target_",)
+        tree["schedule"] = {name: schedule[name] for name in kept if name in schedule}
         return
     has_start = schedule.get("_target_") or schedule.get("warmup_from") is not None
     if any(coming.get(name) for name in WARMUP_KEYS) and not has_start:

@@ -36,4 +36,4 @@ def is_text_key(key: str) -> bool:
 
 def key_lines() -> list[str]:
     wrapper = textwrap.TextWrapper(100, subsequent_indent=" " * 32, break_on_hyphens=False)
-    return [wrapper.fill(f"  {key:30}{meaning.replace('`', '')}") for key, _, meaning in keys()]
+    return [wrapper.fill(f"  {key:28}  {meaning.replace('`', '')}") for key, _, meaning in keys()]

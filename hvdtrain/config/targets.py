@@ -155,6 +155,8 @@ def node_problems(node: dict[str, Any], where: str) -> list[str]:
         if name not in _HYDRA_KEYS and not accepts(target, name):
             near = difflib.get_close_matches(str(name), known, n=1)
             hint = f"Did you mean {where}.{near[0]}?" if near else f"Remove it with ~{key}."
+            if key in key_names():
+                hint = f"It applies only with {where}._target_=null. Set that, or add '~{key}'."
             if (key, value) in _OF_THE_DEMO:
                 group = where.partition(".")[0]
                 hint = (

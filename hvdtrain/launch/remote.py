@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from hvdtrain.config.urls import is_url
 from hvdtrain.distributed.network import is_local
+from hvdtrain.errors import UsageError
 
 T = TypeVar("T")
 
@@ -64,3 +65,15 @@ def split_place(place: str) -> tuple[str | None, str]:
     if not match or is_url(place) or os.path.exists(place):
         return None, place
     return None if is_local(match[1]) else match[1], match[2]
+
+
+def local_path(place: str) -> str:
+    """Take HOST:PATH as a job prints it, for a command that needs the files on this host."""
+    host, path = split_place(place)
+    if host:
+        source = f"{host}:{path.rstrip('/')}"
+        raise UsageError(
+            f"{place} is on another host. Run this command there, or copy the folder here and "
+            f"name the copy: {shlex.join(['rsync', '-a', source, 'runs/'])}"
+        )
+    return path

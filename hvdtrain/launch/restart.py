@@ -132,7 +132,7 @@ class Supervisor:
         problems = host_checks.find_problems(self.slots, port) if named else {}
         slots = {host: count for host, count in self.slots.items() if host not in problems}
         for problem in problems.values():
-            say(problem.message)
+            say(f"{problem.cause}." if problem.kind == "ssh" else problem.message)
         if len(slots) < min(self.config.launch.min_hosts, len(self.slots)):
             least = self.config.launch.min_hosts
             say(f"Only {plural(len(slots), 'host')} can work, fewer than launch.min_hosts={least}.")
@@ -154,6 +154,8 @@ class Supervisor:
             self.attempts.pause(1)
             current = self.run_status(host) or {}
         self._last_status = current if current.get("id") else self._last_status
+        if problems:
+            say(f"Going on without {', '.join(problems)}.")
         return slots
 
     def _arguments_for(self, slots: dict[str, int]) -> list[str]:

@@ -132,3 +132,13 @@ def _output(folder: str, *command: str, may_fail: bool) -> Iterator[IO[bytes]]:
             raise GitError(reason or f"git {command[0]} exited with status {status}")
         output.seek(0)
         yield output
+
+
+def in_words(facts: dict[str, Any]) -> str:
+    if not facts.get("root"):
+        return f"not known ({facts.get('problem')})"
+    text = str(facts.get("commit") or "no commit")[:12]
+    text += f" on {facts['branch']}" if facts.get("branch") else ""
+    if "problem" in facts:
+        return f"{text}; uncommitted changes are not known ({facts['problem']})"
+    return text + ", with uncommitted changes" * bool(facts.get("changed"))

@@ -35,10 +35,13 @@ class Estimate:
         else:
             worth = f"a larger batch pays {'in part' if saved >= 0.2 else 'little'}"
         rounded, about = float(f"{self.examples:.2g}"), "at least" if self.at_least else "about"
+        gain = (
+            f" Doubling the global batch would reach the same loss in {about} {saved:.0%} fewer "
+            "steps (50% at best)."
+        )
         return (
             f"The gradient noise scale is {about} {rounded:,.10g} examples and an average step "
-            f"has {step:,.0f}, so {worth}. Doubling the global batch would reach the same loss "
-            f"in {about} {saved:.0%} fewer steps (50% at best)."
+            f"has {step:,.0f}, so {worth}.{gain * (saved >= 0.35 or not self.at_least)}"
         )
 
 

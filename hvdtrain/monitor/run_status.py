@@ -10,10 +10,11 @@ from typing import Any
 from hvdtrain.checkpoint.backup.reading import is_mirror, reading_mirror
 from hvdtrain.checkpoint.directory import CheckpointDirectory
 from hvdtrain.checkpoint.lineage import current
-from hvdtrain.checkpoint.run_folder import LAUNCHED, METRICS, STOP, SUMMARY, RunFolder
+from hvdtrain.checkpoint.run_folder import JOBS, LAUNCHED, METRICS, STOP, SUMMARY, RunFolder
 from hvdtrain.distributed import network
 from hvdtrain.errors import JobError, UsageError
 from hvdtrain.launch import remote
+from hvdtrain.monitor.job_record import GIT
 
 
 def run_status(host: str | None, path: str, port: int | None = None, order: str = "") -> Any:
@@ -38,8 +39,10 @@ def run_status(host: str | None, path: str, port: int | None = None, order: str 
         summary["checkpoint"] = saved
         if summary.get("status") in ("running", "failed"):
             summary["step"] = max(summary.get("step", 0), saved or 0, _last_logged_step(folder))
+    records = sorted(folder.path.glob(f"{JOBS}/job-*/{GIT}"))
     return {
         **_facts(folder.run_id, live, summary),
+        "git": folder.read(str(records[-1].relative_to(folder.path))) if records else {},
         "launched": os.path.exists(folder.path / LAUNCHED),
         "stop": os.path.exists(folder.path / STOP),
     }

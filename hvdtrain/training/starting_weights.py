@@ -136,5 +136,6 @@ def _renamed(given: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     if not best or (len(best) == 2 and best[0][1] == best[1][1]):
         return given
     old, new = best[0][0]
-    log.info(f"Reading the starting weights' {old}* as the model's {new}*")
+    change = f"gain the prefix {new!r}" if new else f"lose the prefix {old!r}"
+    log.info(f"The names of the starting weights {change}, to match the task's.")
     return {new + key[len(old) :] if key.startswith(old) else key: v for key, v in given.items()}

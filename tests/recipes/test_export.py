@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 import sys
 
 import pytest
@@ -79,6 +80,13 @@ def test_export_takes_the_best_the_last_or_an_average(run, tmp_path):
     mean = exported("mean", "--average=3")
     torch.testing.assert_close(mean["fc.weight"], sum(each["fc.weight"] for each in saved[-3:]) / 3)
     assert mean["bn1.num_batches_tracked"] == 48
+
+
+def test_a_run_is_named_as_its_job_printed_it(run, tmp_path):
+    assert hvdtrain("export", f"{socket.gethostname()}:{run.path}", tmp_path / "model").status == 0
+    for words in (["export", tmp_path / "other"], ["eval"], ["report"]):
+        result = hvdtrain(words[0], "192.0.2.1:/runs/a/", *words[1:])
+        result.refused("is on another host", "rsync -a 192.0.2.1:/runs/a runs/")
 
 
 def test_export_overwrites_nothing_and_notices_damage(run, tmp_path, capsys):

@@ -102,7 +102,7 @@ class ScheduleConfig(Section):
         if self.interval != "step" and not self._target_:
             yield (
                 f"schedule.interval={self.interval} is for a torch scheduler. Name one in "
-                "schedule._target_, or remove the key."
+                "schedule._target_, or set schedule.interval=step."
             )
         if self.shape == "plateau" and self.factor >= 1:
             yield f"schedule.factor={self.factor:g} would not lower the learning rate. Try 0.1."

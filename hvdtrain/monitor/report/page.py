@@ -9,6 +9,7 @@ import jinja2
 
 import hvdtrain
 from hvdtrain.checkpoint.run_folder import MEDIA
+from hvdtrain.monitor import git
 from hvdtrain.monitor.console import format_scores
 from hvdtrain.monitor.report import charts
 from hvdtrain.monitor.report.history import History
@@ -112,20 +113,10 @@ def _commits(run: History) -> str:
     """Name each job's commit, once for the jobs in a row that share it."""
     if not any(facts.get("root") for facts in run.git.values()):
         return ""
-    groups = itertools.groupby(run.git, lambda job: _commit(run.git[job]))
+    groups = itertools.groupby(run.git, lambda job: git.in_words(run.git[job]))
     found = [(text, next(jobs).removeprefix("job-").lstrip("0")) for text, jobs in groups]
     lines = [f"from job {job}: " * (len(found) > 1) + text for text, job in found]
     return "\n".join(lines[-_MOST_COMMITS:])
-
-
-def _commit(facts: dict[str, Any]) -> str:
-    if not facts.get("root"):
-        return f"not known ({facts.get('problem')})"
-    text = str(facts.get("commit") or "no commit")[:12]
-    text += f" on {facts['branch']}" if facts.get("branch") else ""
-    if "problem" in facts:
-        return f"{text}; uncommitted changes are not known ({facts['problem']})"
-    return text + ", with uncommitted changes" * bool(facts.get("changed"))
 
 
 def _details(run: History, colour: str, media_bytes: int) -> dict[str, Any]:

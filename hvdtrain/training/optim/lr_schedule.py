@@ -118,7 +118,9 @@ class LrSchedule:
         ramp = f"warm-up over {warmup:.1%} of the run, then " if warmup and self._start < 1 else ""
         decay = f"{ramp}{self.schedule.shape}"
         if name := self.schedule._target_:
-            decay = f"{name.rpartition('.')[2]}, whose learning rates are scaled alike"
+            decay = name.rpartition(".")[2] + ", whose learning rates are scaled alike" * (
+                factor != 1
+            )
         return f"{optim.lr:g} x {factor:.4g} = {optim.lr * factor:.4g} ({scaled}); {decay}"
 
     def accumulation_warning(self, ranks: int) -> str | None:

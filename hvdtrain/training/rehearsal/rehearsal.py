@@ -59,7 +59,7 @@ class Rehearsal:
         groups, batches = whole_and_parts(examples), []
         stages = [replace(self.stage, method=method) for method in dict.fromkeys(self.methods)]
         passes = per_step * self.stage.loader_options.split
-        with self._weights_kept("a step"):
+        with self._weights_kept("step"):
             with untouched(task):
                 with world.fail_together(), tolerating_errors():
                     batches = self.stage.batches(source, step.epoch, groups)
@@ -87,7 +87,7 @@ class Rehearsal:
         if not settings.rehearse:
             return
         trains = False
-        with self._weights_kept("an evaluation"), untouched(self.stage.task):
+        with self._weights_kept("evaluation"), untouched(self.stage.task):
             with self.world.fail_together():
                 if is_first:
                     evaluator.read_examples(_READING_SECONDS)
@@ -194,7 +194,7 @@ class Rehearsal:
     @contextlib.contextmanager
     def _weights_kept(self, what: str) -> Iterator[None]:
         with (
-            phase(f"trying {what} before training", long_running=True),
+            phase(f"the rehearsal (a trial {what} before training)", long_running=True),
             self.weights_kept(),
         ):
             yield

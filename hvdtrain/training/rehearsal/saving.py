@@ -16,7 +16,10 @@ from hvdtrain.training.state import TrainingState
 @automatic_collection(False)
 def rehearse_save(state: TrainingState, world: World) -> list[str]:
     """Refuse state that cannot be saved, and return findings. All ranks must call this."""
-    with phase("trying a save before training", long_running=True), world.fail_together():
+    with (
+        phase("the rehearsal (a trial save before training)", long_running=True),
+        world.fail_together(),
+    ):
         return _findings(state) if world.rank == 0 else []
 
 
