@@ -134,7 +134,7 @@ class Recovery:
         if not self.run_id and MUST_RESUME in os.environ:
             raise JobError(
                 f"The run is no longer in {self._folder}, and no copy or mirror of it is at hand, "
-                f"so the job would start afresh. A host or a disk may be missing. {MAY_PASS}"
+                f"so the job would start from step 0. A host or a disk may be missing. {MAY_PASS}"
             )
 
     def _latest_good(self) -> Snapshot | None:
