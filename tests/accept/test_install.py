@@ -81,10 +81,16 @@ def test_the_default_run_trains_on_two_ranks(installed):
     assert summary["val"]["accuracy"] >= 0.97
 
 
+def ran_an_installed_copy(run):
+    return re.search(
+        r"(?m)^hvdtrain==\S+  # from ", (run / "jobs/job-0001/packages.txt").read_text()
+    )
+
+
 def test_the_tutorial_runs(installed, tmp_path):
     env, _ = installed
     manual.Reader(tmp_path, env.variables).follow(manual.TUTORIAL_ON_ONE_HOST)
-    assert str(env.prefix) in (tmp_path / "tutorial/runs/a/environment.json").read_text()
+    assert ran_an_installed_copy(tmp_path / "tutorial/runs/a")
 
 
 @pytest.mark.skipif(bool(why_unavailable()), reason="needs the test cluster")
@@ -92,8 +98,7 @@ def test_the_tutorial_runs_on_three_hosts(installed):
     env, _ = installed
     with Cluster() as cluster:
         manual.follow_tutorial_on_three_hosts(cluster, env.variables)
-        record = cluster.path("server3", cluster.private / "runs/lab/environment.json")
-        assert str(env.prefix) in record.read_text()
+        assert ran_an_installed_copy(cluster.path("server3", cluster.private / "runs/lab"))
 
 
 def test_the_users_own_horovod_is_kept_until_it_breaks(installed):
