@@ -161,6 +161,7 @@ CASES = {
         "log.every_steps=1",
     ),
 }
+CASES["ambiguous layouts"] = [*CASES["channels-last"], "model._target_=toys.Layouts"]
 
 
 @pytest.mark.slow

@@ -96,6 +96,29 @@ class ConvNet(hvdtrain.Task):
         return {**super().statistics(batch), "accuracy": right.sum(), "id": batch["id"].sum()}
 
 
+class Layouts(ConvNet):
+    """Kernels whose shapes fit either memory format. Dropout's mask shows each output's format."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleDict(
+            {
+                "grey": nn.Conv2d(1, 4, 3).to(memory_format=torch.channels_last),
+                "pointwise": nn.Conv2d(4, 4, 1).to(memory_format=torch.channels_last),
+                "plain": nn.Conv2d(4, 4, 1),
+                "volume": nn.Conv3d(4, 4, (1, 3, 3)).to(memory_format=torch.channels_last_3d),
+                "out": nn.Linear(16, 3),
+            }
+        )
+
+    def forward(self, image):
+        x = image[:, :1]
+        for name in ("grey", "pointwise", "plain", "volume"):
+            x = self.layers[name](x.unsqueeze(2) if name == "volume" else x)
+            x = functional.dropout(x, 0.3, self.training).contiguous()
+        return self.layers["out"](x.flatten(1))
+
+
 class Sentences:
     """Token rows of unequal length, with scalar and string fields."""
 

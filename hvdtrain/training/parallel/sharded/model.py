@@ -25,7 +25,7 @@ from hvdtrain.training.parallel.sharded.entries import Entry, Strays
 from hvdtrain.training.parallel.sharded.graph import Boundary, copied, graph_nodes, recasting
 from hvdtrain.training.parallel.sharded.unit import GRADIENTS, WEIGHTS, Passes, Unit, padded
 from hvdtrain.training.parallel.sharded.whole import WholeTensors
-from hvdtrain.training.strides import dense_strides
+from hvdtrain.training.strides import channels_last_format, dense_strides
 
 _PARAMETER, _GRADIENT = "parameter", "gradient"
 
@@ -79,10 +79,11 @@ class ShardedModel:
             parameter.data = parameter.data.to(self.group.device)
             self._left_whole.add(parameter)
         for parameter in originals:
+            _keep_kernels(parameter, slots[parameter][0])
             self._take_rows(parameter, pretrained)
             if not parameter.is_contiguous():
                 strides[parameter] = dense_strides(parameter)
-                _make_contiguous(parameter, slots[parameter][0])
+                parameter.data = parameter.detach().contiguous()  # FSDP2 takes nothing else
         if is_block := module is not self._root:
             self._boundaries.append(Boundary(module, name, self.passes.exact))
         number, where = len(self.units) if is_block else -1, [slots[p] for p in originals]
@@ -293,14 +294,16 @@ class ShardedModel:
         self.group.finish()
 
 
-def _make_contiguous(parameter: Parameter, owner: Module) -> None:
-    """FSDP2 takes nothing else. A convolution keeps its kernels if its input is channels-last."""
-    if parameter.is_contiguous(memory_format=torch.channels_last) and isinstance(owner, _ConvNd):
-        owner.register_forward_pre_hook(_channels_last)
-    parameter.data = parameter.detach().contiguous()
+def _keep_kernels(parameter: Parameter, owner: Module) -> None:
+    """FSDP2 drops a weight's channels-last format, so give it to the convolution's input."""
+    if not isinstance(owner, _ConvNd) or not (layout := channels_last_format(parameter)):
+        return
+    axes = parameter.dim()
 
+    def convert(module: Module, inputs: Any) -> Any:
+        if inputs and inputs[0].dim() == axes:
+            # Unlike `contiguous`, `to` also changes the strides of an axis of length 1.
+            return inputs[0].to(memory_format=layout), *inputs[1:]
+        return None
 
-def _channels_last(module: Module, inputs: Any) -> Any:
-    if inputs and inputs[0].dim() == 4:
-        return inputs[0].contiguous(memory_format=torch.channels_last), *inputs[1:]
-    return None
+    owner.register_forward_pre_hook(convert)
