@@ -1,10 +1,12 @@
 """Verdicts, the noise scale and predictions, from made-up timings and from real jobs."""
 
 import json
+import os
+import sys
 
 import numpy as np
 import pytest
-from harness import hvdtrain, toy, train
+from harness import Job, command, hvdtrain, toy, train
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -74,6 +76,30 @@ def on(ranks, there, elsewhere):
 
 
 HOST = list(range(8, 16))
+
+
+@pytest.mark.launches
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="the kernel keeps no count")
+def test_job_that_shares_its_core_with_a_busy_program_says_so(tmp_path):
+    pinned = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
+    settings = toy("pictures", "train.max_steps=100000", "data.val=null", f"run.dir={tmp_path}")
+    with Job([*pinned, *command(*settings, "checkpoint.every_steps=100000")]) as job:
+        job.until("step 1/")
+        spin = [*pinned, sys.executable, "-c", "while True: pass"]
+        with Job(spin):
+            job.until("Too few CPU cores are free")
+        assert "are free: rank 0" in job.output
+
+
+def test_ranks_that_wait_for_a_core_are_named_and_not_called_healthy():
+    diagnose, measured = Diagnoser(load_config(Sources(), []), PLACEMENTS, 24), timings()
+    measured[Column.CORE_WAIT][:] = 0.1 * measured.seconds
+    assert "healthy" in (before := diagnose(measured)).text
+    assert diagnose(measured).has_the_cause_of(before)
+    measured[Column.CORE_WAIT][HOST] = 0.5 * measured.seconds
+    text = diagnose(measured).text
+    assert "ranks 8-15 (server3) wait for one 50% of the time" in text and "healthy" not in text
+    assert not diagnose(measured).has_the_cause_of(before)
 
 
 @pytest.mark.parametrize(

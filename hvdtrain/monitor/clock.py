@@ -4,6 +4,7 @@ import contextlib
 import math
 import resource
 import time
+from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
@@ -39,6 +40,7 @@ class Clock:
     def start(self) -> None:
         """From now on, time each `with phase(...)`."""
         self._start, self._sent = self._now(), self._world.bytes_sent
+        self._core_wait = _core_wait()
         activity.lap = self._lap
 
     def stop(self) -> tuple[list[float], list[float]]:
@@ -75,6 +77,8 @@ class Clock:
         row[Column.BYTES], self._sent = self._world.bytes_sent - self._sent, self._world.bytes_sent
         if (now := time.monotonic()) >= self._next_gauges:
             self._gauges, self._next_gauges = self._read_gauges(), now + _GAUGE_SECONDS
+            before, self._core_wait = self._core_wait, _core_wait()
+            row[Column.CORE_WAIT] = self._core_wait - before
         row[Column.MEMORY :] = self._gauges
         self.last, self._row, self._start, self._laps = row, [0.0] * len(Column), start, []
 
@@ -109,3 +113,10 @@ class Clock:
         with contextlib.suppress(Exception):  # NVML is absent in some containers, and under MIG
             use = torch.cuda.utilization(self._device) / 100
         return [torch.cuda.max_memory_allocated(self._device), use]
+
+
+def _core_wait() -> float:
+    """Return the seconds for which this thread has been ready to run, but had no core."""
+    with contextlib.suppress(OSError):  # some kernels keep no such count
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    return 0.0

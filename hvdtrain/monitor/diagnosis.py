@@ -15,6 +15,9 @@ _INPUT, _NETWORK, _STRAGGLER, _TAKING_TURNS = 0.25, 0.25, 0.15, 0.35
 # From this share on, a job would still wait most of the time for half the bytes.
 _BEYOND_HALVING = 0.7
 _SLOWER = 1.25
+# Waits for a core are read every 2 s, so a shorter span says little.
+_CROWDED, _CROWDED_SECONDS = 0.3, 4
+_NO_CORES = "Too few CPU cores are free"
 _MOST_WORKERS = 16
 
 
@@ -26,6 +29,10 @@ class Diagnosis:
     ranks: list[int]
     text: str
     advice: list[str] = field(default_factory=list)
+
+    def has_the_cause_of(self, other: "Diagnosis") -> bool:
+        mine, theirs = ((d.verdict, d.ranks, _NO_CORES in d.text) for d in (self, other))
+        return mine == theirs
 
 
 @dataclass(frozen=True)
@@ -51,9 +58,12 @@ class Diagnoser:
             causes.append((compute.max() - usual, self._straggler(timings, slow.tolist())))
         if (share := shares["communication"][0]) >= _NETWORK and len(self.placements) > 1:
             causes.append((share, self._network(timings, share, step)))
-        found = (
-            max(causes, key=lambda cause: cause[0])[1] if causes else self._no_single_cause(shares)
-        )
+        crowding = self._crowding(timings)
+        if causes:
+            found = max(causes, key=lambda cause: cause[0])[1]
+        else:
+            found = self._no_single_cause(shares, healthy=not crowding)
+        found.text += crowding
         aside = (timings[Column.EVALUATION].mean(), timings[Column.SAVING].mean())
         if max(aside) > timings.seconds / 4 and timings.seconds > 60:
             what, key = ("Evaluation", "eval") if aside[0] > aside[1] else ("Saving", "checkpoint")
@@ -65,6 +75,18 @@ class Diagnoser:
 
     def _name(self, ranks: list[int]) -> str:
         return name_ranks(ranks, [placement["host"] for placement in self.placements])
+
+    def _crowding(self, timings: Timings) -> str:
+        """Time without a core counts as whatever the rank was doing, so it is told apart."""
+        shares = timings[Column.CORE_WAIT] / timings.seconds
+        ranks = np.flatnonzero(shares >= _CROWDED).tolist()
+        if not ranks or timings.seconds < _CROWDED_SECONDS:
+            return ""
+        return (
+            f" {_NO_CORES}: {self._name(ranks)} wait{'s' * (len(ranks) == 1)} for "
+            f"one {min(shares[ranks].mean(), 1):.0%} of the time. Look for other programs there, "
+            "or lower cluster.threads or loader.workers."
+        )
 
     def _input(self, timings: Timings, ranks: list[int]) -> Diagnosis:
         waited, reading, decoding = (
@@ -175,7 +197,7 @@ class Diagnoser:
             return larger, enlarges
         return "sync=local", f"or {larger}; both change the result"
 
-    def _no_single_cause(self, shares: dict[str, np.ndarray]) -> Diagnosis:
+    def _no_single_cause(self, shares: dict[str, np.ndarray], healthy: bool) -> Diagnosis:
         mean = {name: float(values.mean()) for name, values in shares.items()}
         if mean["waiting"] >= _TAKING_TURNS:
             text = (
@@ -185,8 +207,8 @@ class Diagnoser:
             )
             return Diagnosis("straggler", [], text)
         text = (
-            f"Compute-bound (healthy): {mean['compute'] + mean['optimizer']:.0%} of each step goes "
-            f"to the model and its optimizer, {mean['data']:.0%} to waiting for data"
+            f"Compute-bound{' (healthy)' * healthy}: {mean['compute'] + mean['optimizer']:.0%} of "
+            f"each step goes to the model and its optimizer, {mean['data']:.0%} to waiting for data"
         )
         if len(self.placements) > 1:
             text += (

@@ -121,7 +121,7 @@ class Meter:
     def _review(self) -> None:
         recent, said = self._whole.since(self._reviewed).timings, self._said
         found = self._diagnose(recent, self._step)
-        if not said or (found.verdict, found.ranks) != (said.verdict, said.ranks):
+        if not said or not found.has_the_cause_of(said):
             log.info(found.text)
         self._said, self._reviewed = found, copy.deepcopy(self._whole)
         self._next_look = time.monotonic() + _VERDICT_SECONDS

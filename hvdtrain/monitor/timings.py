@@ -7,7 +7,7 @@ import numpy as np
 
 
 class Column(IntEnum):
-    """Seconds up to OTHER; then the loader's own seconds, two counts, and two gauges."""
+    """Seconds up to OTHER; then seconds that overlap those, two counts, and two gauges."""
 
     DATA = 0
     FORWARD = 1
@@ -19,10 +19,11 @@ class Column(IntEnum):
     OTHER = 7
     READING = 8
     DECODING = 9
-    MICROBATCHES = 10
-    BYTES = 11
-    MEMORY = 12
-    GPU_USE = 13
+    CORE_WAIT = 10
+    MICROBATCHES = 11
+    BYTES = 12
+    MEMORY = 13
+    GPU_USE = 14
 
 
 PHASES = (
