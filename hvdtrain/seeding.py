@@ -13,6 +13,14 @@ def derive(seed: int, purpose: str, *where: int) -> int:
     return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little") >> 1
 
 
+def resplit_warning(trained_with: int, seed: int) -> str:
+    return (
+        f"seed is {seed}, but the model was trained with seed={trained_with}. If your datasets "
+        "split their examples at random, as random_split does without a generator of its own, "
+        "data.val now holds training examples, and its scores are too good."
+    )
+
+
 def reseed(value: int, device: torch.device | None = None) -> None:
     """Seed torch, numpy and `random`, and the generator of `device` if it is a GPU."""
     # Not torch.manual_seed: it takes 184 µs and reseeds every GPU.

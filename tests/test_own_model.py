@@ -297,3 +297,16 @@ def test_a_layer_frozen_in_mid_run_stops_moving(tmp_path):
     first, *_, last = (layout.read(folder).weights for folder in checkpoints)
     assert first["layers.0.weight"].equal(last["layers.0.weight"])
     assert not first["layers.5.weight"].equal(last["layers.5.weight"])
+
+
+def test_random_split_does_not_overlap_and_another_seed_is_warned_of(tmp_path):
+    parts = enumerate(("train", "val"))
+    sets = [f"data.{name}={{_target_:toys.split_pictures,part:{n}}}" for n, name in parts]
+    settings = toy("pictures", "~data.val.count", "~data.val.augment", *sets, "train.epochs=2")
+    assert "No findings" in hvdtrain("check", *settings).stdout
+    run = train(tmp_path, *settings, "train.stop_after=1", ranks=2)
+    warning = "trained with seed=0. If your datasets split"
+    assert warning not in hvdtrain("eval", run.path).output
+    assert warning in hvdtrain("eval", run.path, "seed=1").stderr
+    resumed = train(tmp_path, *settings, "seed=1", "run.allow_changes=[seed]")
+    assert warning in resumed.result.output

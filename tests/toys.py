@@ -67,6 +67,11 @@ class Pictures:
         return {"id": index, "image": image, "label": self.labels[index]}
 
 
+def split_pictures(part):
+    """Split with the global generator, as a ported script would."""
+    return torch.utils.data.random_split(Pictures(augment=False), [0.75, 0.25])[part]
+
+
 class ConvNet(hvdtrain.Task):
     """BatchNorm, dropout, and channels-last weights."""
 

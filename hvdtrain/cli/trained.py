@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import logging
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -22,12 +23,15 @@ from hvdtrain.data.source import Source
 from hvdtrain.distributed.world import SharedError
 from hvdtrain.errors import UsageError
 from hvdtrain.launch.remote import local_path
+from hvdtrain.seeding import resplit_warning
 from hvdtrain.task import Task
 from hvdtrain.training.evaluation import Evaluator
 from hvdtrain.training.frozen_base import FrozenBase
 from hvdtrain.training.model import load_weights
 from hvdtrain.training.parallel.placing import construct, place
 from hvdtrain.training.reference import attach_reference
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -37,6 +41,7 @@ class LoadedModel:
     task: Task
     metadata: dict[str, Any]
     setup: ModelSetup
+    training_seed: int
     # The sets to score, if those were asked for.
     val: dict[str, Source] = field(default_factory=dict)
 
@@ -50,6 +55,8 @@ class LoadedModel:
                 raise UsageError(
                     "The config has no data.val to use. Name a dataset: data.val._target_=..."
                 )
+        if self.config.seed != self.training_seed:
+            log.warning(resplit_warning(self.training_seed, self.config.seed))
         return open_val(self.job.world, self.config, self.metadata)
 
 
@@ -108,7 +115,7 @@ def loaded_model(args: argparse.Namespace, with_val: bool = False) -> Iterator[L
             ModelSetup(world, config, loader_options),
             FrozenBase(model.task, model.layout),
         )
-        loaded = LoadedModel(job, config, model.task, metadata, setup)
+        loaded = LoadedModel(job, config, model.task, metadata, setup, trained_with["seed"])
         if left_out := saved.take("base"):
             base.verify(left_out)
         if with_val:

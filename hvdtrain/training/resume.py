@@ -21,6 +21,7 @@ from hvdtrain.data.plan import EpochPlan, Position
 from hvdtrain.distributed.world import World
 from hvdtrain.errors import UsageError
 from hvdtrain.files import short_hash
+from hvdtrain.seeding import resplit_warning
 from hvdtrain.training.hooks import Hooks
 from hvdtrain.training.layer_flags import LayerFlags
 from hvdtrain.training.optim.optimizer import may_fuse
@@ -162,6 +163,8 @@ def resumed_progress(
         changes[f"train.{name}"] = (getattr(before.train, name), getattr(config.train, name))
 
     _refuse_unless_allowed(changes, config)
+    if "seed" in changes and config.val_nodes():
+        log.warning(resplit_warning(before.seed, config.seed))
     if config.sync != before.sync:
         was, now = vars(before.sync), vars(config.sync)
         listed = (f"sync.{key}: {was[key]} -> {now[key]}" for key in now if was[key] != now[key])
