@@ -102,6 +102,13 @@ def test_right_code_has_no_findings_and_leaves_no_run(tmp_path, name):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("augment", [True, False])
+def test_comparison_of_the_sets_admits_that_augmentation_hides_examples(augment):
+    result = hvdtrain("check", *toy("pictures", f"data.train.augment={augment}"))
+    assert "Compared 11 of the 11" in result.output
+    assert ("noise in data.train would hide" in result.output) == augment
+
+
 def test_check_runs_on_a_gpu(standin_gpus):
     assert hvdtrain("check", *toy("pictures", "cluster=three_servers")).status == 0
     result = hvdtrain("check", *toy("rows", *PADDED, "model.masks=false"))
