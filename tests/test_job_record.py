@@ -117,7 +117,11 @@ def test_a_repository_with_no_commit_has_all_its_code_in_the_patch(project, tmp_
     facts = git.describe([str(tmp_path), str(project)])
     assert (facts["commit"], facts["branch"], facts["remote"]) == (None, "trunk", None)
     run_git(project, "add", ".gitignore")
+    for name in ("conf/experiment/new.yaml", "speech/conf/top.yaml", "runs/a/config.yaml"):
+        (project / name).parent.mkdir(parents=True)
+        (project / name).write_text("seed: 1\n")
     patch, _ = git.changes(facts["root"], None)
+    assert b"new.yaml" in patch and b"top.yaml" in patch and b"runs/a" not in patch
     assert b"+private.py" in patch and b"+import toys" in patch
     with pytest.raises(git.GitError, match="not a git repository"):
         git.describe([str(tmp_path)])

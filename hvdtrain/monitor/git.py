@@ -13,6 +13,8 @@ from typing import IO, Any
 _LARGEST_FILE, _LARGEST_PATCH = 2**20, 2**22
 _MOST_UNTRACKED, _MOST_NAMED, _SECONDS = 200, 100, 30
 _SOURCES = [f"*.{end}" for end in ("py", "pyx", "sh", "c", "cc", "cpp", "h", "cu", "cuh")]
+# Not every YAML file, since run folders hold many.
+_SOURCES += [":(glob)**/conf/**/*.yaml"]
 # git takes a file above the threshold for a binary one, and so does not compare its lines.
 _SETTINGS = (
     "core.fsmonitor=false",
