@@ -187,3 +187,9 @@ def test_the_relay_takes_out_the_notice_and_rank_0s_tag(
     assert attempts.run([sys.executable, "-I", "-S", "-c", script], {}) == 0
     assert capfdbinary.readouterr().err == shown
     assert (attempts.failure and attempts.failure.step) == (5 if found else None)
+
+
+def test_a_nul_from_the_launcher_does_not_reach_the_log(capfdbinary, monkeypatch):
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    Attempts().run([sys.executable, "-c", r"print('abort\n\0----')"], {})
+    assert capfdbinary.readouterr().out == b"abort\n----\n"

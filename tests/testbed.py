@@ -190,6 +190,9 @@ class Cluster:
 
 
 if __name__ == "__main__":
+    if sys.argv[1:] in (["-h"], ["--help"]):
+        print(__doc__)
+        sys.exit()
     with Cluster() as cluster:
         os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         folder = None if sys.argv[1:] else cluster.private

@@ -76,7 +76,8 @@ class Attempts:
 
     def _relay(self, source: IO[bytes], target: TextIO) -> None:
         for raw in _lines(source):
-            line = raw.decode(errors="surrogateescape")
+            # Open MPI sends a NUL with an abort's message, and grep would call the log binary.
+            line = raw.replace(b"\0", b"").decode(errors="surrogateescape")
             if line.endswith(keyboard.REQUEST):
                 self._wants_input.set()
                 if not untagged(line := line.removesuffix(keyboard.REQUEST)):

@@ -155,7 +155,7 @@ class Supervisor:
             current = self.run_status(host) or {}
         self._last_status = current if current.get("id") else self._last_status
         if problems:
-            say(f"Going on without {', '.join(problems)}.")
+            say(f"Going on without {', '.join(problems)}. batch.per_step keeps the global batch.")
         return slots
 
     def _arguments_for(self, slots: dict[str, int]) -> list[str]:

@@ -25,7 +25,10 @@ def _remedies(per_step: int, batch: BatchConfig) -> str:
     instead = [f"batch.{n}" for n in ("per_rank", "total") if getattr(batch, n) is not None]
     replacing = f" in place of {instead[0]}" if instead else ""
     limit = "size" if batch.unit == "examples" else f"max_{batch.unit}"
-    smaller = f"Or lower batch.{limit}, which cuts the same batch.total into more microbatches. "
+    smaller = (
+        f"Or lower batch.{limit}, which cuts the same batch.total into more microbatches "
+        "(BatchNorm then sees fewer examples). "
+    )
     return (
         f"{smaller * bool(batch.total)}Or set batch.per_step={per_step}{replacing}, which enlarges "
         "the global batch and rescales the learning rate by optim.scaling."

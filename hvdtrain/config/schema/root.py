@@ -103,7 +103,7 @@ class Config(Section):
             if getattr(self.eval, name) is not None:
                 yield (
                     f"eval.{name} is set, but there is no data.val to evaluate. "
-                    "Add one, or unset it."
+                    f"Add one, or set eval.{name}=null."
                 )
 
     def against_sharding(self, level: str) -> Iterator[tuple[str, str]]:
