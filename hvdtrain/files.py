@@ -74,6 +74,18 @@ def replace_file(path: Path, content: str | bytes) -> None:
         )
 
 
+def append_whole(file: BinaryIO, record: bytes) -> None:
+    """Append to an unbuffered file, so that a full disk leaves all of the record or none."""
+    size, written = os.fstat(file.fileno()).st_size, 0
+    try:
+        while written < len(record):  # after a short write, the next one says why
+            written += file.write(record[written:])
+    except OSError:
+        if written:
+            file.truncate(size)
+        raise
+
+
 def link_or_copy(source: Path, target: Path) -> None:
     try:
         os.link(source, target)

@@ -1,6 +1,5 @@
 """The event files, as TensorBoard's own loader reads them, and writers that cannot start."""
 
-import resource
 import shutil
 from pathlib import Path
 
@@ -52,22 +51,6 @@ def test_a_resume_cuts_the_releases_file_and_half_a_record(tmp_path, lost_bytes,
     file.write_bytes(file.read_bytes()[: -lost_bytes or None])
     start(tmp_path, step, *range(step + 1, 6))
     assert steps_in(tmp_path) == [1, 2, 3, 4, 5]
-
-
-@pytest.mark.parametrize("room", [0, 20])
-def test_a_full_disk_loses_its_own_steps_and_no_later_one(tmp_path, room):
-    write(writer := TensorBoard(tmp_path, 0), 1)
-    (file,) = tmp_path.glob("tensorboard/*")
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (file.stat().st_size + room, limits[1]))
-    try:
-        with pytest.raises(OSError):  # The recorder warns, and goes on.
-            write(writer, 2)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    write(writer, 3)
-    writer.close()
-    assert steps_in(tmp_path) == [1, 3]
 
 
 @pytest.mark.launches

@@ -1,6 +1,7 @@
 """Open, save and finish a run's checkpoints. Every rank makes the same calls; rank 0 writes."""
 
 import contextlib
+import errno
 import logging
 import threading
 from collections import deque
@@ -31,6 +32,8 @@ _LAST_WRITE_SECONDS, _LAST_UPLOAD_SECONDS = 5, 2
 
 
 class Listener(Protocol):
+    def sync_records(self) -> Exception | None: ...
+
     def checkpoint(self, step: int) -> None: ...
 
     def backup(self, place: str, step: int | None) -> None: ...
@@ -135,7 +138,8 @@ class Checkpointer:
                 self._prune()
             self._unproven = step
             try:
-                self._then(self._write, step, self._store.add_in_turn(step, live, tensors, facts))
+                self._sync_records()
+                self._then(self._commit, step, self._store.add_in_turn(step, live, tensors, facts))
             except OSError as error:
                 self._note_failure(step, error)
         deque(tensors, maxlen=0)  # the other ranks send theirs, also if the disk is full
@@ -236,7 +240,23 @@ class Checkpointer:
 
         self._write(step, write)
 
+    def _sync_records(self) -> None:
+        """They go first, since a resume does not repeat the steps before its checkpoint."""
+        error, folder = self._listener.sync_records(), self._store.folder
+        # A disk with no room for a line has none for a checkpoint. Nothing else may cost one.
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            is_elsewhere = folder.exists() and folder.stat().st_dev != folder.parent.stat().st_dev
+            if not is_elsewhere:
+                raise error
+
     def _write(self, step: int, write: Callable[..., None], *arguments: Any) -> None:
+        try:
+            self._sync_records()
+        except OSError as error:
+            return self._note_failure(step, error)
+        self._commit(step, write, *arguments)
+
+    def _commit(self, step: int, write: Callable[..., None], *arguments: Any) -> None:
         try:
             write(*arguments)
         except Exception as error:

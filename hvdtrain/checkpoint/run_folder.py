@@ -13,6 +13,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from hvdtrain.checkpoint.appender import Appender
 from hvdtrain.checkpoint.lineage import Identity
 from hvdtrain.errors import UsageError, file_error
 from hvdtrain.files import replace_file, to_json, write_remedy
@@ -51,6 +52,8 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self._lock = FileLock(self.path / ".lock", thread_local=False)
+        # Not kept open, since a failure may be noted after the folder is released.
+        self.events = Appender(self.path / EVENTS, keep_open=False)
         self._made: list[Path] = []
         self._descriptor: int | None = None
 
@@ -94,8 +97,7 @@ class RunFolder:
     def note_event(self, event: str, step: int, **facts: Any) -> None:
         """Add to the run's history, which a resume does not cut back as it does the metrics."""
         line = to_json({"event": event, "step": step, "time": round(time.time(), 3), **facts})
-        with (self.path / EVENTS).open("a", encoding="utf-8") as file:
-            file.write(line)
+        self.events.append(line.encode())
 
     def claim(self) -> None:
         """Take the folder for this job. The lock dies with the process."""

@@ -12,6 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from hvdtrain.activity import activity
+from hvdtrain.files import append_whole
 
 _PREFIXES = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}
 _PLAIN_LINE_SECONDS, _FLUSH_SECONDS = 10, 2
@@ -66,8 +67,8 @@ class Console(logging.Handler):
             lines, written = list(self._unsaved), 0
             # On a full disk the lines wait for the next try.
             with contextlib.suppress(OSError):
-                with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                    file.writelines(lines)
+                with path.open("ab", buffering=0) as file:
+                    append_whole(file, "".join(lines).encode(errors="backslashreplace"))
                 written = len(lines)
             with self._guard:
                 del self._unsaved[:written]

@@ -1,6 +1,5 @@
 """A run's metrics, events and summary. Rank 0 has the `FolderRecorder`; the others, the base."""
 
-import contextlib
 import logging
 import threading
 import time
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from hvdtrain.checkpoint import run_folder as names
+from hvdtrain.checkpoint.appender import Appender
 from hvdtrain.checkpoint.run_folder import RunFolder
 from hvdtrain.config.schema import Config
 from hvdtrain.config.trees import to_yaml
@@ -70,6 +70,9 @@ class Recorder:
 
     def media(self, step: int, logged: list[Media]) -> None:
         """Take encoded text and images, after that step's line or its evaluation's."""
+
+    def sync_records(self) -> Exception | None:
+        """A checkpoint is about to be written. Returns what keeps the metrics off the disk."""
 
     def checkpoint(self, step: int) -> None:
         """A checkpoint is on disk. This is called from the thread that wrote it."""
@@ -203,6 +206,10 @@ class FolderRecorder(Recorder):
                     if not isinstance(writer, JsonLines):
                         self._try(writer.name, writer.write_media, step, media)
 
+    def sync_records(self) -> Exception | None:
+        errors = {file.name: self._try(file.name, file.sync) for file in self._record_files()}
+        return errors.get(names.METRICS)
+
     def checkpoint(self, step: int) -> None:
         self._update(checkpoint=step)
         if step != self._saved_step:  # not again after its evaluation
@@ -216,7 +223,7 @@ class FolderRecorder(Recorder):
 
     def rebuild(self) -> None:
         self._try(names.CONFIG, self._describe_run)
-        for file in self._open_files():
+        for file in self._record_files():
             self._try(file.name, file.move_back)
         self._update(checkpoint=None)
 
@@ -255,12 +262,14 @@ class FolderRecorder(Recorder):
         if self._summary:
             self._display.close()
             self._record.wait(_LAST_RECORD_SECONDS)
-        for file in self._open_files():
-            with contextlib.suppress(Exception):
+        for file in self._record_files():
+            try:
                 file.close()
+            except OSError as error:
+                log.warning(f"The end of {file.name} is lost ({error}). {write_remedy(error)}")
 
-    def _open_files(self) -> list[JsonLines | MediaLines | TensorBoard]:
-        return [*self._files, *filter(None, [self._media])]
+    def _record_files(self) -> list[Appender | TensorBoard]:
+        return [*self._files, *filter(None, [self._media]), self._folder.events]
 
     def _has_room(self, file: MediaLines, media: Media) -> bool:
         if not self._is_media_full and file.size >= self._media_megabytes * 1e6:
@@ -297,12 +306,14 @@ class FolderRecorder(Recorder):
                 self._summary["backups"] = self._backups
             self._try(names.SUMMARY, self._folder.write, names.SUMMARY, dict(self._summary))
 
-    def _try(self, what: str, write: Callable[..., None], *arguments: Any) -> None:
+    def _try(self, what: str, write: Callable[..., None], *arguments: Any) -> Exception | None:
         """Losing a record is no reason to lose the run; say so once for each spell of failure."""
         try:
             write(*arguments)
-            self._failing.discard(what)
         except Exception as error:
             if what not in self._failing:
                 log.warning(f"{what} cannot be written ({error}). Training goes on.")
             self._failing.add(what)
+            return error
+        self._failing.discard(what)
+        return None

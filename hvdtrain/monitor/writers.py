@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import json
 import os
-import shutil
 import struct
 import textwrap
 import time
@@ -13,11 +12,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from hvdtrain.checkpoint.appender import Appender
 from hvdtrain.checkpoint.run_folder import MEDIA, METRICS, TENSORBOARD
 from hvdtrain.config.schema import flatten
 from hvdtrain.data.formats import tfrecord
 from hvdtrain.data.formats.index import CorruptError
-from hvdtrain.files import replacing, to_json
+from hvdtrain.files import to_json
 from hvdtrain.media import Media
 
 # A step, and whether its evaluation is included.
@@ -35,65 +35,32 @@ def scalars(line: dict[str, Any]) -> dict[str, float]:
     }
 
 
-class _Appender:
-    """Appends whole records or nothing, so that a full disk leaves no half of one."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._file = path, path.open("ab", buffering=0)
-
-    def move_back(self) -> None:
-        """Make the file again, after it was moved or deleted. Being open, it can still be read."""
-        self._path.parent.mkdir(exist_ok=True)
-        with (
-            open(f"/proc/self/fd/{self._file.fileno()}", "rb") as old,
-            replacing(self._path) as new,
-        ):
-            shutil.copyfileobj(old, new)
-        earlier, self._file = self._file, self._path.open("ab", buffering=0)
-        earlier.close()
-
-    def append(self, record: bytes) -> None:
-        size = os.fstat(self._file.fileno()).st_size
-        try:
-            while record:  # after a short write, the next one says why
-                record = record[self._file.write(record) :]
-        except OSError:
-            self._file.truncate(size)
-            raise
-
-    def close(self) -> None:
-        self._file.close()
-
-
-class JsonLines(_Appender):
-    name = METRICS
-
+class JsonLines(Appender):
     def __init__(self, folder: Path, step: int, evaluation_due: bool = False) -> None:
         path = folder / METRICS
         if path.exists():
             os.truncate(path, _lines_up_to(path, (step, not evaluation_due)))
         super().__init__(path)
+        self._open()
 
     def write(self, line: dict[str, Any]) -> None:
         self.append(to_json(line).encode())
 
 
-class MediaLines:
+class MediaLines(Appender):
     """A line has `step`, `name`, and `text` or `png` in base64; `val` once the step is evaluated.
 
     It is one file, so that a resume cuts it and a backup carries it as they do the metrics.
     """
 
-    name = MEDIA
-
     def __init__(self, folder: Path, step: int, evaluation_due: bool) -> None:
-        self._path = path = folder / MEDIA
-        self._file: _Appender | None = None
+        super().__init__(path := folder / MEDIA)
         self.size, self._step, self._held = 0, step, set[tuple[str, str]]()
         if path.exists():
             self.size = _lines_up_to(path, (step, not evaluation_due))
             os.truncate(path, self.size)
-            self._file, lines = _Appender(path), (line for _, line in _backwards(path))
+            self._open()
+            lines = (line for _, line in _backwards(path))
             for line in itertools.takewhile(lambda line: line["step"] == step, lines):
                 self._held.add(("text" if "text" in line else "image", str(line.get("name"))))
 
@@ -111,17 +78,8 @@ class MediaLines:
             line["text"] = media.content
         else:
             line["png"] = base64.b64encode(media.content).decode()
-        self._file = self._file or _Appender(self._path)
-        self._file.append(record := to_json(line).encode())
-        self.size += len(record)
-
-    def move_back(self) -> None:
-        if self._file:
-            self._file.move_back()
-
-    def close(self) -> None:
-        if self._file:
-            self._file.close()
+        self.size += len(record := to_json(line).encode())
+        self.append(record)
 
 
 def _lines_up_to(path: Path, last: Moment) -> int:
@@ -184,6 +142,9 @@ class TensorBoard:
             value.image.encoded_image_string = media.content
         self._add(event)
 
+    def sync(self) -> None:
+        self._records._writer.sync()
+
     def move_back(self) -> None:
         self._records._writer.move_back()
 
@@ -207,7 +168,7 @@ class TensorBoard:
         return end
 
 
-class _EventFile(_Appender):
+class _EventFile(Appender):
     """Storage for tensorboardX. Its own waits for fsync, and a full disk can cut a record in it."""
 
     SCHEME = "hvdtrain"
