@@ -5,16 +5,14 @@ import json
 import logging
 import os
 import resource
-import shutil
 import signal
-import tempfile
-from pathlib import Path
 
 import psutil
 import pytest
 from harness import Run, events, launch, toy, train
 
 import hvdtrain
+from hvdtrain.checkpoint.directory import CheckpointDirectory
 from hvdtrain.checkpoint.run_folder import RunFolder
 from hvdtrain.checkpoint.store import Store
 from hvdtrain.monitor.console import Console
@@ -23,47 +21,49 @@ from hvdtrain.monitor.writers import JsonLines, TensorBoard
 BASE = toy("pictures", "batch.size=8", "batch.per_step=2", "train.exact=true", "cluster.threads=1")
 BASE += ["train.max_steps=6", "log.every_steps=1", "checkpoint.every_steps=2"]
 BASE += ["checkpoint.keep_last=9", "eval.every_steps=6", "optim.fused=false"]
-BASE += ["hooks.disk._target_=test_full_disk.Refusing"]
+REFUSING = "hooks.disk._target_=test_full_disk.Refusing"
 STEPS = [1, 2, 3, 4, 5, 6]
 
 
 class Refusing(hvdtrain.Hook):
-    """The records' files refuse all after step 3, until step $ROOM_AT is about to be saved."""
-
-    def on_start(self, run):
-        self.real = {}
+    """The records' files refuse all after step 3. $ROOM says when step 4's save finds room."""
 
     def on_step(self, run, metrics):
         run.log_text("note", str(run.step))
-        if run.step == 3 and "ROOM_AT" in os.environ:
+        if run.step == 2:  # no save has begun, whose own descriptors would be listed
+            names = ("metrics.jsonl", "media.jsonl", ".hvdtrain")
+            self.records = [f.fd for f in psutil.Process().open_files() if f.path.endswith(names)]
+        if run.step == 3:
             self.refuse()
 
     def on_checkpoint(self, run):
-        if self.real and run.step == int(os.environ["ROOM_AT"]):
-            for descriptor, real in self.real.items():
-                os.dup2(real, descriptor)
-                os.close(real)
-            if "THEN_DIE" in os.environ:
-                die_after_saving(run.step)
+        if run.step == 4 and (room := os.environ.get("ROOM")):
+            self.die_after_this_save(room)
 
     def refuse(self):
-        with open("/dev/full", os.environ.get("REFUSAL_MODE", "wb")) as full:
-            for file in psutil.Process().open_files():
-                if file.path.endswith(("metrics.jsonl", "media.jsonl", ".hvdtrain")):
-                    self.real[file.fd] = os.dup(file.fd)
-                    os.dup2(full.fileno(), file.fd)
+        self.real = [os.dup(descriptor) for descriptor in self.records]
+        with open("/dev/full", "wb") as full:
+            for descriptor in self.records:
+                os.dup2(full.fileno(), descriptor)
 
+    def accept(self):
+        for descriptor, real in zip(self.records, self.real, strict=True):
+            os.dup2(real, descriptor)
 
-def die_after_saving(last):
-    """No later line is written, since that would bring the earlier ones along."""
-    install = Store.install
+    def die_after_this_save(self, room):
+        install = Store.install
 
-    def installing(store, folder, step):
-        install(store, folder, step)
-        if step == last:
-            os.kill(os.getpid(), signal.SIGKILL)
+        def installing(store, folder, step):
+            if step == 4:
+                self.accept() if room == "after the tensors" else self.refuse()
+            install(store, folder, step)
+            if step == 4:
+                os.kill(os.getpid(), signal.SIGKILL)
 
-    Store.install, JsonLines.write = installing, lambda *_: signal.pause()
+        # No later line is written, since that would bring the earlier ones along.
+        Store.install, JsonLines.write = installing, lambda *_: signal.pause()
+        if room == "before the tensors":
+            self.accept()
 
 
 @contextlib.contextmanager
@@ -78,15 +78,6 @@ def room_for(size, file):
 
 def steps_of(file):
     return [json.loads(line)["step"] for line in file.read_text().splitlines()]
-
-
-def assert_no_gap(run):
-    assert [line["step"] for line in run.steps] == STEPS
-    assert events(run, "train/loss") == steps_of(run.path / "media.jsonl") == STEPS
-
-
-def saved(run):
-    return Store(run.path).steps()
 
 
 @pytest.mark.parametrize("room", [0, 20])
@@ -130,42 +121,55 @@ def test_a_refused_line_of_the_log_is_neither_lost_nor_cut(tmp_path):
     assert file.read_text() == "first\nsecond\nthird\n"
 
 
+def test_a_file_that_could_not_be_made_again_is_made_at_the_next_sync(tmp_path):
+    writer, file = JsonLines(tmp_path, 0), tmp_path / "metrics.jsonl"
+    writer.write({"step": 1})
+    with room_for(-1, file), pytest.raises(OSError):
+        file.unlink()
+        writer.move_back()
+    writer.write({"step": 2})
+    writer.sync()
+    assert steps_of(file) == [1, 2]
+    writer.close()
+
+
 @pytest.mark.launches
+@pytest.mark.parametrize("room", ["before the tensors", "after the tensors"])
 @pytest.mark.parametrize(("ranks", "shard"), [(None, "none"), (2, "optimizer")])
-def test_a_job_killed_after_its_first_save_with_room_leaves_no_gap(tmp_path, ranks, shard):
-    words = [*BASE, f"train.shard={shard}", f"run.dir={tmp_path}/run"]
-    killed = launch(*words, ranks=ranks, env={"ROOM_AT": "4", "THEN_DIE": "1"})
+def test_a_job_killed_after_a_save_with_room_leaves_no_gap(tmp_path, ranks, shard, room):
+    words = [*BASE, REFUSING, f"train.shard={shard}", f"run.dir={tmp_path}/run"]
+    killed = launch(*words, ranks=ranks, env={"ROOM": room})
     assert "metrics.jsonl cannot be written" in killed.output, killed.output
-    run = train(tmp_path / "run", *BASE)
+    run = train(tmp_path / "run", *BASE, REFUSING)
     assert "resumes after step 4" in run.result.output
-    assert_no_gap(run)
+    assert [line["step"] for line in run.steps] == STEPS
     assert run.sha == train(tmp_path / "unbroken", *BASE).sha
+    if room == "after the tensors":
+        assert events(run, "train/loss") == steps_of(run.path / "media.jsonl") == STEPS
 
 
 @pytest.mark.launches
-@pytest.mark.parametrize(("ranks", "shard"), [(None, "none"), (2, "optimizer")])
-def test_no_checkpoint_gets_ahead_of_the_metrics(tmp_path, ranks, shard):
-    words = [*BASE, f"train.shard={shard}", f"run.dir={tmp_path}"]
-    result = launch(*words, ranks=ranks, env={"ROOM_AT": "9"})
-    assert result.status == 1 and "last checkpoint is missing" in result.output, result.output
-    assert "The checkpoint of step 4 could not be written" in result.output
-    assert saved(Run(tmp_path)) in ([], [2])  # that one was in the background as the disk filled
-    assert_no_gap(train(tmp_path, *BASE))
+def test_records_that_never_find_room_cost_no_checkpoint(tmp_path):
+    result = launch(*BASE, REFUSING, f"run.dir={tmp_path}")
+    assert result.status == 0 and "The end of metrics.jsonl is lost" in result.stderr
+    assert Store(tmp_path).steps() == [2, 4, 6]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trouble", ["not of space", "on another disk"])
-def test_other_trouble_with_the_records_costs_no_checkpoint(tmp_path, monkeypatch, trouble):
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as other:
-        train(tmp_path, *BASE, "train.stop_after=1")
-        if trouble == "not of space":
-            monkeypatch.setenv("REFUSAL_MODE", "rb")
-        elif Path(other).stat().st_dev == tmp_path.stat().st_dev:
-            pytest.skip("The temporary folder is in /dev/shm, so there is no second disk.")
-        else:
-            shutil.move(tmp_path / "checkpoints", other)
-            (tmp_path / "checkpoints").symlink_to(f"{other}/checkpoints")
-        monkeypatch.setenv("ROOM_AT", "9")
-        run = train(tmp_path, *BASE)
-        assert saved(run) == [1, 2, 4, 6]
-        assert "The end of metrics.jsonl is lost" in run.result.stderr
+def test_the_metrics_are_synced_before_each_checkpoint_appears(tmp_path, monkeypatch):
+    synced, at_install, fsync, install = [0], {}, os.fsync, CheckpointDirectory.install
+
+    def syncing(descriptor):
+        if os.readlink(f"/proc/self/fd/{descriptor}").endswith("metrics.jsonl"):
+            synced.append((tmp_path / "metrics.jsonl").read_text().count("\n"))
+        fsync(descriptor)
+
+    def installing(store, folder, step):
+        at_install.setdefault(step, synced[-1])
+        install(store, folder, step)
+
+    monkeypatch.setattr(os, "fsync", syncing)
+    monkeypatch.setattr(CheckpointDirectory, "install", installing)
+    train(tmp_path, *BASE)
+    assert list(at_install) == [2, 4, 6]
+    assert all(lines >= step for step, lines in at_install.items())

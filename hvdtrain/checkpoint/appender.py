@@ -20,17 +20,32 @@ class Appender:
         self.name, self._path, self._keep_open = path.name, path, keep_open
         self._file: BinaryIO | None = None
         self._waiting = deque[bytes]()
-        self._lock = threading.Lock()
+        self._is_away = False
+        self._lock = threading.RLock()
 
     def append(self, record: bytes) -> None:
+        self._waiting.append(record)
+        self.write_waiting()
+
+    def write_waiting(self) -> None:
         with self._lock:
-            self._waiting.append(record)
-            self._write_waiting()
+            while self._waiting:
+                record = self._waiting.popleft()
+                try:
+                    append_whole(self._open(), record)
+                except OSError:
+                    self._waiting.appendleft(record)
+                    raise
+                finally:
+                    if not self._keep_open:
+                        self._close_file()
 
     def sync(self) -> None:
-        """Write the records that wait, and force an open file onto the disk."""
+        """Do what has failed so far, and force an open file onto the disk."""
         with self._lock:
-            self._write_waiting()
+            if self._is_away:
+                self.move_back()
+            self.write_waiting()
             if not self._file:
                 return
             descriptor = os.dup(self._file.fileno())
@@ -44,19 +59,21 @@ class Appender:
         with self._lock:
             if not self._file:
                 return
+            self._is_away = True
             self._path.parent.mkdir(exist_ok=True)
             with (
                 open(f"/proc/self/fd/{self._file.fileno()}", "rb") as old,
                 replacing(self._path) as new,
             ):
                 shutil.copyfileobj(old, new)
+            self._is_away = False
             self._close_file()
             self._open()
 
     def close(self) -> None:
         with self._lock:
             try:
-                self._write_waiting()
+                self.write_waiting()
             finally:
                 self._waiting.clear()
                 self._close_file()
@@ -64,18 +81,6 @@ class Appender:
     def _open(self) -> BinaryIO:
         self._file = self._file or self._path.open("ab", buffering=0)
         return self._file
-
-    def _write_waiting(self) -> None:
-        while self._waiting:
-            record = self._waiting.popleft()
-            try:
-                append_whole(self._open(), record)
-            except OSError:
-                self._waiting.appendleft(record)
-                raise
-            finally:
-                if not self._keep_open:
-                    self._close_file()
 
     def _close_file(self) -> None:
         file, self._file = self._file, None

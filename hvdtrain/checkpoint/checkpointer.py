@@ -1,7 +1,6 @@
 """Open, save and finish a run's checkpoints. Every rank makes the same calls; rank 0 writes."""
 
 import contextlib
-import errno
 import logging
 import threading
 from collections import deque
@@ -32,7 +31,9 @@ _LAST_WRITE_SECONDS, _LAST_UPLOAD_SECONDS = 5, 2
 
 
 class Listener(Protocol):
-    def sync_records(self) -> Exception | None: ...
+    def flush_metrics(self) -> None: ...
+
+    def sync_records(self) -> None: ...
 
     def checkpoint(self, step: int) -> None: ...
 
@@ -90,7 +91,9 @@ class Checkpointer:
             if self._world.rank == 0:
                 check_disk_space(self._folder, self._rules, steps, checkpoint_bytes, scored)
                 self._identity = identity = self._recovery.commit(step)
-                self._store = Store(self._folder.path, identity.id or "")
+                self._store = Store(
+                    self._folder.path, identity.id or "", self._listener.sync_records
+                )
                 self.backups.begin(identity, not step, self._listener.backup)
         return self._world.broadcast_object(self._identity.id or "")
 
@@ -138,8 +141,8 @@ class Checkpointer:
                 self._prune()
             self._unproven = step
             try:
-                self._sync_records()
-                self._then(self._commit, step, self._store.add_in_turn(step, live, tensors, facts))
+                self._listener.flush_metrics()
+                self._then(self._write, step, self._store.add_in_turn(step, live, tensors, facts))
             except OSError as error:
                 self._note_failure(step, error)
         deque(tensors, maxlen=0)  # the other ranks send theirs, also if the disk is full
@@ -240,23 +243,8 @@ class Checkpointer:
 
         self._write(step, write)
 
-    def _sync_records(self) -> None:
-        """They go first, since a resume does not repeat the steps before its checkpoint."""
-        error, folder = self._listener.sync_records(), self._store.folder
-        # A disk with no room for a line has none for a checkpoint. Nothing else may cost one.
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            is_elsewhere = folder.exists() and folder.stat().st_dev != folder.parent.stat().st_dev
-            if not is_elsewhere:
-                raise error
-
     def _write(self, step: int, write: Callable[..., None], *arguments: Any) -> None:
-        try:
-            self._sync_records()
-        except OSError as error:
-            return self._note_failure(step, error)
-        self._commit(step, write, *arguments)
-
-    def _commit(self, step: int, write: Callable[..., None], *arguments: Any) -> None:
+        self._listener.flush_metrics()  # first, or the checkpoint may take all that a prune freed
         try:
             write(*arguments)
         except Exception as error:

@@ -53,7 +53,7 @@ class RunFolder:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self._lock = FileLock(self.path / ".lock", thread_local=False)
         # Not kept open, since a failure may be noted after the folder is released.
-        self.events = Appender(self.path / EVENTS, keep_open=False)
+        self._events = Appender(self.path / EVENTS, keep_open=False)
         self._made: list[Path] = []
         self._descriptor: int | None = None
 
@@ -97,7 +97,7 @@ class RunFolder:
     def note_event(self, event: str, step: int, **facts: Any) -> None:
         """Add to the run's history, which a resume does not cut back as it does the metrics."""
         line = to_json({"event": event, "step": step, "time": round(time.time(), 3), **facts})
-        self.events.append(line.encode())
+        self._events.append(line.encode())
 
     def claim(self) -> None:
         """Take the folder for this job. The lock dies with the process."""

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 from hvdtrain.checkpoint.directory import CheckpointDirectory
@@ -13,6 +14,16 @@ from hvdtrain.checkpoint.tensor_files import TensorFile
 
 
 class Store(CheckpointDirectory):
+    def __init__(
+        self, run_folder: Path, run_id: str = "", before_install: Callable[[], None] = lambda: None
+    ) -> None:
+        super().__init__(run_folder, run_id)
+        self._before_install = before_install
+
+    def install(self, folder: Path, step: int) -> None:
+        self._before_install()
+        super().install(folder, step)
+
     def add(self, step: int, snapshot: Snapshot, facts: dict[str, Any]) -> None:
         """Write a checkpoint. It appears whole or not at all."""
         with self.staging() as folder:

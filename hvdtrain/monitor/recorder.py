@@ -71,8 +71,11 @@ class Recorder:
     def media(self, step: int, logged: list[Media]) -> None:
         """Take encoded text and images, after that step's line or its evaluation's."""
 
-    def sync_records(self) -> Exception | None:
-        """A checkpoint is about to be written. Returns what keeps the metrics off the disk."""
+    def flush_metrics(self) -> None:
+        """Try again to write the lines that the disk has refused."""
+
+    def sync_records(self) -> None:
+        """A checkpoint is about to appear, and a resume will not repeat the steps before it."""
 
     def checkpoint(self, step: int) -> None:
         """A checkpoint is on disk. This is called from the thread that wrote it."""
@@ -206,9 +209,14 @@ class FolderRecorder(Recorder):
                     if not isinstance(writer, JsonLines):
                         self._try(writer.name, writer.write_media, step, media)
 
-    def sync_records(self) -> Exception | None:
-        errors = {file.name: self._try(file.name, file.sync) for file in self._record_files()}
-        return errors.get(names.METRICS)
+    def flush_metrics(self) -> None:
+        for file in self._files:
+            if isinstance(file, JsonLines):
+                self._try(file.name, file.write_waiting)
+
+    def sync_records(self) -> None:
+        for file in self._open_files():
+            self._try(file.name, file.sync)
 
     def checkpoint(self, step: int) -> None:
         self._update(checkpoint=step)
@@ -223,7 +231,7 @@ class FolderRecorder(Recorder):
 
     def rebuild(self) -> None:
         self._try(names.CONFIG, self._describe_run)
-        for file in self._record_files():
+        for file in self._open_files():
             self._try(file.name, file.move_back)
         self._update(checkpoint=None)
 
@@ -262,14 +270,14 @@ class FolderRecorder(Recorder):
         if self._summary:
             self._display.close()
             self._record.wait(_LAST_RECORD_SECONDS)
-        for file in self._record_files():
+        for file in self._open_files():
             try:
                 file.close()
             except OSError as error:
                 log.warning(f"The end of {file.name} is lost ({error}). {write_remedy(error)}")
 
-    def _record_files(self) -> list[Appender | TensorBoard]:
-        return [*self._files, *filter(None, [self._media]), self._folder.events]
+    def _open_files(self) -> list[Appender | TensorBoard]:
+        return [*self._files, *filter(None, [self._media])]
 
     def _has_room(self, file: MediaLines, media: Media) -> bool:
         if not self._is_media_full and file.size >= self._media_megabytes * 1e6:
@@ -306,14 +314,12 @@ class FolderRecorder(Recorder):
                 self._summary["backups"] = self._backups
             self._try(names.SUMMARY, self._folder.write, names.SUMMARY, dict(self._summary))
 
-    def _try(self, what: str, write: Callable[..., None], *arguments: Any) -> Exception | None:
+    def _try(self, what: str, write: Callable[..., None], *arguments: Any) -> None:
         """Losing a record is no reason to lose the run; say so once for each spell of failure."""
         try:
             write(*arguments)
+            self._failing.discard(what)
         except Exception as error:
             if what not in self._failing:
                 log.warning(f"{what} cannot be written ({error}). Training goes on.")
             self._failing.add(what)
-            return error
-        self._failing.discard(what)
-        return None
