@@ -18,6 +18,8 @@ _VARYING = {
     r"\d+ threads?": r"\d+ threads?",
     r"(?<![\w.])\d+(?:\.\d+(?:e-\d+)?|e-\d+)(?![\w.])": r"[\d.e+-]+",
     r"(?<=top5 )1": r"[\d.]+",
+    # A lost rank's phase is named only if its last heartbeat was of the last step or two.
+    r"\. The host is down": r"(?:, in [^.]+)?\. The host is down",
 }
 
 

@@ -6,8 +6,10 @@ import subprocess
 
 import manual
 import pytest
-from harness import BIN, Run
+from harness import BIN, Result, Run
 from manual import ROOT, File, Reader
+
+from hvdtrain.distributed.watchdog.heartbeat import Heartbeat, silent
 
 pytestmark = [pytest.mark.launches, pytest.mark.timeout(900)]
 
@@ -56,3 +58,17 @@ def test_the_plain_example_is_the_tutorials_project():
     assert len(files) == 4
     for file in files:
         assert (ROOT / "examples/plain" / file.name).read_text().endswith(file.text)
+
+
+@pytest.mark.parametrize("phase", ["", "the forward pass", "saving"])
+def test_the_tutorials_report_of_a_lost_host_holds_in_any_phase(phase):
+    lines = (manual.ROOT / "docs/tutorial.md").read_text().splitlines()
+    shown = manual.Command("launch", [line for line in lines if "went silent" in line])
+
+    def check(hosts):
+        report = silent([0], hosts, Heartbeat(112, phase), 46).report
+        shown.check(Result(0, f"Error: {report}", "", 0), any_numbers=True)
+
+    check(["server2", "server3"])
+    with pytest.raises(AssertionError):  # with a live rank on that host, the cause is another
+        check(["server2", "server2"])
