@@ -156,7 +156,7 @@ def test_second_signal_stops_at_once(tmp_path):
         job.until("Signal again")
         job.process.send_signal(signal.SIGINT)
         result = job.wait(30)
-    assert result.status != 0 and "Restart" not in result.output
+    assert result.status != 0 and "Restart" not in result.output, result.output
 
 
 @pytest.mark.launches
