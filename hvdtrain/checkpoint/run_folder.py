@@ -163,8 +163,7 @@ class RunFolder:
         if (summary := self.read(SUMMARY)).get("status") == "running":
             self.write(SUMMARY, {**summary, "status": "failed", "error": facts})
             self.note_event("failed", summary.get("step", 0), reason=report.partition("\n")[0])
-            with (self.path / LOG).open("a", encoding="utf-8") as file:
-                file.write(f"Error: {report}\n")
+            Appender(self.path / LOG, keep_open=False).append(f"Error: {report}\n".encode())
 
     def is_live(self) -> bool:
         if not os.path.exists(self._lock.lock_file):
